@@ -1,0 +1,36 @@
+# yaml-language-server: $schema=docs/builder.schema.json
+# The default job: Whisper, split into the two halves that a speech-to-text client calls.
+version: 1
+triton: "26.08"
+
+sources:
+  whisper:
+    factory: examples/whisper/model.py:Whisper
+    args: {name: openai/whisper-tiny}
+
+dims:
+  batch: {min: 1, opt: 2, max: 4}
+  tokens: {min: 1, opt: 16, max: 448}
+
+models:
+  whisper_encoder: &encoder
+    source: whisper
+    method: encode
+    format: torchscript
+    inputs:
+      features: {dtype: float32, shape: [batch, 80, 3000], range: [-1, 1.5]}  # 30 s of log-mel frames
+    outputs: [audio]
+
+  whisper_decoder:
+    source: whisper
+    method: next_token
+    format: torchscript
+    inputs:
+      tokens: {dtype: int64, shape: [batch, tokens], range: [0, 51864]}
+      audio: {from: whisper_encoder.audio}
+    outputs: [logits]
+
+  whisper_encoder_fp16:
+    <<: *encoder
+    format: tensorrt
+    precision: fp16

@@ -1,0 +1,24 @@
+"""From PyTorch checkpoints to a validated NVIDIA Triton model repository.
+
+Progress goes to the `triton_builder` logger: steps at INFO, the models' and the server's own output at DEBUG.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from triton_builder.errors import BuilderError, CheckError, InputError, MachineError
+
+if TYPE_CHECKING:
+    from triton_builder.jobs.build import build
+    from triton_builder.jobs.doctor import doctor
+    from triton_builder.jobs.serve import serve
+    from triton_builder.jobs.validate import validate
+
+__all__ = ["BuilderError", "CheckError", "InputError", "MachineError", "build", "doctor", "serve", "validate"]
+
+
+def __getattr__(name: str) -> object:
+    # The worker and every model instance on the embedded server import this package, and need none of the jobs.
+    if name in __all__:
+        return getattr(importlib.import_module(f"triton_builder.jobs.{name}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

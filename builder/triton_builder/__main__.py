@@ -1,0 +1,3 @@
+from triton_builder.cli import main
+
+main()

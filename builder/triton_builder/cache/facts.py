@@ -1,0 +1,87 @@
+"""Facts are what a build saw of the world, as `kind:name -> value`. This module looks up their values today.
+
+module:torch/nn/init.py   digest of the file that an import would find
+file:../data/mean.json    digest of a file, relative to the spec; None if it is absent
+listing:shards            digest of the names in a folder
+natives:.                 digest of a folder's files in formats that native code reads, unseen by Python
+hub:models/org/name@main  the commit of a Hugging Face revision
+
+No name holds a machine's path, so an entry also serves a checkout elsewhere.
+"""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from triton_builder.cache.digests import Digests, digest_of
+
+log = logging.getLogger(__name__)
+
+Facts = Mapping[str, str | None]
+
+NATIVE_FORMATS = (".arrow", ".db", ".gguf", ".h5", ".hdf5", ".model", ".onnx", ".parquet", ".sqlite", "tokenizer.json")
+
+
+class World:
+    def __init__(self, folder: Path, import_path: Sequence[str], digests: Digests) -> None:
+        self.folder = folder
+        self.import_path = import_path
+        self._digests = digests
+        self._values: dict[str, str | None] = {}
+        self._roots: dict[str, list[str]] = {}
+
+    def first_change(self, facts: Facts) -> str | None:
+        """The name of something that is no longer as it was."""
+        return next((fact.partition(":")[2] for fact, value in facts.items() if self.value(fact) != value), None)
+
+    def value(self, fact: str) -> str | None:
+        if fact not in self._values:
+            self._values[fact] = self._look_up(fact)
+        return self._values[fact]
+
+    def find_module(self, relative: str) -> str | None:
+        package = relative.partition("/")[0]
+        if package not in self._roots:
+            self._roots[package] = [root for root in self.import_path if os.path.exists(f"{root}/{package}")]
+        return next((path for root in self._roots[package] if os.path.isfile(path := f"{root}/{relative}")), None)
+
+    def _look_up(self, fact: str) -> str | None:
+        kind, _, name = fact.partition(":")
+        if kind == "module":
+            found = self.find_module(name)
+            return self._digests.file(found) if found else None
+        if kind == "hub":
+            return _hub_commit(name)
+        path = Path(os.path.normpath(self.folder / name))
+        if kind == "file":
+            return self._digests.file(path)
+        if kind == "listing":
+            return digest_of([entry.name for entry in visible_entries(path)])
+        return digest_of({file.name: self._digests.file(file) for file in native_files(path)})
+
+
+def visible_entries(folder: Path) -> list[Path]:
+    return sorted(entry for entry in folder.glob("[!.]*") if entry.name != "__pycache__")
+
+
+def native_files(folder: Path) -> list[Path]:
+    return [entry for entry in visible_entries(folder) if entry.name.endswith(NATIVE_FORMATS)]
+
+
+def _hub_commit(name: str) -> str | None:
+    try:
+        import huggingface_hub
+    except ImportError:
+        return None
+    kinds, _, rest = name.partition("/")
+    repository, _, revision = rest.partition("@")
+    try:
+        info = huggingface_hub.repo_info(repository, revision=revision, repo_type=kinds.removesuffix("s"), timeout=10)
+        return str(info.sha)
+    except Exception as error:  # each version of the client has its own family of network errors
+        # Offline, the factory would load the revision that was downloaded last.
+        log.debug("the Hub gave no answer about %s: %s", repository, error)
+        folder = Path(huggingface_hub.constants.HF_HUB_CACHE, f"{kinds}--{repository.replace('/', '--')}")
+        reference = folder / "refs" / revision
+        return reference.read_text().strip() if reference.is_file() else None

@@ -1,0 +1,46 @@
+"""Cache keys: everything that is known about a model before any of the user's code runs."""
+
+import platform
+
+from triton_builder.cache.digests import digest_of
+from triton_builder.cache.store import Cache
+from triton_builder.errors import InputError
+from triton_builder.hardware import Gpu
+from triton_builder.spec.project import Project
+from triton_builder.spec.schema import SERVING_KEYS, Model
+
+EAGER_KEYS = {"module", "method", "inputs", "constants", "outputs"}
+
+
+def key_of(project: Project, name: str, gpu: Gpu | None, cache: Cache) -> str:
+    section = project.section(name)
+    if isinstance(section, Model):
+        settings = section.model_dump(exclude=SERVING_KEYS | {"source", "dims", "profiles"})
+        onnx_ir = None if section.format == "torchscript" else project.release.onnx_ir
+        what: object = [_eager(project, name, cache), settings, onnx_ir]
+    else:
+        what = {step: _eager(project, step, cache) for step in section.steps}
+    checks = [project.dims(name), project.profiles(name), project.tolerance(name), project.spec.seed]
+    return digest_of([what, checks, gpu, cache.tool_digest, platform.python_version(), platform.machine()])
+
+
+def _eager(project: Project, name: str, cache: Cache) -> object:
+    """What decides a model's answers in PyTorch. A decoder depends on this much of its encoder, and no more."""
+    model = project.spec.models[name]
+    producers = [_eager(project, producer, cache) for producer, _ in model.links.values()]
+    return [_source(project, model.source, cache), model.model_dump(include=EAGER_KEYS), producers]
+
+
+def _source(project: Project, name: str, cache: Cache) -> object:
+    source = project.spec.sources[name]
+    files = [("checkpoint", source.checkpoint)] if source.checkpoint else []
+    files += [("depends_on", path) for path in source.depends_on]
+    digests = []
+    for key, written in files:
+        if (digest := cache.digests.tree(project.path(written))) is None:
+            raise InputError(
+                f"sources.{name}.{key}: {written} does not exist or cannot be read",
+                f"Paths are relative to {project.folder}.",
+            )
+        digests.append(digest)
+    return [source.factory, source.args, digests]

@@ -1,0 +1,137 @@
+"""Watches what a worker imports and reads, and turns that into the facts of a cache entry."""
+
+import functools
+import os
+import re
+import site
+import sys
+import sysconfig
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from triton_builder.cache.facts import Facts, World, native_files
+
+HUB_CACHE = re.compile(r"/(?P<kinds>models|datasets|spaces)--(?P<repository>[^/]+)(/(?P<part>[^/]+)/(?P<rest>.+))?")
+BOOKKEEPING = re.compile(r"/__pycache__/|\.(dist|egg)-info/")
+UNSTABLE = "changed during the build"
+
+
+def installed_folders() -> tuple[str, ...]:
+    return as_prefixes([*site.getsitepackages(), site.getusersitepackages()])
+
+
+def as_prefixes(folders: Iterable[str | Path]) -> tuple[str, ...]:
+    return tuple(os.path.join(folder, "") for folder in folders)
+
+
+class Watcher:
+    """An audit hook cannot be removed, so this belongs in a process that ends with the build."""
+
+    def __init__(self, cache: Path, code_folders: list[Path]) -> None:
+        self._started_ns = time.time_ns()
+        self._code_folders = code_folders
+        self._installed = installed_folders()
+        hub_home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
+        # The key covers Python and this package.
+        self._ignored = as_prefixes(
+            [cache, Path(__file__).parents[1], os.path.expanduser(hub_home), "/proc", "/sys", "/dev", "/run"]
+        )
+        self._standard_library = as_prefixes([sysconfig.get_path("stdlib")])
+        self._read: set[str] = set()
+        self._written: set[str] = set()
+        self._listed: set[str] = set()
+
+    def start(self) -> None:
+        import safetensors
+        import torch
+
+        sys.addaudithook(self._audit)
+        # These two open files in native code, which raises no audit event.
+        for module, name in ((safetensors, "safe_open"), (torch.jit, "load")):
+            setattr(module, name, self._watching(getattr(module, name)))
+
+    def facts(self, world: World) -> Facts:
+        modules = {os.path.abspath(file) for file in _module_files()}
+        facts = {}
+        for path in sorted((self._read - self._written) | modules):
+            if self._matters(path):
+                name = self._name(path, world, imported=path in modules)
+                facts[name] = self._settled_value(world, name, [path])
+        for path in sorted(self._listed.copy()):
+            if self._matters(f"{path}/") and self._is_users(f"{path}/"):
+                name = f"listing:{os.path.relpath(path, world.folder)}"
+                facts[name] = self._settled_value(world, name, [path])
+        for folder in self._code_folders:
+            name = f"natives:{os.path.relpath(folder, world.folder)}"
+            facts[name] = self._settled_value(world, name, native_files(folder))
+        for path, found in self._hub_files("refs"):
+            if os.path.isfile(path):
+                facts[f"hub:{found['kinds']}/{_repository(found)}@{found['rest']}"] = Path(path).read_text().strip()
+        return facts
+
+    def hub_commits(self) -> dict[str, str]:
+        return {_repository(found): found["rest"].partition("/")[0] for _, found in self._hub_files("snapshots")}
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open":
+            overwrites = arguments[2] & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL)
+            _add(self._written if overwrites else self._read, arguments[0])
+        elif event == "os.rename":
+            _add(self._written, arguments[1])
+        # The import system lists every folder that it searches, whatever it is looking for.
+        elif event in ("os.listdir", "os.scandir") and "importlib" not in sys._getframe(1).f_code.co_filename:
+            _add(self._listed, "." if arguments[0] is None else arguments[0])
+
+    def _watching(self, reader: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(reader, updated=())
+        def watched(*arguments: Any, **keywords: Any) -> Any:
+            _add(self._read, arguments[0] if arguments else keywords.get("filename") or keywords.get("f"))
+            return reader(*arguments, **keywords)
+
+        return watched
+
+    def _matters(self, path: str) -> bool:
+        if path.startswith(self._ignored) or HUB_CACHE.search(path) or BOOKKEEPING.search(path):
+            return False
+        return path.startswith(self._installed) or not path.startswith(self._standard_library)
+
+    def _is_users(self, path: str) -> bool:
+        return path.startswith(as_prefixes(self._code_folders)) and not path.startswith(self._installed)
+
+    def _name(self, path: str, world: World, *, imported: bool) -> str:
+        if imported or path.startswith(self._installed):
+            for root in sorted(world.import_path, key=len, reverse=True):
+                relative = path.removeprefix(f"{root}/")
+                if relative != path and world.find_module(relative) == path:
+                    return f"module:{relative}"
+        return f"file:{os.path.relpath(path, world.folder)}"
+
+    def _settled_value(self, world: World, name: str, paths: Iterable[str | Path]) -> str | None:
+        """A file saved during the build may not be the one that was read, so its fact must never hold."""
+        value = world.value(name)
+        touched = (
+            os.path.exists(path) and max(os.stat(path).st_ctime_ns, os.lstat(path).st_ctime_ns) >= self._started_ns
+            for path in paths
+        )
+        return UNSTABLE if value and any(touched) else value
+
+    def _hub_files(self, part: str) -> list[tuple[str, re.Match[str]]]:
+        searched = ((path, HUB_CACHE.search(path)) for path in sorted(self._read | self._written))
+        return [(path, found) for path, found in searched if found and found["part"] == part]
+
+
+def _add(paths: set[str], path: object) -> None:
+    if isinstance(path, str | bytes | os.PathLike):
+        paths.add(os.path.abspath(os.fsdecode(path)))
+
+
+def _module_files() -> list[str]:
+    # Asking for __file__ itself would wake lazy modules.
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    return [file for file in files if isinstance(file, str) and os.path.isfile(file)]
+
+
+def _repository(found: re.Match[str]) -> str:
+    return found["repository"].replace("--", "/")

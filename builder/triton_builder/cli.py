@@ -1,0 +1,128 @@
+"""The `triton-builder` command: arguments in, one job, a report out."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import triton_builder
+from triton_builder import terminal
+from triton_builder.hardware import Target
+from triton_builder.jobs.build import BuildServer
+from triton_builder.serving.launchers import ServerChoice
+from triton_builder.serving.server import DEFAULT_TIMEOUT, LOOPBACK, Protocol
+from triton_builder.spec.schema import Spec
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+RepositoryArgument = Annotated[Path, typer.Argument(help="A model repository.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout, and nothing else.")]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show the models' and Triton's output, and tracebacks.")]
+Timeout = Annotated[float, typer.Option(min=0.001, help="Seconds for Triton to get ready, and for each request.")]
+ServerOption = Annotated[ServerChoice, typer.Option(help="How to launch Triton.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(version("triton-builder"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """From PyTorch checkpoints to a validated NVIDIA Triton model repository."""
+
+
+@app.command()
+def build(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[SPEC] [KEY=VALUE]...", help="The spec (default: builder.yaml), and changes to it."),
+    ] = None,
+    repository: Annotated[Path | None, typer.Option(help="Publish here, not where the spec says.")] = None,
+    target: Annotated[Target | None, typer.Option(help="What to build for. Default: the spec's, or auto.")] = None,
+    server: Annotated[BuildServer, typer.Option(help="Where to validate.")] = "auto",
+    only: Annotated[list[str] | None, typer.Option(metavar="MODEL", help="Build this model alone; repeatable.")] = None,
+    no_cache: Annotated[bool, typer.Option("--no-cache", help="Export, check and validate everything anew.")] = False,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Export a spec's models, check them against PyTorch, validate them on Triton and publish them."""
+    overrides = list(arguments or [])
+    names_spec = overrides and ("=" not in overrides[0] or Path(overrides[0]).is_file())
+    spec = overrides.pop(0) if names_spec else "builder.yaml"
+    with terminal.running(as_json=as_json, verbose=verbose):
+        report = triton_builder.build(
+            spec,
+            overrides,
+            repository=repository,
+            target=target,
+            server=server,
+            only=only or (),
+            cache=not no_cache,
+            timeout=timeout,
+        )
+    terminal.show_report(report, as_json=as_json)
+
+
+@app.command()
+def validate(
+    repository: RepositoryArgument,
+    server: ServerOption = "auto",
+    url: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Use a Triton that is running.")] = None,
+    protocol: Annotated[Protocol | None, typer.Option(help="What --url speaks. Default: try both.")] = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Replay a repository's recorded cases on Triton."""
+    with terminal.running(as_json=as_json, verbose=verbose):
+        report = triton_builder.validate(repository, server=server, url=url, protocol=protocol, timeout=timeout)
+    terminal.show_report(report, as_json=as_json)
+
+
+@app.command()
+def serve(
+    repository: RepositoryArgument,
+    server: ServerOption = "auto",
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = LOOPBACK,
+    http_port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free port.")] = 8000,
+    grpc_port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free port.")] = 8001,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Run Triton in the foreground, until Ctrl-C or SIGTERM."""
+    with (
+        terminal.running(as_json=as_json, verbose=verbose, until_stopped=True) as progress,
+        triton_builder.serve(
+            repository, server=server, host=host, http_port=http_port, grpc_port=grpc_port, timeout=timeout
+        ) as running,
+    ):
+        progress.finish()
+        terminal.show_server(running, as_json=as_json)
+        running.wait()
+
+
+@app.command()
+def doctor(as_json: Json = False, verbose: Verbose = False) -> None:
+    """Show what this machine can do, and how to get the rest."""
+    with terminal.running(as_json=as_json, verbose=verbose):
+        findings = triton_builder.doctor()
+    terminal.show_findings(findings, as_json=as_json)
+
+
+@app.command()
+def schema() -> None:
+    """Print the spec's JSON Schema, for editors."""
+    print(json.dumps(Spec.model_json_schema(), indent=2))
+
+
+def main() -> None:
+    app(prog_name="triton-builder")

@@ -1,0 +1,17 @@
+"""The formats. Each lists its routes: ways to write an artifact, reload it and have it checked, best first."""
+
+import importlib
+
+from triton_builder.export.job import Job, Route
+
+# Imported on use: a TorchScript model has no need of ONNX, nor should its cache entry depend on it.
+FORMATS = {
+    "torchscript": "triton_builder.export.torchscript",
+    "onnx": "triton_builder.export.onnx_graph",
+    "tensorrt": "triton_builder.export.tensorrt_plan",
+}
+
+
+def routes_for(job: Job) -> dict[str, Route]:
+    routes: dict[str, Route] = importlib.import_module(FORMATS[job.model.format]).routes(job)
+    return routes

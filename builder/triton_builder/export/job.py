@@ -1,0 +1,47 @@
+"""What a format is given, and what it gives back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from triton_builder.check.artifact import Runner
+from triton_builder.contract import Contract
+from triton_builder.hardware import Gpu
+from triton_builder.record import Check, Plan
+from triton_builder.releases import Release
+from triton_builder.spec.schema import Model
+
+Profile = dict[str, list[list[int]]]  # by input: the min, opt and max shapes
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    model: Model
+    module: torch.nn.Module
+    example: tuple[torch.Tensor, ...]
+    contract: Contract
+    profiles: list[Profile]
+    check: Callable[[Sequence[Runner]], list[Check]]
+    release: Release
+    gpu: Gpu | None
+    folder: Path  # becomes the model's version folder
+    scratch: Path
+    cache: Path
+
+    def fresh_example(self) -> tuple[torch.Tensor, ...]:
+        """A model may write to its inputs."""
+        return tuple(tensor.clone() for tensor in self.example)
+
+
+@dataclass(frozen=True)
+class Artifact:
+    platform: str
+    checks: list[Check]
+    plan: Plan | None = None
+    tools: dict[str, str] = field(default_factory=dict)
+
+
+Route = Callable[[], Artifact]

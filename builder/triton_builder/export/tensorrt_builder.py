@@ -1,0 +1,107 @@
+"""Compiles an ONNX graph, using only calls that TensorRT 10, TensorRT 11 and TensorRT-RTX share."""
+
+import functools
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from triton_builder.errors import CheckError
+from triton_builder.export.job import Profile
+from triton_builder.files import write_atomically
+from triton_builder.spec.schema import TensorRT
+
+log = logging.getLogger(__name__)
+
+
+@functools.cache
+def logger_of(trt: Any) -> Any:
+    """TensorRT gives its reasons to a logger only, and keeps the first logger for the life of the process."""
+
+    class Logger(trt.ILogger):
+        def __init__(self) -> None:
+            trt.ILogger.__init__(self)
+            self.errors: list[str] = []
+            self.warnings: list[str] = []
+
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(trt.ILogger.Severity.WARNING):
+                (self.warnings if severity == trt.ILogger.Severity.WARNING else self.errors).append(message)
+                log.debug("%s", message)
+
+        def reset(self) -> None:
+            self.errors, self.warnings = [], []
+
+        def reason(self) -> str:
+            return "\n".join(dict.fromkeys(self.errors[-3:])) or "it gave no reason"
+
+    return Logger()
+
+
+def compile_plan(
+    trt: Any, graph: Path, profiles: Sequence[Profile], settings: TensorRT, *, tf32: bool, timings: Path
+) -> bytes:
+    logger = logger_of(trt)
+    logger.reset()
+    builder = trt.Builder(logger)
+    # Strong typing takes each layer's precision from the graph. It is the only mode from TensorRT 11 on.
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, logger)
+    if not parser.parse_from_file(str(graph)):
+        errors = [parser.get_error(index).desc() for index in range(parser.num_errors)]
+        raise CheckError(
+            f"TensorRT cannot parse the graph: {errors[0] if errors else logger.reason()}",
+            "Rewrite that operation, try another opset, or use format: onnx.",
+        )
+    config = configure(trt, builder, settings, tf32=tf32)
+    for profile in profiles:
+        config.add_optimization_profile(_optimization_profile(builder, network, profile))
+    if settings.timing_cache:
+        _attach_timings(config, timings)
+    plan = builder.build_serialized_network(network, config)
+    if plan is None:
+        raise CheckError(f"TensorRT could not build the plan: {logger.reason()}")
+    # TensorRT only warns when the graph cannot reach a profile's end, and the plan then fails on those requests.
+    if unreachable := [warning for warning in logger.warnings if "not self-consistent" in warning]:
+        raise CheckError(f"the graph does not hold over the whole profile: {unreachable[0]}", "Narrow the dims.")
+    if settings.timing_cache and (cache := config.get_timing_cache()) and (learnt := cache.serialize()):
+        write_atomically(timings, bytes(learnt))
+    return bytes(plan)
+
+
+def configure(trt: Any, builder: Any, settings: TensorRT, *, tf32: bool) -> Any:
+    config = builder.create_builder_config()
+    (config.set_flag if tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
+    if settings.workspace is not None:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, int(settings.workspace))
+    if settings.version_compatible:
+        config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
+    if settings.hardware_compatibility != "none":
+        level = getattr(trt.HardwareCompatibilityLevel, settings.hardware_compatibility.upper(), None)
+        if level is None:
+            raise CheckError(f"TensorRT {trt.__version__} has no level '{settings.hardware_compatibility}'")
+        config.hardware_compatibility_level = level
+    return config
+
+
+def _optimization_profile(builder: Any, network: Any, shapes: Profile) -> Any:
+    inputs = [network.get_input(index) for index in range(network.num_inputs)]
+    # TensorRT itself accepts a profile for an input that does not exist.
+    if (names := sorted(tensor.name for tensor in inputs)) != sorted(shapes):
+        raise CheckError(f"the graph's inputs are {names}, but the profile's are {sorted(shapes)}")
+    profile = builder.create_optimization_profile()
+    for tensor in inputs:
+        if tensor.is_shape_tensor:
+            raise CheckError(
+                f"the values of input '{tensor.name}' decide a shape, and a plan's profile holds only sizes",
+                "Take that size from an axis of an input, or use format: onnx.",
+            )
+        if -1 in tuple(tensor.shape):
+            profile.set_shape(tensor.name, *shapes[tensor.name])
+    return profile
+
+
+def _attach_timings(config: Any, timings: Path) -> None:
+    for content in (timings.read_bytes() if timings.exists() else b"", b""):  # start afresh if TensorRT refuses it
+        if (cache := config.create_timing_cache(content)) and config.set_timing_cache(cache, False):
+            return

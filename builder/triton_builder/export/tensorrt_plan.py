@@ -1,0 +1,68 @@
+"""TensorRT plans. Without a GPU the plan's ONNX graph is served, and TensorRT-RTX proves that it compiles."""
+
+import dataclasses
+import functools
+import importlib
+import logging
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from triton_builder.cache.digests import digest_of
+from triton_builder.errors import MachineError
+from triton_builder.export import onnx_graph
+from triton_builder.export.job import Artifact, Job, Route
+from triton_builder.export.onnx_runner import choose_providers
+from triton_builder.export.tensorrt_builder import compile_plan
+from triton_builder.export.tensorrt_runner import load_plan
+from triton_builder.record import Level, Plan
+
+log = logging.getLogger(__name__)
+
+
+def routes(job: Job) -> dict[str, Route]:
+    if job.gpu:
+        trt = _library(
+            "tensorrt", "Install the version that the server has: pip install '.[tensorrt]' tensorrt==VERSION."
+        )
+        build = _checked_plan
+    else:
+        choose_providers(job.model.precision, None)
+        trt = _library(
+            "tensorrt_rtx", "It exists for Linux: pip install tensorrt-rtx-cu13. Elsewhere use format: onnx."
+        )
+        build = _checked_graph_with_plan
+    return {name: functools.partial(build, job, exporter, trt) for name, exporter in onnx_graph.exporters(job).items()}
+
+
+def _checked_plan(job: Job, exporter: onnx_graph.Exporter, trt: Any) -> Artifact:
+    exported = Path(tempfile.mkdtemp(dir=job.scratch))
+    onnx_graph.write_graph(job, exporter, exported)
+    plan = _compile(job, trt, onnx_graph.graph_file(exported), "model.plan", "checked")
+    checks = job.check(load_plan(trt, job.folder / plan.file, job.contract, job.profiles))
+    return Artifact("tensorrt_plan", checks, plan, {"onnx": onnx.__version__})
+
+
+def _checked_graph_with_plan(job: Job, exporter: onnx_graph.Exporter, trt: Any) -> Artifact:
+    artifact = onnx_graph.checked_graph(job, exporter)
+    plan = _compile(job, trt, onnx_graph.graph_file(job.folder), "model.rtx.plan", "compiled")
+    return dataclasses.replace(artifact, plan=plan)
+
+
+def _compile(job: Job, trt: Any, graph: Path, file: str, level: Level) -> Plan:
+    log.info("%s: compiling %s with %s %s", job.name, file, trt.__name__, trt.__version__)
+    timings = job.cache / "timings" / digest_of([trt.__name__, trt.__version__, job.gpu])[:32]
+    plan = compile_plan(trt, graph, job.profiles, job.model.tensorrt, tf32=job.model.tf32, timings=timings)
+    (job.folder / file).write_bytes(plan)
+    return Plan(file=file, library=trt.__name__, library_version=trt.__version__, level=level, profiles=job.profiles)
+
+
+def _library(name: str, fix: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except (ImportError, OSError) as error:
+        raise MachineError(
+            f"format tensorrt needs {name} for this target, which does not import: {error}", fix
+        ) from error

@@ -1,0 +1,71 @@
+"""TorchScript, for Triton's PyTorch back end."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from triton_builder.cases import Arrays
+from triton_builder.check.artifact import Runner
+from triton_builder.contract import Contract, Tensor
+from triton_builder.eager.reference import to_arrays, to_tensors
+from triton_builder.errors import InputError
+from triton_builder.export.job import Artifact, Job, Route
+
+
+def routes(job: Job) -> dict[str, Route]:
+    _refuse_misleading_indices(job.contract.inputs)
+    _refuse_misleading_indices(job.contract.outputs)
+    return {"trace": functools.partial(_trace, job)}
+
+
+def _trace(job: Job) -> Artifact:
+    traced = torch.jit.trace(job.module, job.fresh_example(), check_trace=False)
+    # Freezing leaves one graph and only the weights that it uses: a decoder's file holds no encoder.
+    frozen = torch.jit.freeze(traced, optimize_numerics=False)
+    _follow_input_device(frozen.graph, job.example[0].device)
+    for value, tensor in zip(list(frozen.graph.inputs())[1:], job.contract.inputs, strict=True):
+        value.setDebugName(tensor.name)
+    path = job.folder / "model.pt"
+    torch.jit.save(frozen, path)
+    del traced, frozen
+    return Artifact("pytorch_libtorch", job.check([TorchScriptRunner(path, job.contract, str(job.example[0].device))]))
+
+
+def _follow_input_device(graph: Any, traced_on: torch.device) -> None:
+    """Tracing turns `device=x.device` into a literal, which loading onto another device does not change."""
+    literals = [
+        node
+        for node in graph.findAllNodes("prim::Constant")
+        if node.output().type().kind() == "DeviceObjType" and node.output().toIValue().type == traced_on.type
+    ]
+    device = graph.create("prim::device", [list(graph.inputs())[1]])
+    device.output().setType(torch._C.DeviceObjType.get())
+    graph.prependNode(device)
+    for literal in literals:
+        literal.output().replaceAllUsesWith(device.output())
+        literal.destroy()
+
+
+def _refuse_misleading_indices(tensors: tuple[Tensor, ...]) -> None:
+    for position, tensor in enumerate(tensors):
+        _, separator, index = tensor.name.partition("__")
+        if separator and (index.isdigit() or not index) and index != str(position):
+            raise InputError(
+                f"Triton would take the end of '{tensor.name}' for its index, but that is {position}",
+                "Rename the tensor, or put it in that place.",
+            )
+
+
+class TorchScriptRunner(Runner):
+    def __init__(self, path: Path, contract: Contract, device: str) -> None:
+        self._module = torch.jit.load(path, map_location=device)
+        self._contract = contract
+        self._device = device
+
+    def infer(self, inputs: Arrays) -> Arrays:
+        tensors = to_tensors(inputs, self._device)
+        with torch.inference_mode():
+            results = self._module(*(tensors[tensor.name] for tensor in self._contract.inputs))
+        return to_arrays({tensor.name: result for tensor, result in zip(self._contract.outputs, results, strict=True)})

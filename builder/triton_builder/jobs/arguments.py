@@ -1,0 +1,10 @@
+"""Checks on the arguments of Python callers, which no command-line parser has seen."""
+
+import typing
+
+from triton_builder.errors import InputError, suggest
+
+
+def require_choice(name: str, value: object, choices: object) -> None:
+    if value not in (allowed := typing.get_args(choices)):
+        raise InputError(f"{name} cannot be {value!r}; {suggest(str(value), allowed)}")

@@ -1,0 +1,71 @@
+"""What this machine can do, and how to get the rest."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+from triton_builder.cache.store import cache_folder
+from triton_builder.contract import Frozen
+from triton_builder.errors import MachineError
+from triton_builder.hardware import find_gpu
+from triton_builder.serving import embedded_install
+
+
+class Finding(Frozen):
+    name: str
+    ok: bool
+    detail: str
+    fix: str = ""
+
+
+def doctor() -> list[Finding]:
+    """Looks only: nothing is downloaded or changed."""
+    return [
+        _library("torchscript", "torch", "pip install torch"),
+        _library("onnx", "onnxruntime", "pip install onnxruntime"),
+        _library("tensorrt on a CPU", "tensorrt_rtx", "On Linux: pip install tensorrt-rtx-cu13"),
+        _gpu(),
+        _library("tensorrt on a GPU", "tensorrt", "With a GPU: pip install '.[tensorrt]', in the server's version"),
+        _embedded_server(),
+        _cache(),
+    ]
+
+
+def _ask(code: str) -> tuple[bool, str]:
+    """Runs in a child process, since a broken native library can crash the one that imports it."""
+    done = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True, check=False)
+    lines = (done.stderr if done.returncode else done.stdout).splitlines()
+    return done.returncode == 0, lines[-1] if lines else f"exit status {done.returncode}"
+
+
+def _library(name: str, module: str, fix: str) -> Finding:
+    ok, answer = _ask(f"import {module}; print('{module}', {module}.__version__)")
+    return Finding(name=name, ok=ok, detail=answer.removeprefix("ModuleNotFoundError: "), fix="" if ok else fix)
+
+
+def _gpu() -> Finding:
+    if (gpu := find_gpu()) is None:
+        return Finding(name="gpu", ok=False, detail="none answers", fix="Optional: builds target the CPU without one")
+    detail = f"{gpu.name}, compute capability {gpu.compute_capability}"
+    ok, answer = _ask("import torch; torch.zeros(1, device='cuda')")
+    if ok:
+        return Finding(name="gpu", ok=True, detail=detail)
+    return Finding(name="gpu", ok=False, detail=f"{detail}; {answer}", fix="Install a CUDA build of torch")
+
+
+def _embedded_server() -> Finding:
+    try:
+        embedded_install.require_support()
+    except MachineError as error:
+        return Finding(name="embedded server", ok=False, detail=error.message, fix=error.fix)
+    state = "installed" if embedded_install.home(cache_folder()).exists() else "downloaded on first use"
+    return Finding(name="embedded server", ok=True, detail=f"Triton {embedded_install.TRITON_VERSION}, {state}")
+
+
+def _cache() -> Finding:
+    folder = cache_folder()
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        return Finding(name="cache", ok=False, detail=f"{folder} is not writable", fix="Set TRITON_BUILDER_CACHE")
+    return Finding(name="cache", ok=True, detail=f"{folder}, {shutil.disk_usage(existing).free / 2**30:.0f} GiB free")

@@ -1,0 +1,73 @@
+"""Child processes that never outlive this one."""
+
+import collections
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+log = logging.getLogger(__name__)
+
+
+class Output:
+    """The last lines of a stream, read in the background and logged as they come."""
+
+    def __init__(self, stream: Iterable[str]) -> None:
+        self._lines: collections.deque[str] = collections.deque(maxlen=2000)
+        self._reader = threading.Thread(target=self._read, args=(stream,), daemon=True)
+        self._reader.start()
+
+    def _read(self, stream: Iterable[str]) -> None:
+        for line in stream:
+            self._lines.append(line.rstrip())
+            log.debug("%s", line.rstrip())
+
+    def lines(self) -> list[str]:
+        """Meant for a writer that has ended: its last words get a moment to arrive."""
+        self._reader.join(timeout=1)
+        return list(self._lines.copy())
+
+
+@contextmanager
+def supervised(
+    command: Sequence[str], *, cwd: Path, env: Mapping[str, str], grace: float = 0, pass_fds: Sequence[int] = ()
+) -> Iterator[tuple[subprocess.Popen[str], Output]]:
+    """Run a command. On leaving it gets SIGTERM and `grace` seconds, then it and all that it started are killed."""
+    # The watchdog leads the process group, and kills it when its stdin closes. So that happens on kill -9 too.
+    with subprocess.Popen(["sh", "-c", "read _; kill -s KILL 0"], stdin=subprocess.PIPE, process_group=0) as watchdog:
+        process = subprocess.Popen(
+            command,
+            cwd=cwd,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            pass_fds=pass_fds,
+            process_group=watchdog.pid,
+        )
+        try:
+            yield process, Output(process.stdout or ())
+        finally:
+            try:
+                process.terminate()
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(grace)
+            finally:
+                with suppress(ProcessLookupError):
+                    os.killpg(watchdog.pid, signal.SIGKILL)
+                process.wait()
+
+
+def describe_exit(status: int) -> str:
+    return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+
+
+def import_path() -> list[str]:
+    """Where this process finds modules, for a child that must find the same ones from another folder."""
+    return [os.path.abspath(entry) for entry in sys.path]

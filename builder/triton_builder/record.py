@@ -1,0 +1,55 @@
+"""What was built and how far it was proven. The cache stores this, and a model's manifest repeats it."""
+
+from typing import Literal
+
+from triton_builder.contract import Contract, Format, Frozen, Precision, Sizes
+from triton_builder.hardware import Gpu
+
+Level = Literal["compiled", "checked", "served"]
+
+
+class Check(Frozen):
+    sizes: Sizes
+    errors: dict[str, float]  # by output
+    profile: int | None = None  # of a TensorRT plan
+
+
+class Plan(Frozen):
+    file: str
+    library: Literal["tensorrt", "tensorrt_rtx"]
+    library_version: str
+    level: Level
+    profiles: list[dict[str, list[list[int]]]]  # by input: the min, opt and max shapes
+
+
+class Weights(Frozen):
+    factory: str
+    checkpoint: str | None = None
+    sha256: str | None = None
+    hub: dict[str, str] = {}  # the commit of each Hub repository that the factory read
+
+
+class Step(Frozen):
+    """One model of an ensemble. Both maps lead from the model's tensor names to the ensemble's."""
+
+    model: str
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+
+
+class Record(Frozen):
+    format: Format | Literal["ensemble"]
+    precision: Precision | None = None
+    platform: str  # Triton's name for what it will load
+    level: Level
+    contract: Contract
+    unbatchable: str | None = None  # why Triton must not batch this model
+    tolerance: float
+    route: str | None = None
+    checks: list[Check] = []
+    plan: Plan | None = None
+    steps: list[Step] = []
+    weights: list[Weights]
+    tools: dict[str, str]
+    gpu: Gpu | None = None
+    files: dict[str, str] = {}  # SHA-256 by relative path

@@ -1,0 +1,56 @@
+"""What a build must not do to the models that are in the repository already."""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+
+from triton_builder.errors import InputError, MachineError
+from triton_builder.repository.manifest import Manifest
+from triton_builder.repository.publish import Repository
+
+
+def replaceable(repository: Repository, names: Sequence[str], *, may_drop_plans: bool) -> dict[str, Manifest]:
+    """The published models, once it is clear that `names` may take their places."""
+    published = repository.manifests()
+    for name in names:
+        if name not in published and os.path.lexists(repository.root / name):
+            raise InputError(
+                f"{repository.root / name} was not written by triton-builder, so it will not be replaced",
+                "Move it out of the repository, or give the model another name.",
+            )
+        if name in published and published[name].platform == "tensorrt_plan" and not may_drop_plans:
+            raise MachineError(
+                f"{name} is published as a plan for a GPU, and no GPU answers on this machine",
+                "Check the driver with nvidia-smi. To replace the plan with its CPU stand-in, pass --target cpu.",
+            )
+    return published
+
+
+def keep_ensembles_loadable(published: Mapping[str, Manifest], staged: Mapping[str, Manifest]) -> None:
+    """An ensemble that is not being rebuilt must still fit its steps, or Triton would not start."""
+    for name, ensemble in published.items():
+        for step in [step.model for step in ensemble.steps if name not in staged]:
+            old, new = published.get(step), staged.get(step)
+            if old and new and (old.contract.tensors, old.max_batch_size) != (new.contract.tensors, new.max_batch_size):
+                raise InputError(
+                    f"{step}'s signature has changed, and the published ensemble {name} relies on the old one",
+                    f"Build {name} too, or delete its folder.",
+                )
+
+
+def notes_on_the_rest(repository: Repository, in_spec: Collection[str], built: Collection[str]) -> list[str]:
+    notes = []
+    published = repository.manifests()
+    for name, manifest in published.items():
+        if name not in in_spec:
+            notes.append(f"{name} is in the repository but not in this spec; delete its folder to retire it.")
+        elif name not in built and any(step.model in built for step in manifest.steps):
+            notes.append(f"{name} was not built, so it has not been validated with the steps that were.")
+    return notes + notes_on_strays(repository)
+
+
+def notes_on_strays(repository: Repository) -> list[str]:
+    return [
+        f"{folder.name} in the repository is not a model, and Triton does not start with such a folder there."
+        for folder in repository.folders()
+        if not (folder / "config.pbtxt").exists() and not any(folder.glob("[1-9]*/"))
+    ]

@@ -1,0 +1,65 @@
+"""manifest.json, in each model's folder: what the model is, and how far it was proven."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+from triton_builder.contract import Frozen
+from triton_builder.errors import InputError
+from triton_builder.record import Record
+
+MANIFEST = "manifest.json"
+FORMAT_VERSION = 1
+
+
+class Served(Frozen):
+    server: str  # embedded, or remote for one that was running already
+    server_version: str
+    protocols: list[str]
+    cases: int
+    error: float  # the worst of any output in any case
+    largest_merged_batch: int | None = None  # by the server's statistics; None if it merged nothing
+
+
+class Manifest(Record):
+    format_version: int = FORMAT_VERSION
+    name: str
+    version: int
+    triton: str
+    target: Literal["gpu", "cpu"]
+    max_batch_size: int
+    dynamic_batching: bool
+    needs_gpu: bool
+    served: Served | None = None
+    notes: list[str] = []
+    fingerprint: str  # of all that decides this folder's files
+
+    @property
+    def error(self) -> float | None:
+        """The worst error that any check measured."""
+        errors = [error for check in self.checks for error in check.errors.values()]
+        return max([*errors, self.served.error] if self.served else errors, default=None)
+
+    def write(self, folder: Path) -> None:
+        fields = {"format_version": self.format_version, "name": self.name} | self.model_dump(mode="json")
+        (folder / MANIFEST).write_text(json.dumps(fields, indent=2) + "\n")
+
+    def altered_files(self, folder: Path, digest: Callable[[Path], str | None]) -> list[str]:
+        return [name for name, expected in self.files.items() if digest(folder / name) != expected]
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    """None for a folder that this tool did not write."""
+    path = folder / MANIFEST
+    try:
+        fields = json.loads(path.read_bytes())
+        if not isinstance(fields, dict) or not {"format_version", "fingerprint"} <= fields.keys():
+            return None
+        if fields["format_version"] != FORMAT_VERSION:
+            raise InputError(f"{path} has format {fields['format_version']}", "Upgrade triton-builder.")
+        return Manifest.model_validate(fields)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except ValueError as error:
+        raise InputError(f"{path} is damaged", f"Move {folder} out of the repository, and build again.") from error

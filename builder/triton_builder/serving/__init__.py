@@ -1,0 +1,1 @@
+"""Launching Triton, talking to it, and checking what it answers."""

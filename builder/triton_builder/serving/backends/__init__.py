@@ -1,0 +1,4 @@
+"""The embedded server's `pytorch` and `onnxruntime` back ends, which run inside Triton's Python stub.
+
+They bind tensors and refuse models as NVIDIA's native ones do. A lenient stand-in would make validation a lie.
+"""

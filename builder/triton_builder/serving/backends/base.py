@@ -1,0 +1,73 @@
+"""What both back ends do around a model: join the requests of a batch, run once, and cut the result apart."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from triton_builder.cases import Arrays
+
+Config = dict[str, Any]
+
+
+class Refusal(Exception):
+    """The native back end would not load this model, or not answer this request."""
+
+
+class Backend:
+    default_filename: str
+
+    def load(self, path: Path, config: Config) -> None:
+        raise NotImplementedError
+
+    def run(self, inputs: Arrays) -> Arrays:
+        raise NotImplementedError
+
+    def initialize(self, arguments: dict[str, str]) -> None:
+        config = json.loads(arguments["model_config"])
+        self._batches = config["max_batch_size"] > 0
+        path = Path(arguments["model_repository"], arguments["model_version"])
+        path /= config.get("default_model_filename") or self.default_filename
+        if not path.exists():
+            raise Refusal(f"unable to find '{path}'")
+        self.load(path, config)
+
+    def execute(self, requests: Sequence[Any]) -> list[Any]:
+        import triton_python_backend_utils as triton  # exists only inside the stub
+
+        # DLPack both ways: under NumPy 2 the stub's own conversions return empty tensors, with no error.
+        try:
+            feeds = [{tensor.name(): np.from_dlpack(tensor) for tensor in request.inputs()} for request in requests]
+            return [
+                triton.InferenceResponse(
+                    [triton.Tensor.from_dlpack(name, np.array(array, order="C")) for name, array in outputs.items()]
+                )
+                for outputs in self.answer(feeds)
+            ]
+        except Exception as error:  # the client gets the model's own words, as from a native back end
+            return [triton.InferenceResponse(error=triton.TritonError(str(error))) for _ in requests]
+
+    def answer(self, feeds: Sequence[Arrays]) -> Iterator[Arrays]:
+        if not self._batches:
+            yield from (self.run({name: array.copy() for name, array in feed.items()}) for feed in feeds)
+            return
+        outputs = self.run({name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]})
+        end = 0
+        for feed in feeds:
+            start, end = end, end + len(next(iter(feed.values())))
+            # Like the native back ends, this notices too few rows, and not too many.
+            if short := [name for name, array in outputs.items() if len(array) < end]:
+                raise Refusal(f"output '{short[0]}' has fewer rows than the batch")
+            yield {name: array[start:end] for name, array in outputs.items()}
+
+
+def parameter(config: Config, name: str) -> str | None:
+    value: str | None = config.get("parameters", {}).get(name, {}).get("string_value")
+    return value
+
+
+def data_type_of(dtype: str) -> str:
+    """Triton's name for a NumPy or torch dtype."""
+    return "TYPE_" + dtype.removeprefix("torch.").upper().replace("BFLOAT", "BF").replace("FLOAT", "FP")

@@ -1,0 +1,114 @@
+"""Sends a model's recorded cases to Triton, and compares the answers with PyTorch's."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from triton_builder.cache.store import CASES
+from triton_builder.cases import Arrays, Case, read_cases, rows_of
+from triton_builder.check.compare import Mismatch, compare
+from triton_builder.contract import BATCH, describe
+from triton_builder.errors import CheckError, at
+from triton_builder.repository.manifest import Manifest, Served
+from triton_builder.serving.client import CONNECTIONS, Client, GrpcClient, HttpClient
+from triton_builder.serving.server import Launcher
+
+log = logging.getLogger(__name__)
+
+MERGE_ATTEMPTS = 6
+
+
+def replay_on_launched(
+    launcher: Launcher, repository: Path, manifests: Mapping[str, Manifest], timeout: float
+) -> dict[str, Served]:
+    with (
+        launcher.launch(repository, models=list(manifests), timeout=timeout) as server,
+        closing(GrpcClient(server.grpc_url, timeout)) as grpc,
+        closing(HttpClient(server.http_url, timeout)) as http,
+    ):
+        try:
+            return {
+                name: replay(repository / name, model, [grpc, http], server.kind) for name, model in manifests.items()
+            }
+        except CheckError:
+            server.require_alive()  # if it died, its log says more than the broken connection does
+            raise
+
+
+def replay(folder: Path, manifest: Manifest, clients: Sequence[Client], server: str) -> Served:
+    protocols = [client.protocol for client in clients]
+    cases = [_as_clients_see_it(case, manifest) for case in read_cases(folder / CASES)]
+    log.info("%s: replaying %d cases over %s", manifest.name, len(cases), " and ".join(protocols))
+    errors, merged = [], None
+    with at(manifest.name):
+        for client in clients:
+            for case in cases:
+                with at(f"at {describe(case.sizes)}"):
+                    errors.append(_error(_infer(client, manifest, case, case.inputs), case, manifest, client.protocol))
+        if manifest.max_batch_size:
+            with at("under concurrent requests"):
+                merged, error = _replay_concurrently(clients[0], manifest, cases)
+            errors.append(error)
+    return Served(
+        server=server,
+        server_version=clients[0].server_version(),
+        protocols=list(protocols),
+        cases=len(cases),
+        error=max(errors),
+        largest_merged_batch=merged,
+    )
+
+
+def _replay_concurrently(client: Client, manifest: Manifest, cases: Sequence[Case]) -> tuple[int | None, float]:
+    """Send the rows of a case as requests of their own, until the server's statistics show that it merged some."""
+    rows = manifest.contract.dims[BATCH].min
+    # Several different rows show a mix-up, and small ones are quick.
+    case = min(cases, key=lambda case: (case.sizes[BATCH] < 2 * rows, case.bytes))
+    parts = [rows_of(case.inputs, slice(start, start + rows)) for start in range(0, case.sizes[BATCH] - rows + 1, rows)]
+    whole = Case(case.sizes, {}, rows_of(case.outputs, slice(len(parts) * rows)))
+    can_merge = manifest.dynamic_batching and 2 * rows <= manifest.max_batch_size
+    before, errors = client.executions(manifest.name, manifest.version), []
+    pool = ThreadPoolExecutor(CONNECTIONS)
+    try:
+        for attempt in range(1, MERGE_ATTEMPTS + 1):
+            answers = list(pool.map(lambda part: _infer(client, manifest, case, part), parts * 2**attempt))
+            for start in range(0, len(answers), len(parts)):
+                errors.append(_error(_joined(answers[start : start + len(parts)]), whole, manifest, client.protocol))
+            after = client.executions(manifest.name, manifest.version)
+            merged = max((size for size in after if size > rows and after[size] > before.get(size, 0)), default=None)
+            if merged or not can_merge:
+                break
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for a model that hangs
+    return merged, max(errors)
+
+
+def _joined(answers: Sequence[Arrays]) -> Arrays:
+    try:
+        return {name: np.concatenate([answer[name] for answer in answers]) for name in answers[0]}
+    except (ValueError, KeyError) as error:
+        raise CheckError(f"the rows of one case came back in different shapes: {error}") from error
+
+
+def _infer(client: Client, manifest: Manifest, case: Case, inputs: Arrays) -> Arrays:
+    return client.infer(manifest.name, manifest.version, inputs, list(case.outputs))
+
+
+def _error(got: Arrays, case: Case, manifest: Manifest, protocol: str) -> float:
+    try:
+        return max(compare(got, case.outputs, manifest.tolerance).values())
+    except Mismatch as mismatch:
+        raise CheckError(f"Triton's answer over {protocol} differs from PyTorch's: {mismatch}") from mismatch
+
+
+def _as_clients_see_it(case: Case, manifest: Manifest) -> Case:
+    """With batching, one value per row travels as [batch, 1]."""
+
+    def widen(arrays: Arrays) -> Arrays:
+        return {name: array[:, None] if array.ndim == 1 else array for name, array in arrays.items()}
+
+    return Case(case.sizes, widen(case.inputs), widen(case.outputs)) if manifest.max_batch_size else case

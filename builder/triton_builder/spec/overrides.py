@@ -1,0 +1,36 @@
+"""KEY=VALUE arguments, which change a spec for one run."""
+
+from typing import Any
+
+import yaml
+
+from triton_builder.errors import InputError
+from triton_builder.spec.loader import SpecLoader
+
+
+def apply_override(document: Any, override: str) -> Any:
+    key, equals, text = override.partition("=")
+    if not (key and equals):
+        raise InputError(f"'{override}' is not an override", "Write KEY=VALUE, such as dims.batch.max=16.")
+    try:
+        return _with_value(document, key.split("."), yaml.load(text, SpecLoader))
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"override '{override}': {getattr(error, 'problem', error)}") from error
+
+
+def _with_value(node: Any, path: list[str], value: Any) -> Any:
+    """A changed copy: other parts of the spec may share this node through a YAML alias."""
+    if not path:
+        return value
+    if isinstance(node, list):
+        if not path[0].isdecimal() or (index := int(path[0])) >= len(node):
+            raise ValueError(f"'{path[0]}' is not an index into a list of {len(node)}")
+        return [*node[:index], _with_value(node[index], path[1:], value), *node[index + 1 :]]
+    if node is None:
+        node = {}
+    if not isinstance(node, dict):
+        raise ValueError(f"cannot set '{path[0]}' inside {node!r}; replace that whole value")
+    # A model's name may hold dots.
+    length = next((length for length in range(len(path), 1, -1) if ".".join(path[:length]) in node), 1)
+    key = ".".join(path[:length])
+    return node | {key: _with_value(node.get(key), path[length:], value)}

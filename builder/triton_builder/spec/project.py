@@ -1,0 +1,100 @@
+"""A spec together with its folder: what each model needs, once links and inherited dims are resolved."""
+
+import graphlib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from triton_builder.contract import Dim
+from triton_builder.releases import Release, find_release
+from triton_builder.spec.schema import DimRange, Ensemble, Model, Spec
+
+
+@dataclass(frozen=True)
+class Project:
+    spec: Spec
+    folder: Path
+
+    @property
+    def release(self) -> Release:
+        return find_release(self.spec.triton)
+
+    @property
+    def names(self) -> list[str]:
+        """Every model, then every ensemble."""
+        return [*self.spec.models, *self.spec.ensembles]
+
+    def section(self, name: str) -> Model | Ensemble:
+        return self.spec.models.get(name) or self.spec.ensembles[name]
+
+    def path(self, written: str) -> Path:
+        return self.folder / os.path.expanduser(written)
+
+    def steps(self, name: str) -> list[str]:
+        """The models of an ensemble; none for a plain model."""
+        return self.spec.ensembles[name].steps if name in self.spec.ensembles else []
+
+    def lineage(self, name: str) -> list[str]:
+        """The models that run to make one example for `name`, producers first."""
+        producers: dict[str, list[str]] = {}
+        waiting = list(self.steps(name) or [name])
+        while waiting:
+            if (model := waiting.pop(0)) not in producers:
+                producers[model] = [producer for producer, _ in self.spec.models[model].links.values()]
+                waiting += producers[model]
+        return list(graphlib.TopologicalSorter(producers).static_order())
+
+    def sources(self, name: str) -> tuple[str, ...]:
+        return tuple(sorted({self.spec.models[model].source for model in self.lineage(name)}))
+
+    def code_folders(self, sources: tuple[str, ...]) -> list[Path]:
+        """The folders that these sources import from, ahead of the installed packages."""
+        files = [self.spec.sources[source].factory_file for source in sources]
+        folders = [Path(os.path.abspath(self.path(file))).parent for file in files if file]
+        return list(dict.fromkeys([*folders, self.folder]))
+
+    def dims(self, name: str) -> dict[str, Dim]:
+        """The dims that size a model's examples. A decoder has those of its encoder too."""
+        if steps := self.steps(name):
+            return _intersection([self.dims(step) for step in steps])
+        lineage = [self.spec.models[model] for model in self.lineage(name)]
+        dims = resolve_dims(self.spec.dims, {})
+        for model in lineage:
+            dims = resolve_dims(model.dims, dims)
+        used = {axis for model in lineage for tensor in model.inputs.values() for axis in tensor.shape or ()}
+        return {dim: sizes for dim, sizes in dims.items() if dim in used}
+
+    def profiles(self, name: str) -> list[dict[str, Dim]]:
+        dims, section = self.dims(name), self.section(name)
+        if isinstance(section, Model) and section.format == "tensorrt" and section.profiles:
+            return [resolve_dims(profile, dims) for profile in section.profiles]
+        return [dims]
+
+    def tolerance(self, name: str) -> float:
+        section = self.section(name)
+        if isinstance(section, Model):
+            return section.allowed_error
+        return section.tolerance or sum(self.tolerance(step) for step in section.steps)
+
+
+def resolve_dims(changes: Mapping[str, DimRange], base: dict[str, Dim]) -> dict[str, Dim]:
+    resolved = dict(base)
+    for name, change in changes.items():
+        try:
+            resolved[name] = change.resolve(base.get(name))
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
+    return resolved
+
+
+def _intersection(steps: list[dict[str, Dim]]) -> dict[str, Dim]:
+    shared: dict[str, Dim] = {}
+    for dims in steps:
+        for name, dim in dims.items():
+            other = shared.get(name, dim)
+            low, high = max(dim.min, other.min), min(dim.max, other.max)
+            if dim.step != other.step or low not in dim.sizes or low not in other.sizes:
+                raise ValueError(f"its steps disagree about the sizes of '{name}'")
+            shared[name] = DimRange(min=low, max=high).resolve(other)
+    return shared

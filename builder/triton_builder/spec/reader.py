@@ -1,0 +1,101 @@
+"""Reads a spec file, and reports all that is wrong with it at once."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import yaml
+
+from triton_builder.errors import InputError, suggest
+from triton_builder.spec.loader import SpecLoader
+from triton_builder.spec.overrides import apply_override
+from triton_builder.spec.project import Project
+from triton_builder.spec.rules import Place, Problem, find_problems
+from triton_builder.spec.schema import Spec
+
+
+def read_project(path: Path, overrides: Sequence[str] = ()) -> Project:
+    try:
+        content = path.read_bytes()
+        document = yaml.load(content, SpecLoader)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}", "Name the spec: triton-builder build SPEC.") from error
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{path}{line}: {error.problem}") from error
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{path} is not readable as YAML: {error}") from error
+    if not isinstance(document, dict):
+        raise InputError(f"{path}: a spec is a mapping with the keys 'sources' and 'models'")
+    for override in overrides:
+        document = apply_override(document, override)
+    try:
+        project = Project(Spec.model_validate(document), path.parent.resolve())
+    except pydantic.ValidationError as error:
+        problems = list(_shape_problems(error, document))
+    else:
+        problems = find_problems(project)
+        if not problems:
+            return project
+    tree = yaml.compose(content, SpecLoader)
+    assert tree is not None
+    lines = [f"{path}:{_line(tree, place)}: {'.'.join(map(str, place))}: {problem}" for place, problem in problems]
+    raise InputError("\n".join(lines))
+
+
+def _shape_problems(error: pydantic.ValidationError, document: Any) -> Iterator[Problem]:
+    seen = set()
+    for detail in error.errors():
+        if detail["type"] == "extra_forbidden":
+            place = detail["loc"]
+            problem = f"unknown key; {suggest(str(place[-1]), _keys_at(place[:-1]))}"
+        elif detail["type"] == "missing":
+            place, problem = detail["loc"], "this is required"
+        elif detail["type"] == "model_type":
+            place, problem = detail["loc"], f"expected a mapping, got {detail['input']!r}"
+        else:
+            place = _written_part(detail["loc"], document)
+            problem = str(detail.get("ctx", {}).get("error") or f"{detail['msg']}, got {detail['input']!r}")
+        # Each alternative of a union has its own complaint.
+        if place not in seen:
+            seen.add(place)
+            yield place, problem
+
+
+def _written_part(place: Place, node: Any) -> Place:
+    """Without the names that pydantic inserts for the alternatives of a union."""
+    written = []
+    for key in place:
+        children = dict(enumerate(node)) if isinstance(node, list) else node
+        if isinstance(children, dict) and key in children:
+            written.append(key)
+            node = children[key]
+    return tuple(written)
+
+
+def _keys_at(place: Place) -> list[str]:
+    schema = Spec.model_json_schema()
+
+    def section(node: dict[str, Any]) -> dict[str, Any]:
+        reference = next((option["$ref"] for option in node.get("anyOf", [node]) if "$ref" in option), None)
+        return dict(schema["$defs"][reference.rpartition("/")[2]]) if reference else node
+
+    node = schema
+    for key in place:
+        node = section(node.get("properties", {}).get(key) or node.get("items") or node["additionalProperties"])
+    return list(node["properties"])
+
+
+def _line(node: yaml.Node, place: Place) -> int:
+    """The line of a place, or of the nearest thing around it that the file has."""
+    line = node.start_mark.line
+    for key in place:
+        if isinstance(node, yaml.MappingNode) and (pairs := [pair for pair in node.value if pair[0].value == key]):
+            line, node = pairs[0][0].start_mark.line, pairs[0][1]
+        elif isinstance(node, yaml.SequenceNode) and isinstance(key, int) and key < len(node.value):
+            node = node.value[key]
+            line = node.start_mark.line
+        else:
+            break
+    return line + 1

@@ -1,0 +1,172 @@
+"""What the command shows: progress and errors on stderr, results on stdout."""
+
+import json
+import logging
+import signal
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NoReturn
+
+from rich import box
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.table import Column, Table
+from rich.text import Text
+
+from triton_builder.errors import BuilderError, MachineError
+from triton_builder.jobs.report import BuildReport, ModelReport, Report
+from triton_builder.serving.server import Server
+
+if TYPE_CHECKING:
+    from triton_builder.jobs.doctor import Finding
+
+INTERRUPTED = 130
+
+
+def _console(*, stderr: bool = False) -> Console:
+    # No markup: names and messages are the user's text, brackets and all.
+    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = max(console.width, 120)
+    return console
+
+
+class StepDisplay(logging.Handler):
+    """On a terminal the running step has a spinner, and stays with its duration. Elsewhere each step is a line."""
+
+    def __init__(self, console: Console) -> None:
+        super().__init__()
+        self._console = console
+        columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn())
+        self._spinner = Progress(*columns, console=console, transient=True, redirect_stdout=False)
+        self._task = self._spinner.add_task("", total=None)
+        self._step: tuple[str, float] | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        if record.levelno < logging.INFO or not self._console.is_interactive:
+            self._console.print(message, style="dim" if record.levelno < logging.INFO else "", soft_wrap=True)
+            return
+        self._end_step()
+        self._step = message, time.monotonic()
+        self._spinner.reset(self._task, description=message)
+        self._spinner.start()
+
+    def _end_step(self) -> None:
+        if self._step:
+            message, seconds = self._step[0], time.monotonic() - self._step[1]
+            self._console.print(Text.assemble(f"  {message}", (f"  {seconds:.1f} s" if seconds >= 0.1 else "", "dim")))
+            self._step = None
+
+    def finish(self) -> None:
+        if self._step:
+            self._spinner.stop()
+            self._end_step()
+
+
+@contextmanager
+def running(*, as_json: bool, verbose: bool, until_stopped: bool = False) -> Iterator[StepDisplay]:
+    """Show a job's progress, and turn its failure into a message and an exit status."""
+    console = _console(stderr=True)
+    display, logger = StepDisplay(console), logging.getLogger("triton_builder")
+    logger.setLevel(logging.DEBUG if verbose else logging.INFO)
+    logger.addHandler(display)
+    # Each of these unwinds like Ctrl-C, so that servers stop and staged files go. nohup keeps its say.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    try:
+        try:
+            yield display
+        finally:
+            display.finish()
+            logger.removeHandler(display)
+    except KeyboardInterrupt:
+        if not until_stopped:
+            _fail(console, BuilderError("interrupted"), INTERRUPTED, as_json=as_json)
+    except Exception as cause:
+        if verbose:
+            console.print(traceback.format_exc(), soft_wrap=True)
+        error = _as_builder_error(cause)
+        _fail(console, error, error.exit_status, as_json=as_json)
+
+
+def _as_builder_error(error: Exception) -> BuilderError:
+    if isinstance(error, BuilderError):
+        return error
+    if isinstance(error, OSError):
+        return MachineError(str(error), "Check that path's permissions and free space.")
+    return BuilderError(f"unexpected {type(error).__name__}: {error}", "This is a bug; --verbose shows where.")
+
+
+def _fail(console: Console, error: BuilderError, status: int, *, as_json: bool) -> NoReturn:
+    console.print(Text.assemble(("error: ", "bold red"), error.message), soft_wrap=True)
+    if error.fix:
+        console.print(Text.assemble(("fix: ", "bold"), error.fix), soft_wrap=True)
+    if as_json:
+        _print_json({"error": {"message": error.message, "fix": error.fix, "exit_status": status}})
+    raise SystemExit(status)
+
+
+def _print_json(document: object) -> None:
+    print(json.dumps(document), flush=True)
+
+
+def _table(*headers: str) -> Table:
+    return Table(*(Column(header, overflow="fold") for header in headers), box=box.SIMPLE_HEAD, pad_edge=False)
+
+
+def show_report(report: Report, *, as_json: bool) -> None:
+    if as_json:
+        _print_json(report.model_dump(mode="json"))
+        return
+    console, table = _console(), _table("model", "format", "batch", "status", "level", "error / limit")
+    for model in report.models:
+        table.add_row(
+            Text(model.name, "bold"),
+            f"{model.format} {model.precision or ''}",
+            str(model.max_batch_size or "off"),
+            model.status,
+            Text(model.level, "green" if model.served else "yellow"),
+            "" if model.error is None else f"{model.error:.1e} / {model.tolerance:g}",
+        )
+    console.print(table)
+    for line in (*_proofs(report.models), *report.notes):
+        console.print(line, soft_wrap=True)
+    target = f" (target {report.target})" if isinstance(report, BuildReport) else ""
+    console.print(f"Repository: {report.repository}{target}", soft_wrap=True)
+
+
+def _proofs(models: Sequence[ModelReport]) -> Iterator[str]:
+    """Each statement once, after the names of the models that it is true of."""
+    statements: dict[str, list[str]] = {}
+    for model in models:
+        said = list(model.notes)
+        if served := model.served:
+            merged = ", also in batches that it merged" if served.largest_merged_batch else ""
+            protocols = " and ".join(served.protocols)
+            said.insert(0, f"Validated on Triton {served.server_version} ({served.server}) over {protocols}{merged}.")
+        for statement in said:
+            statements.setdefault(statement, []).append(model.name)
+    return (f"{', '.join(names)}: {statement}" for statement, names in statements.items())
+
+
+def show_server(server: Server, *, as_json: bool) -> None:
+    if as_json:
+        _print_json({"server": server.kind, "http_url": server.http_url, "grpc_url": server.grpc_url})
+    else:
+        print(f"Triton is ready: HTTP on {server.http_url}, gRPC on {server.grpc_url}. Ctrl-C stops it.", flush=True)
+
+
+def show_findings(findings: "Sequence[Finding]", *, as_json: bool) -> None:
+    if as_json:
+        _print_json({"findings": [finding.model_dump() for finding in findings]})
+        return
+    table = _table("", "", "found", "to get it")
+    for finding in findings:
+        table.add_row(
+            finding.name, Text("yes", "green") if finding.ok else Text("no", "yellow"), finding.detail, finding.fix
+        )
+    _console().print(table)

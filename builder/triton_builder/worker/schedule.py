@@ -1,0 +1,45 @@
+"""Finds what the cache holds, and has workers build the rest."""
+
+import collections
+import logging
+from collections.abc import Mapping, Sequence
+
+from triton_builder.cache.facts import World
+from triton_builder.cache.keys import key_of
+from triton_builder.cache.store import Cache, Entry
+from triton_builder.hardware import Gpu
+from triton_builder.spec.project import Project
+from triton_builder.worker.launch import run_worker, search_path
+
+log = logging.getLogger(__name__)
+
+
+def find_cached(
+    project: Project, names: Sequence[str], gpu: Gpu | None, cache: Cache, *, reuse: bool
+) -> tuple[dict[str, Entry], dict[str, str]]:
+    """The entries that hold, and the keys of the models that have none."""
+    cached, missing = {}, {}
+    worlds = {
+        sources: World(project.folder, search_path(project, sources), cache.digests)
+        for sources in map(project.sources, names)
+    }
+    for name in names:
+        key = key_of(project, name, gpu, cache)
+        found = cache.find(key, worlds[project.sources(name)]) if reuse else "the cache is off"
+        if isinstance(found, Entry):
+            cached[name] = found
+        else:
+            log.info("%s: needs building: %s", name, found)
+            missing[name] = key
+    return cached, missing
+
+
+def build_missing(project: Project, keys: Mapping[str, str], gpu: Gpu | None, cache: Cache) -> dict[str, Entry]:
+    groups: dict[tuple[str, ...], dict[str, str]] = collections.defaultdict(dict)
+    for name, key in keys.items():
+        groups[project.sources(name)][name] = key
+    entries: dict[str, Entry] = {}
+    for sources, group in groups.items():
+        log.info("%s: importing torch", ", ".join(sources))
+        entries |= run_worker(project, sources, group, gpu, cache)
+    return entries
