@@ -10,6 +10,7 @@ import triton_builder
 from triton_builder import terminal
 from triton_builder.hardware import Target
 from triton_builder.jobs.build import BuildServer
+from triton_builder.processes import adopt_orphans
 from triton_builder.serving.launchers import ServerChoice
 from triton_builder.serving.server import DEFAULT_TIMEOUT, LOOPBACK, Protocol
 from triton_builder.spec.schema import Spec
@@ -125,4 +126,5 @@ def schema() -> None:
 
 
 def main() -> None:
+    adopt_orphans()
     app(prog_name="triton-builder")

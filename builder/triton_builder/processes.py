@@ -1,6 +1,7 @@
 """Child processes that never outlive this one."""
 
 import collections
+import ctypes
 import logging
 import os
 import signal
@@ -12,6 +13,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 log = logging.getLogger(__name__)
+
+PR_SET_CHILD_SUBREAPER = 36
 
 
 class Output:
@@ -62,6 +65,15 @@ def supervised(
                 with suppress(ProcessLookupError):
                     os.killpg(watchdog.pid, signal.SIGKILL)
                 process.wait()
+                with suppress(ChildProcessError):
+                    while os.waitpid(-watchdog.pid, 0):
+                        pass
+
+
+def adopt_orphans() -> None:
+    """Inherit the children of killed children, so that `supervised` can see them off. Many containers have no init."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def describe_exit(status: int) -> str:

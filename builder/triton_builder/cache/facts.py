@@ -71,7 +71,7 @@ def native_files(folder: Path) -> list[Path]:
 
 def _hub_commit(name: str) -> str | None:
     try:
-        import huggingface_hub
+        import huggingface_hub.constants
     except ImportError:
         return None
     kinds, _, rest = name.partition("/")

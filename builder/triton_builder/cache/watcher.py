@@ -7,6 +7,7 @@ import site
 import sys
 import sysconfig
 import time
+import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from triton_builder.cache.facts import Facts, World, native_files
 
 HUB_CACHE = re.compile(r"/(?P<kinds>models|datasets|spaces)--(?P<repository>[^/]+)(/(?P<part>[^/]+)/(?P<rest>.+))?")
 BOOKKEEPING = re.compile(r"/__pycache__/|\.(dist|egg)-info/")
+SYSTEM_FOLDERS = ("/dev", "/etc", "/proc", "/run", "/sys")
 UNSTABLE = "changed during the build"
 
 
@@ -35,9 +37,7 @@ class Watcher:
         self._installed = installed_folders()
         hub_home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
         # The key covers Python and this package.
-        self._ignored = as_prefixes(
-            [cache, Path(__file__).parents[1], os.path.expanduser(hub_home), "/proc", "/sys", "/dev", "/run"]
-        )
+        self._ignored = as_prefixes([cache, Path(__file__).parents[1], os.path.expanduser(hub_home), *SYSTEM_FOLDERS])
         self._standard_library = as_prefixes([sysconfig.get_path("stdlib")])
         self._read: set[str] = set()
         self._written: set[str] = set()
@@ -60,7 +60,7 @@ class Watcher:
                 name = self._name(path, world, imported=path in modules)
                 facts[name] = self._settled_value(world, name, [path])
         for path in sorted(self._listed.copy()):
-            if self._matters(f"{path}/") and self._is_users(f"{path}/"):
+            if self._matters(f"{path}/"):
                 name = f"listing:{os.path.relpath(path, world.folder)}"
                 facts[name] = self._settled_value(world, name, [path])
         for folder in self._code_folders:
@@ -80,9 +80,18 @@ class Watcher:
             _add(self._written if overwrites else self._read, arguments[0])
         elif event == "os.rename":
             _add(self._written, arguments[1])
-        # The import system lists every folder that it searches, whatever it is looking for.
-        elif event in ("os.listdir", "os.scandir") and "importlib" not in sys._getframe(1).f_code.co_filename:
+        elif event in ("os.listdir", "os.scandir") and self._user_is_asking():
             _add(self._listed, "." if arguments[0] is None else arguments[0])
+
+    def _user_is_asking(self) -> bool:
+        """Imports and libraries list the user's folders too, in search of their own things."""
+        for frame, _ in traceback.walk_stack(sys._getframe(2)):
+            file = frame.f_code.co_filename
+            if "importlib" in file or file.startswith((*self._installed, *self._ignored)):
+                return False
+            if not file.startswith(("<", *self._standard_library)):
+                return True
+        return False
 
     def _watching(self, reader: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(reader, updated=())
@@ -96,9 +105,6 @@ class Watcher:
         if path.startswith(self._ignored) or HUB_CACHE.search(path) or BOOKKEEPING.search(path):
             return False
         return path.startswith(self._installed) or not path.startswith(self._standard_library)
-
-    def _is_users(self, path: str) -> bool:
-        return path.startswith(as_prefixes(self._code_folders)) and not path.startswith(self._installed)
 
     def _name(self, path: str, world: World, *, imported: bool) -> str:
         if imported or path.startswith(self._installed):

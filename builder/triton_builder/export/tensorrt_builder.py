@@ -78,9 +78,11 @@ def configure(trt: Any, builder: Any, settings: TensorRT, *, tf32: bool) -> Any:
         config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
     if settings.hardware_compatibility != "none":
         level = getattr(trt.HardwareCompatibilityLevel, settings.hardware_compatibility.upper(), None)
-        if level is None:
-            raise CheckError(f"TensorRT {trt.__version__} has no level '{settings.hardware_compatibility}'")
-        config.hardware_compatibility_level = level
+        if level is not None:
+            config.hardware_compatibility_level = level
+        # A library that does not support a level may ignore it.
+        if level is None or int(config.hardware_compatibility_level) != int(level):
+            raise CheckError(f"{trt.__name__} {trt.__version__} has no level '{settings.hardware_compatibility}'")
     return config
 
 

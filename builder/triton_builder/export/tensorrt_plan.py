@@ -54,7 +54,11 @@ def _checked_graph_with_plan(job: Job, exporter: onnx_graph.Exporter, trt: Any) 
 def _compile(job: Job, trt: Any, graph: Path, file: str, level: Level) -> Plan:
     log.info("%s: compiling %s with %s %s", job.name, file, trt.__name__, trt.__version__)
     timings = job.cache / "timings" / digest_of([trt.__name__, trt.__version__, job.gpu])[:32]
-    plan = compile_plan(trt, graph, job.profiles, job.model.tensorrt, tf32=job.model.tf32, timings=timings)
+    settings = job.model.tensorrt
+    if not job.gpu:
+        # These say where a plan may be loaded. This one is never loaded, and TensorRT-RTX has neither.
+        settings = settings.model_copy(update={"version_compatible": False, "hardware_compatibility": "none"})
+    plan = compile_plan(trt, graph, job.profiles, settings, tf32=job.model.tf32, timings=timings)
     (job.folder / file).write_bytes(plan)
     return Plan(file=file, library=trt.__name__, library_version=trt.__version__, level=level, profiles=job.profiles)
 

@@ -22,14 +22,13 @@ def routes(job: Job) -> dict[str, Route]:
 
 def _trace(job: Job) -> Artifact:
     traced = torch.jit.trace(job.module, job.fresh_example(), check_trace=False)
-    # Freezing leaves one graph and only the weights that it uses: a decoder's file holds no encoder.
-    frozen = torch.jit.freeze(traced, optimize_numerics=False)
-    _follow_input_device(frozen.graph, job.example[0].device)
-    for value, tensor in zip(list(frozen.graph.inputs())[1:], job.contract.inputs, strict=True):
+    torch._C._jit_pass_inline(traced.graph)
+    _follow_input_device(traced.graph, job.example[0].device)
+    _drop_unused_weights(traced)
+    for value, tensor in zip(list(traced.graph.inputs())[1:], job.contract.inputs, strict=True):
         value.setDebugName(tensor.name)
     path = job.folder / "model.pt"
-    torch.jit.save(frozen, path)
-    del traced, frozen
+    torch.jit.save(traced, path)
     return Artifact("pytorch_libtorch", job.check([TorchScriptRunner(path, job.contract, str(job.example[0].device))]))
 
 
@@ -46,6 +45,21 @@ def _follow_input_device(graph: Any, traced_on: torch.device) -> None:
     for literal in literals:
         literal.output().replaceAllUsesWith(device.output())
         literal.destroy()
+
+
+def _drop_unused_weights(traced: Any) -> None:
+    """A trace keeps every weight of the module, so a `decode` method's file would hold the encoder too."""
+
+    def fetch(value: Any) -> Any:
+        node = value.node()
+        return fetch(node.input()).getattr(node.s("name")) if node.kind() == "prim::GetAttr" else traced._c
+
+    fetched = [fetch(node.output()) for node in traced.graph.findAllNodes("prim::GetAttr")]
+    used = {tensor.data_ptr() for tensor in fetched if isinstance(tensor, torch.Tensor)}
+    for module in traced.modules():
+        for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
+            if tensor is not None and tensor.data_ptr() not in used:
+                module._c.setattr(name, tensor.new_empty(0))
 
 
 def _refuse_misleading_indices(tensors: tuple[Tensor, ...]) -> None:

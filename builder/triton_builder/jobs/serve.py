@@ -12,6 +12,8 @@ from triton_builder.repository.publish import Repository
 from triton_builder.serving.launchers import ServerChoice, choose_launcher
 from triton_builder.serving.server import DEFAULT_TIMEOUT, LOOPBACK, Server
 
+GRACE = 8  # seconds for requests under way; container engines allow 10 before they kill
+
 
 @contextmanager
 def serve(
@@ -32,6 +34,6 @@ def serve(
     launcher = choose_launcher(server, cache_folder())
     launcher.require_can_serve(published.manifests())
     with launcher.launch(
-        published.root, timeout=timeout, host=host, http_port=http_port, grpc_port=grpc_port
+        published.root, timeout=timeout, host=host, http_port=http_port, grpc_port=grpc_port, grace=GRACE
     ) as running:
         yield running

@@ -28,7 +28,7 @@ class Embedded(Launcher):
         return "it needs a GPU, and the embedded server runs on the CPU" if manifest.needs_gpu else None
 
     @contextmanager
-    def _start(self, repository: Path, arguments: list[str], ports: Ports) -> Iterator[Server]:
+    def _start(self, repository: Path, arguments: list[str], ports: Ports, grace: int) -> Iterator[Server]:
         shared_memory = f"triton_builder_{uuid.uuid4().hex}_"
         command = [
             str(self._home / embedded_install.SERVER / "bin/tritonserver"),
@@ -41,7 +41,6 @@ class Embedded(Launcher):
             f"--grpc-port={ports.grpc}",
             "--allow-metrics=false",
             "--pinned-memory-pool-byte-size=0",
-            "--exit-timeout-secs=5",
             *arguments,
         ]
         with tempfile.TemporaryDirectory(prefix="triton-builder-") as folder:
@@ -49,11 +48,9 @@ class Embedded(Launcher):
             Path(folder, "models").symlink_to(repository)
             Path(folder, "backends").symlink_to(self._home / embedded_install.SERVER / "backends")
             Path(folder, "libraries").symlink_to(self._home / embedded_install.LIBRARIES)
+            running = supervised(command, cwd=Path(folder), env=_environment(Path(folder)), grace=grace)
             try:
-                with supervised(command, cwd=Path(folder), env=_environment(Path(folder)), grace=10) as (
-                    process,
-                    output,
-                ):
+                with running as (process, output):
                     yield Server(
                         self.kind,
                         url_of(ports.host, ports.http),

@@ -64,7 +64,9 @@ class Launcher(ABC):
         """Why this server cannot load a model that is sound."""
 
     @abstractmethod
-    def _start(self, repository: Path, arguments: list[str], ports: Ports) -> AbstractContextManager[Server]: ...
+    def _start(
+        self, repository: Path, arguments: list[str], ports: Ports, grace: int
+    ) -> AbstractContextManager[Server]: ...
 
     def require_can_serve(self, manifests: Mapping[str, Manifest]) -> None:
         for name, manifest in manifests.items():
@@ -84,16 +86,17 @@ class Launcher(ABC):
         host: str = LOOPBACK,
         http_port: int = 0,
         grpc_port: int = 0,
+        grace: int = 0,
     ) -> Iterator[Server]:
-        """Yields once all the models are ready. Port 0 stands for a free one."""
+        """Yields once all the models are ready. Port 0 is a free one; `grace` is the seconds that it has to stop."""
         self.prepare()
         # Auto-complete could change a config, and what is validated must be what was written.
-        arguments = ["--disable-auto-complete-config"]
+        arguments = ["--disable-auto-complete-config", f"--exit-timeout-secs={grace}"]
         if models is not None:
             arguments += ["--model-control-mode=explicit", *(f"--load-model={name}" for name in models)]
         ports = Ports(host, *_reserve(host, [http_port, grpc_port]))
         log.info("starting Triton (%s)", self.kind)
-        with self._start(repository, arguments, ports) as server:
+        with self._start(repository, arguments, ports, grace) as server:
             _wait_until_ready(server, timeout)
             yield server
 
@@ -128,7 +131,8 @@ def _wait_until_ready(server: Server, timeout: float) -> None:
     import urllib3  # late: a build with nothing to do launches nothing
 
     deadline = time.monotonic() + timeout
-    with urllib3.PoolManager(retries=False, timeout=2) as http:
+    # An open connection would delay the server's exit.
+    with urllib3.PoolManager(retries=False, timeout=2, headers={"Connection": "close"}) as http:
         while time.monotonic() < deadline:
             server.require_alive()
             try:

@@ -1,6 +1,7 @@
 """What both back ends do around a model: join the requests of a batch, run once, and cut the result apart."""
 
 import json
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ class Backend:
         raise NotImplementedError
 
     def initialize(self, arguments: dict[str, str]) -> None:
+        sys.unraisablehook = _ignore_spent_capsules
         config = json.loads(arguments["model_config"])
         self._batches = config["max_batch_size"] > 0
         path = Path(arguments["model_repository"], arguments["model_version"])
@@ -61,6 +63,12 @@ class Backend:
             if short := [name for name, array in outputs.items() if len(array) < end]:
                 raise Refusal(f"output '{short[0]}' has fewer rows than the batch")
             yield {name: array[start:end] for name, array in outputs.items()}
+
+
+def _ignore_spent_capsules(unraisable: Any) -> None:
+    """The stub marks a DLPack capsule as taken with a name of its own, which NumPy would report on every response."""
+    if "PyCapsule_GetPointer" not in str(unraisable.exc_value):
+        sys.__unraisablehook__(unraisable)
 
 
 def parameter(config: Config, name: str) -> str | None:

@@ -1,0 +1,59 @@
+"""Transcribe up to 30 seconds of a WAV file through the served Whisper models."""
+
+import argparse
+import wave
+
+import numpy as np
+import tritonclient.grpc as triton
+from transformers import WhisperFeatureExtractor, WhisperTokenizer
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+
+MODEL = "openai/whisper-tiny"
+RATE, MOST_SECONDS, MOST_TOKENS = 16_000, 30, 448
+
+
+def read_wav(path: str) -> np.ndarray:
+    """Mono samples at Whisper's rate."""
+    with wave.open(path) as file:
+        if file.getsampwidth() != 2:
+            raise wave.Error("expected 16-bit samples")
+        frames = np.frombuffer(file.readframes(file.getnframes()), "<i2").reshape(-1, file.getnchannels())
+        length = round(len(frames) * RATE / file.getframerate())
+    if not 0 < length <= MOST_SECONDS * RATE:
+        raise wave.Error(f"expected up to {MOST_SECONDS} s of sound, got {length / RATE:.0f} s")
+    # Resampling by cutting the spectrum does not alias.
+    return np.fft.irfft(np.fft.rfft(frames.mean(axis=1) / 2**15), length) * length / len(frames)
+
+
+def infer(client: triton.InferenceServerClient, model: str, output: str, **inputs: np.ndarray) -> np.ndarray:
+    tensors = [triton.InferInput(name, array.shape, np_to_triton_dtype(array.dtype)) for name, array in inputs.items()]
+    for tensor, array in zip(tensors, inputs.values(), strict=True):
+        tensor.set_data_from_numpy(array)
+    return client.infer(model, tensors).as_numpy(output)
+
+
+def transcribe(samples: np.ndarray, url: str, encoder: str, language: str) -> str:
+    features = WhisperFeatureExtractor.from_pretrained(MODEL)(samples, sampling_rate=RATE, return_tensors="np")
+    tokenizer = WhisperTokenizer.from_pretrained(MODEL, language=language, task="transcribe")
+    tokens, end = list(tokenizer.prefix_tokens), tokenizer.eos_token_id
+    with triton.InferenceServerClient(url) as client:
+        audio = infer(client, encoder, "audio", features=features.input_features)
+        while tokens[-1] != end and len(tokens) < MOST_TOKENS:
+            logits = infer(client, "whisper_decoder", "logits", tokens=np.array([tokens]), audio=audio)
+            tokens.append(int(logits[0, : end + 1].argmax()))  # the ids above `end` are control tokens
+    return tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False).strip()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("wav")
+    parser.add_argument("--url", default="127.0.0.1:8001", help="Triton's gRPC address")
+    parser.add_argument("--encoder", default="whisper_encoder_fp16", help="or whisper_encoder")
+    parser.add_argument("--language", default="en")
+    options = parser.parse_args()
+    try:
+        print(transcribe(read_wav(options.wav), options.url, options.encoder, options.language))
+    except (OSError, EOFError, wave.Error) as error:
+        parser.exit(2, f"{options.wav}: {str(error) or 'not a WAV file'}\n")
+    except InferenceServerException as error:
+        parser.exit(1, f"{options.url}: {error.message()}\n")

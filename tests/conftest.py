@@ -1,0 +1,61 @@
+import os
+import shutil
+import sys
+
+import pytest
+
+import triton_builder
+from helpers import CODEC_MODELS, MASKED_INPUTS, write_spec
+from triton_builder.cache.store import cache_folder
+from triton_builder.serving import embedded_install
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    """An empty cache, except that the embedded server is not downloaded again."""
+    servers = cache_folder() / "server"
+    servers.mkdir(parents=True, exist_ok=True)
+    folder = tmp_path_factory.mktemp("cache")
+    (folder / "server").symlink_to(servers)
+    os.environ["TRITON_BUILDER_CACHE"] = str(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def embedded(cache):
+    embedded_install.install(cache)
+
+
+@pytest.fixture(autouse=True)
+def _restore_import_path(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+@pytest.fixture(scope="session")
+def codec(tmp_path_factory):
+    """All three formats and an ensemble, built and validated once, in a folder with an awkward name."""
+    folder = tmp_path_factory.mktemp("codec") / "é $(touch ran) [x]"
+    models = CODEC_MODELS | {
+        "half": CODEC_MODELS["encoder"] | {"format": "onnx", "precision": "fp16", "version": 3, "instances": 2},
+    }
+    spec = write_spec(folder, "Codec", models, ensembles={"roundtrip": ["decoder", "encoder"]})
+    return spec, triton_builder.build(spec, server="embedded")
+
+
+@pytest.fixture(scope="session")
+def _masked(tmp_path_factory):
+    model = {"format": "onnx", "inputs": MASKED_INPUTS, "outputs": ["y", "mean", "count"]}
+    spec = write_spec(tmp_path_factory.mktemp("masked"), "Masked", {"m": model})
+    triton_builder.build(spec, server="none")
+    return spec
+
+
+@pytest.fixture
+def spec(_masked, tmp_path):
+    """A private copy of a built project with one ONNX model, `m`. The cache holds it."""
+    return shutil.copytree(_masked.parent, tmp_path / "project") / "builder.yaml"
+
+
+@pytest.fixture
+def repository(spec):
+    return spec.parent / "model_repository"

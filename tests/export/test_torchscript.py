@@ -1,0 +1,42 @@
+import pytest
+import torch
+
+from helpers import CODEC_MODELS, MASKED_INPUTS, export, save_weights, write_spec
+
+
+def load(entry, **options):
+    return torch.jit.load(entry.folder / "artifact/model.pt", **options)
+
+
+def test_the_file_has_the_checkpoints_weights_in_eval_mode(tmp_path):
+    entry, x = export(write_spec(tmp_path, "Normed")), torch.randn(3, 22, 8)
+    torch.testing.assert_close(load(entry)(x)[0], save_weights(tmp_path, "Normed")(x))
+    assert entry.record.contract.outputs[0].shape == ("batch", 8, "seq")
+    assert entry.record.unbatchable is None
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("fp16", torch.float16), ("bf16", torch.bfloat16)])
+def test_precision_changes_the_weights_and_not_the_signature(tmp_path, precision, dtype):
+    entry = export(write_spec(tmp_path, "Masked", {"m": {"inputs": MASKED_INPUTS, "precision": precision}}))
+    module = load(entry)
+    outputs = module(x=torch.randn(2, 6, 8), t=torch.randn(2), mask=torch.zeros(2, 6, dtype=torch.bool))
+    assert [tensor.dtype for tensor in outputs] == [torch.float32, torch.float32, torch.int64]
+    assert {weight.dtype for weight in module.parameters()} == {dtype}
+
+
+def test_a_methods_file_holds_only_the_weights_that_it_uses(tmp_path):
+    models = CODEC_MODELS | {"decoder": CODEC_MODELS["decoder"] | {"format": "torchscript"}}
+    entry = export(write_spec(tmp_path, "Codec", models), "decoder")
+    kept = [name for name, weight in load(entry).named_parameters() if weight.numel()]
+    assert kept == ["model.decoder.weight", "model.decoder.bias"]
+
+
+def test_a_module_that_a_call_returns(tmp_path):
+    decoder = {"module": "decoder_jit()", "inputs": {"latent": {"from": "encoder.latent"}}}
+    entry, latent = export(write_spec(tmp_path, "Codec", CODEC_MODELS | {"m": decoder})), torch.randn(1, 4, 7)
+    torch.testing.assert_close(load(entry)(latent)[0], save_weights(tmp_path, "Codec").decoder(latent).tanh())
+
+
+def test_the_file_follows_its_input_to_another_device(tmp_path):
+    module = load(export(write_spec(tmp_path, "Positions")), map_location="meta")
+    assert module(torch.empty(2, 9, 8, device="meta"))[0].shape == (2, 9, 8)

@@ -1,0 +1,123 @@
+"""What several test modules share."""
+
+import os
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import safetensors.torch
+import torch
+import yaml
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2 as pb
+
+import zoo
+from triton_builder.cache.store import Cache, Entry
+from triton_builder.cache.watcher import Watcher
+from triton_builder.spec.reader import read_project
+from triton_builder.worker.launch import Order, search_path
+from triton_builder.worker.steps import Workshop
+
+ROOT = Path(__file__).parents[1]
+COMMAND = [sys.executable, "-m", "triton_builder"]
+X = {"dtype": "float32", "shape": ["batch", "seq", 8]}
+ROW = {"dtype": "float32", "shape": ["batch"]}
+MASKED_INPUTS = {"x": X, "t": ROW, "mask": {"dtype": "bool", "shape": ["batch", "seq"]}}
+DIMS = {"batch": {"min": 1, "opt": 2, "max": 4}, "seq": {"min": 4, "opt": 16, "max": 64, "step": 2}}
+CODEC_MODELS = {
+    "encoder": {
+        "module": "encoder",
+        "inputs": {"signal": {"dtype": "float32", "shape": ["batch", 3, "seq"]}},
+        "outputs": ["latent"],
+    },
+    "decoder": {
+        "method": "decode",
+        "format": "tensorrt",
+        "inputs": {"latent": {"from": "encoder.latent"}, "gain": ROW},
+    },
+}
+
+
+def save_weights(folder, factory, seed=7):
+    torch.manual_seed(seed)
+    module = getattr(zoo, factory)().eval()
+    safetensors.torch.save_model(module, str(folder / f"{factory}.safetensors"))
+    return module
+
+
+def write_spec(folder, factory="Plain", models=None, **top):
+    """Write a project. A model's `source` names a class of the zoo."""
+    folder.mkdir(parents=True, exist_ok=True)
+    shutil.copy(zoo.__file__, folder / "model.py")
+    defaults = {"source": factory, "format": "torchscript", "inputs": {"x": X}}
+    models = {name: defaults | model for name, model in (models or {"m": {}}).items()}
+    sources = {}
+    for source in sorted({model["source"] for model in models.values()}):
+        save_weights(folder, source)
+        sources[source] = {"factory": f"model.py:{source}", "checkpoint": f"{source}.safetensors"}
+    spec = {"target": "cpu", "sources": sources, "dims": DIMS, "models": models} | top
+    (folder / "builder.yaml").write_text(yaml.safe_dump(spec, sort_keys=False))
+    return folder / "builder.yaml"
+
+
+def export(spec, name="m", gpu=None):
+    """What a worker does, in this process, which has imported torch already."""
+    project, cache = read_project(spec), Cache(spec.parent / "cache")
+    sources = project.sources(name)
+    with cache.scratch() as scratch:
+        order = Order(project, sources, {name: "key"}, gpu, cache.folder, scratch, search_path(project, sources))
+        return Entry.read(Workshop(order, Unwatched(cache.folder, [])).build(name))
+
+
+class Unwatched(Watcher):
+    def facts(self, world):
+        return {}
+
+
+def run(*arguments, cwd=None, **env):
+    command = [*COMMAND, *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, env=os.environ | env, capture_output=True, text=True, timeout=600)
+
+
+def config_of(folder):
+    return text_format.Parse((folder / "config.pbtxt").read_text(), pb.ModelConfig())
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def statuses(report):
+    return {model.name: model.status for model in report.models}
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+def running(processes):
+    def is_running(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return [process for process in processes if is_running(process)]
+
+
+def write_readme_example(folder):
+    """The files of the README's "Your own model", each named in its first line, and the checkpoint that they make."""
+    for text, name in re.findall(
+        r"```\w+\n(# (\S+\.(?:py|yaml))\n.*?)```", (ROOT / "README.md").read_text(), re.DOTALL
+    ):
+        (folder / name).write_text(text)
+    torch.save(runpy.run_path(str(folder / "model.py"))["Classifier"](classes=10).state_dict(), folder / "weights.pt")

@@ -1,0 +1,45 @@
+"""The default job, on the real weights."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+import triton_builder
+from helpers import ROOT, statuses
+
+pytestmark = pytest.mark.slow
+
+SENTENCE = "Good morning. How are you today?"
+MODELS = ["whisper_encoder", "whisper_decoder", "whisper_encoder_fp16"]
+
+
+def build(repository):
+    return triton_builder.build(ROOT / "builder.yaml", repository=repository, target="cpu", server="embedded")
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    return build(tmp_path_factory.mktemp("whisper") / "repository")
+
+
+def test_three_models_are_validated_and_a_second_build_has_nothing_to_do(report):
+    assert {model.name: model.level for model in report.models} == dict.fromkeys(MODELS, "served")
+    assert statuses(build(report.repository)) == dict.fromkeys(MODELS, "unchanged")
+
+
+def test_the_hub_revision_is_recorded_and_watched(report, cache):
+    manifest = json.loads((report.repository / "whisper_encoder/manifest.json").read_text())
+    commit = manifest["weights"][0]["hub"]["openai/whisper-tiny"]
+    facts = [json.loads(path.read_text()) for path in cache.glob("models/*/*/facts.json")]
+    assert [seen.get("hub:models/openai/whisper-tiny@main") for seen in facts].count(commit) == 3
+
+
+def test_speech_comes_back_as_its_words(report, tmp_path):
+    subprocess.run(["espeak-ng", "-v", "en-us", "-s", "150", "-w", tmp_path / "speech.wav", SENTENCE], check=True)
+    client = [sys.executable, ROOT / "examples/whisper/transcribe.py", tmp_path / "speech.wav"]
+    with triton_builder.serve(report.repository, server="embedded") as server:
+        for encoder in ("whisper_encoder", "whisper_encoder_fp16"):
+            heard = subprocess.check_output([*client, "--url", server.grpc_url, "--encoder", encoder], text=True)
+            assert heard.strip() == SENTENCE
