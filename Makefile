@@ -3,15 +3,21 @@ PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= dev,whisper
 ARGS ?=
+# The image to build or publish, such as registry.example.com/speech:1
+export TAG ?= triton-builder-models:latest
 
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed-$(EXTRAS)
+# With a GPU and an engine, plans are built by the TensorRT of the server that will load them.
+ENGINE_ANSWERS := $(BIN)/python -c 'from triton_builder.containers.engine import connect; connect()'
+IN_CONTAINER ?= $(shell { nvidia-smi -L && $(ENGINE_ANSWERS); } >/dev/null 2>&1 && echo --in-container)
 
 .DEFAULT_GOAL := help
-.PHONY: help install build-repo validate serve test test-slow test-gpu lint format schema
+.PHONY: help install build-repo build-in-container image publish validate serve
+.PHONY: test test-slow test-containers test-gpu lint lint-workflows format schema
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-16s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-19s %s\n", $$1, $$2}' Makefile
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -21,7 +27,16 @@ $(READY): pyproject.toml constraints.txt
 install: $(READY) ## Make the virtual environment
 
 build-repo: $(READY) ## Build builder.yaml into model_repository/; ARGS go to triton-builder build
-	$(BIN)/triton-builder build $(ARGS)
+	$(BIN)/triton-builder build $(IN_CONTAINER) $(ARGS)
+
+build-in-container: $(READY) ## The same in the builder image, validated in the Triton container
+	$(BIN)/triton-builder build --in-container $(ARGS)
+
+image: $(READY) ## Build and validate the serving image TAG from model_repository/
+	$(BIN)/triton-builder image model_repository --tag "$$TAG" $(ARGS)
+
+publish: $(READY) ## The same, then push it
+	$(BIN)/triton-builder image model_repository --tag "$$TAG" --push $(ARGS)
 
 validate: $(READY) ## Replay model_repository's recorded cases on Triton
 	$(BIN)/triton-builder validate model_repository $(ARGS)
@@ -35,6 +50,10 @@ test: $(READY) ## Run the tests, on a real Triton and TensorRT-RTX
 test-slow: $(READY) ## Build Whisper and transcribe speech (needs espeak-ng); install from a wheel and from git
 	$(BIN)/pytest -m slow $(ARGS)
 
+test-containers: $(READY) ## Test on private Podman and Docker engines and a registry (root, Debian; installs them)
+	tests/containers/setup.sh
+	$(BIN)/pytest -m containers $(ARGS)
+
 test-gpu: $(READY) ## Run the tests that need a GPU; add EXTRAS=dev,tensorrt
 	$(BIN)/pytest -m gpu $(ARGS)
 
@@ -42,6 +61,11 @@ lint: $(READY) ## Check style and types
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+lint-workflows: $(READY) ## Check .github/workflows with actionlint, from PATH or else through micromamba
+	command -v actionlint || test -x $(VENV)/tools/bin/actionlint \
+		|| micromamba create --yes --quiet --prefix $(abspath $(VENV))/tools --channel conda-forge actionlint
+	PATH="$$PATH:$(abspath $(VENV))/tools/bin" actionlint
 
 format: $(READY) ## Fix what ruff can
 	$(BIN)/ruff format .

@@ -2,6 +2,7 @@
 # The default job: Whisper, split into the two halves that a speech-to-text client calls.
 version: 1
 triton: "26.08"
+requirements: [transformers>=5]  # for the builder image
 
 sources:
   whisper:

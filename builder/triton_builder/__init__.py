@@ -11,10 +11,12 @@ from triton_builder.errors import BuilderError, CheckError, InputError, MachineE
 if TYPE_CHECKING:
     from triton_builder.jobs.build import build
     from triton_builder.jobs.doctor import doctor
+    from triton_builder.jobs.image import image
     from triton_builder.jobs.serve import serve
     from triton_builder.jobs.validate import validate
 
-__all__ = ["BuilderError", "CheckError", "InputError", "MachineError", "build", "doctor", "serve", "validate"]
+__version__ = "0.1.0"
+__all__ = ["BuilderError", "CheckError", "InputError", "MachineError", "build", "doctor", "image", "serve", "validate"]
 
 
 def __getattr__(name: str) -> object:

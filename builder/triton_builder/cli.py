@@ -8,7 +8,9 @@ import typer
 
 import triton_builder
 from triton_builder import terminal
+from triton_builder.errors import InputError
 from triton_builder.hardware import Target
+from triton_builder.jobs.arguments import ImageRuntime
 from triton_builder.jobs.build import BuildServer
 from triton_builder.processes import adopt_orphans
 from triton_builder.serving.launchers import ServerChoice
@@ -22,13 +24,12 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on s
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show the models' and Triton's output, and tracebacks.")]
 Timeout = Annotated[float, typer.Option(min=0.001, help="Seconds for Triton to get ready, and for each request.")]
 ServerOption = Annotated[ServerChoice, typer.Option(help="How to launch Triton.")]
+ImageOption = Annotated[str | None, typer.Option(help="The Triton image. Default: NVIDIA's, of the spec's release.")]
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        print(version("triton-builder"))
+        print(triton_builder.__version__)
         raise typer.Exit
 
 
@@ -48,6 +49,11 @@ def build(
     repository: Annotated[Path | None, typer.Option(help="Publish here, not where the spec says.")] = None,
     target: Annotated[Target | None, typer.Option(help="What to build for. Default: the spec's, or auto.")] = None,
     server: Annotated[BuildServer, typer.Option(help="Where to validate.")] = "auto",
+    image: ImageOption = None,
+    in_container: Annotated[
+        bool, typer.Option("--in-container", help="Export and check in the builder image.")
+    ] = False,
+    builder_base: Annotated[str | None, typer.Option(help="Its base. Default: NVIDIA's PyTorch image.")] = None,
     only: Annotated[list[str] | None, typer.Option(metavar="MODEL", help="Build this model alone; repeatable.")] = None,
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Export, check and validate everything anew.")] = False,
     timeout: Timeout = DEFAULT_TIMEOUT,
@@ -65,6 +71,9 @@ def build(
             repository=repository,
             target=target,
             server=server,
+            image=image,
+            in_container=in_container,
+            builder_base=builder_base,
             only=only or (),
             cache=not no_cache,
             timeout=timeout,
@@ -76,6 +85,7 @@ def build(
 def validate(
     repository: RepositoryArgument,
     server: ServerOption = "auto",
+    image: ImageOption = None,
     url: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Use a Triton that is running.")] = None,
     protocol: Annotated[Protocol | None, typer.Option(help="What --url speaks. Default: try both.")] = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
@@ -84,7 +94,9 @@ def validate(
 ) -> None:
     """Replay a repository's recorded cases on Triton."""
     with terminal.running(as_json=as_json, verbose=verbose):
-        report = triton_builder.validate(repository, server=server, url=url, protocol=protocol, timeout=timeout)
+        report = triton_builder.validate(
+            repository, server=server, image=image, url=url, protocol=protocol, timeout=timeout
+        )
     terminal.show_report(report, as_json=as_json)
 
 
@@ -92,6 +104,7 @@ def validate(
 def serve(
     repository: RepositoryArgument,
     server: ServerOption = "auto",
+    image: ImageOption = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = LOOPBACK,
     http_port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free port.")] = 8000,
     grpc_port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free port.")] = 8001,
@@ -103,12 +116,41 @@ def serve(
     with (
         terminal.running(as_json=as_json, verbose=verbose, until_stopped=True) as progress,
         triton_builder.serve(
-            repository, server=server, host=host, http_port=http_port, grpc_port=grpc_port, timeout=timeout
+            repository, server=server, image=image, host=host, http_port=http_port, grpc_port=grpc_port, timeout=timeout
         ) as running,
     ):
         progress.finish()
         terminal.show_server(running, as_json=as_json)
         running.wait()
+
+
+@app.command()
+def image(
+    repository: RepositoryArgument,
+    tag: Annotated[str, typer.Option(help="The image's name, such as registry.example.com/speech:1.")],
+    push: Annotated[bool, typer.Option("--push", help="Push it once it has passed.")] = False,
+    runtime: Annotated[ImageRuntime, typer.Option(help="auto: triton for a GPU's repository, else slim.")] = "auto",
+    base: Annotated[str | None, typer.Option(help="A Triton image; for the slim runtime, a Python image.")] = None,
+    target: Annotated[Target, typer.Option(help="What the repository must have been built for.")] = "auto",
+    label: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="A further label; repeatable.")] = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Build a serving image with one layer per model, validate it, and optionally push it."""
+    with terminal.running(as_json=as_json, verbose=verbose):
+        labels = dict(map(_key_and_value, label or ()))
+        report = triton_builder.image(
+            repository, tag, push=push, runtime=runtime, base=base, target=target, labels=labels, timeout=timeout
+        )
+    terminal.show_report(report, as_json=as_json)
+
+
+def _key_and_value(label: str) -> tuple[str, str]:
+    key, equals, value = label.partition("=")
+    if not (key and equals):
+        raise InputError(f"'{label}' is not a label", "Write KEY=VALUE.")
+    return key, value
 
 
 @app.command()

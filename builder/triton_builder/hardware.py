@@ -15,6 +15,9 @@ class Gpu(Frozen):
     name: str
     compute_capability: str
 
+    def __str__(self) -> str:
+        return f"{self.name} (compute capability {self.compute_capability})"
+
 
 def find_gpu() -> Gpu | None:
     """The first GPU that CUDA_VISIBLE_DEVICES lets this process see."""

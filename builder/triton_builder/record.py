@@ -19,6 +19,8 @@ class Plan(Frozen):
     library: Literal["tensorrt", "tensorrt_rtx"]
     library_version: str
     level: Level
+    version_compatible: bool = False
+    hardware_compatibility: str = "none"
     profiles: list[dict[str, list[list[int]]]]  # by input: the min, opt and max shapes
 
 

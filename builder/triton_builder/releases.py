@@ -19,6 +19,14 @@ class Release:
     onnxruntime: str | None = None
     torch: str | None = None
 
+    @property
+    def server_image(self) -> str:
+        return f"nvcr.io/nvidia/tritonserver:{self.tag}-py3"
+
+    @property
+    def builder_base(self) -> str:
+        return f"nvcr.io/nvidia/pytorch:{self.tag}-py3"
+
 
 @functools.cache
 def known_releases() -> dict[str, Release]:

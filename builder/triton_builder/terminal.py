@@ -16,13 +16,14 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from triton_builder.errors import BuilderError, MachineError
-from triton_builder.jobs.report import BuildReport, ModelReport, Report
+from triton_builder.jobs.report import BuildReport, ImageReport, ModelReport, Report
 from triton_builder.serving.server import Server
 
 if TYPE_CHECKING:
     from triton_builder.jobs.doctor import Finding
 
 INTERRUPTED = 130
+SECONDS_BETWEEN_UPDATES = 10
 
 
 def _console(*, stderr: bool = False) -> Console:
@@ -43,16 +44,33 @@ class StepDisplay(logging.Handler):
         self._spinner = Progress(*columns, console=console, transient=True, redirect_stdout=False)
         self._task = self._spinner.add_task("", total=None)
         self._step: tuple[str, float] | None = None
+        self._printed = 0.0
 
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
-        if record.levelno < logging.INFO or not self._console.is_interactive:
-            self._console.print(message, style="dim" if record.levelno < logging.INFO else "", soft_wrap=True)
-            return
-        self._end_step()
-        self._step = message, time.monotonic()
-        self._spinner.reset(self._task, description=message)
-        self._spinner.start()
+        if record.levelno >= logging.WARNING:
+            self._console.print(Text.assemble(("warning: ", "bold yellow"), message), soft_wrap=True)
+        elif record.levelno < logging.INFO:
+            self._console.print(message, style="dim", soft_wrap=True)
+        elif getattr(record, "update", False):
+            self._update(message)
+        elif self._console.is_interactive:
+            self._end_step()
+            self._step = message, time.monotonic()
+            self._spinner.reset(self._task, description=message)
+            self._spinner.start()
+        else:
+            self._print_step(message)
+
+    def _update(self, message: str) -> None:
+        """News of the running step, which may come many times a second."""
+        self._spinner.update(self._task, description=message)
+        if not self._console.is_interactive and time.monotonic() - self._printed > SECONDS_BETWEEN_UPDATES:
+            self._print_step(message)
+
+    def _print_step(self, message: str) -> None:
+        self._console.print(message, soft_wrap=True)
+        self._printed = time.monotonic()
 
     def _end_step(self) -> None:
         if self._step:
@@ -137,6 +155,9 @@ def show_report(report: Report, *, as_json: bool) -> None:
         console.print(line, soft_wrap=True)
     target = f" (target {report.target})" if isinstance(report, BuildReport) else ""
     console.print(f"Repository: {report.repository}{target}", soft_wrap=True)
+    if isinstance(report, ImageReport):
+        outcome = f"pushed with digest {report.digest}" if report.digest else f"not pushed; its id is {report.image_id}"
+        console.print(f"Image: {report.tag}, {outcome}", soft_wrap=True)
 
 
 def _proofs(models: Sequence[ModelReport]) -> Iterator[str]:
@@ -146,8 +167,8 @@ def _proofs(models: Sequence[ModelReport]) -> Iterator[str]:
         said = list(model.notes)
         if served := model.served:
             merged = ", also in batches that it merged" if served.largest_merged_batch else ""
-            protocols = " and ".join(served.protocols)
-            said.insert(0, f"Validated on Triton {served.server_version} ({served.server}) over {protocols}{merged}.")
+            triton = f"Triton {served.server_version} ({served.image or served.server})"
+            said.insert(0, f"Validated on {triton} over {' and '.join(served.protocols)}{merged}.")
         for statement in said:
             statements.setdefault(statement, []).append(model.name)
     return (f"{', '.join(names)}: {statement}" for statement, names in statements.items())

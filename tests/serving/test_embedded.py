@@ -97,7 +97,7 @@ def test_a_machine_that_cannot_run_it_is_told_what_to_use(spec, monkeypatch, fun
     monkeypatch.setattr(platform, function, lambda: answer)
     with pytest.raises(MachineError, match=complaint) as caught:
         triton_builder.build(spec, server="embedded")
-    assert "--server none" in caught.value.fix
+    assert "--server docker" in caught.value.fix
 
 
 def test_a_wheel_with_another_digest_is_not_unpacked(tmp_path, monkeypatch):

@@ -24,6 +24,11 @@ def installed_folders() -> tuple[str, ...]:
     return as_prefixes([*site.getsitepackages(), site.getusersitepackages()])
 
 
+def hub_home() -> Path:
+    folder = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
+    return Path(folder).expanduser().absolute()
+
+
 def as_prefixes(folders: Iterable[str | Path]) -> tuple[str, ...]:
     return tuple(os.path.join(folder, "") for folder in folders)
 
@@ -35,9 +40,8 @@ class Watcher:
         self._started_ns = time.time_ns()
         self._code_folders = code_folders
         self._installed = installed_folders()
-        hub_home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
         # The key covers Python and this package.
-        self._ignored = as_prefixes([cache, Path(__file__).parents[1], os.path.expanduser(hub_home), *SYSTEM_FOLDERS])
+        self._ignored = as_prefixes([cache, Path(__file__).parents[1], hub_home(), *SYSTEM_FOLDERS])
         self._standard_library = as_prefixes([sysconfig.get_path("stdlib")])
         self._read: set[str] = set()
         self._written: set[str] = set()

@@ -60,7 +60,15 @@ def _compile(job: Job, trt: Any, graph: Path, file: str, level: Level) -> Plan:
         settings = settings.model_copy(update={"version_compatible": False, "hardware_compatibility": "none"})
     plan = compile_plan(trt, graph, job.profiles, settings, tf32=job.model.tf32, timings=timings)
     (job.folder / file).write_bytes(plan)
-    return Plan(file=file, library=trt.__name__, library_version=trt.__version__, level=level, profiles=job.profiles)
+    return Plan(
+        file=file,
+        library=trt.__name__,
+        library_version=trt.__version__,
+        level=level,
+        version_compatible=settings.version_compatible,
+        hardware_compatibility=settings.hardware_compatibility,
+        profiles=job.profiles,
+    )
 
 
 def _library(name: str, fix: str) -> Any:

@@ -4,6 +4,8 @@ import typing
 
 from triton_builder.errors import InputError, suggest
 
+ImageRuntime = typing.Literal["auto", "triton", "slim"]
+
 
 def require_choice(name: str, value: object, choices: object) -> None:
     if value not in (allowed := typing.get_args(choices)):

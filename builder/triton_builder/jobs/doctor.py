@@ -6,9 +6,12 @@ import subprocess
 import sys
 
 from triton_builder.cache.store import cache_folder
+from triton_builder.containers.engine import connect
+from triton_builder.containers.images import find_image
 from triton_builder.contract import Frozen
 from triton_builder.errors import MachineError
 from triton_builder.hardware import find_gpu
+from triton_builder.releases import DEFAULT_RELEASE, find_release
 from triton_builder.serving import embedded_install
 
 
@@ -28,6 +31,7 @@ def doctor() -> list[Finding]:
         _gpu(),
         _library("tensorrt on a GPU", "tensorrt", "With a GPU: pip install '.[tensorrt]', in the server's version"),
         _embedded_server(),
+        _engine(),
         _cache(),
     ]
 
@@ -47,7 +51,7 @@ def _library(name: str, module: str, fix: str) -> Finding:
 def _gpu() -> Finding:
     if (gpu := find_gpu()) is None:
         return Finding(name="gpu", ok=False, detail="none answers", fix="Optional: builds target the CPU without one")
-    detail = f"{gpu.name}, compute capability {gpu.compute_capability}"
+    detail = str(gpu)
     ok, answer = _ask("import torch; torch.zeros(1, device='cuda')")
     if ok:
         return Finding(name="gpu", ok=True, detail=detail)
@@ -61,6 +65,16 @@ def _embedded_server() -> Finding:
         return Finding(name="embedded server", ok=False, detail=error.message, fix=error.fix)
     state = "installed" if embedded_install.home(cache_folder()).exists() else "downloaded on first use"
     return Finding(name="embedded server", ok=True, detail=f"Triton {embedded_install.TRITON_VERSION}, {state}")
+
+
+def _engine() -> Finding:
+    try:
+        engine = connect()
+        image = find_release(DEFAULT_RELEASE).server_image
+        state = "has" if find_image(engine, image) else "would pull"
+    except MachineError as error:
+        return Finding(name="container engine", ok=False, detail=error.message, fix=error.fix)
+    return Finding(name="container engine", ok=True, detail=f"{engine.name}, which {state} {image}")
 
 
 def _cache() -> Finding:

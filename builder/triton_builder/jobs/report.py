@@ -1,5 +1,6 @@
-"""What `build` and `validate` return, and print with --json."""
+"""What `build`, `validate` and `image` return, and print with --json."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal, Self
 
@@ -23,8 +24,8 @@ class ModelReport(Frozen):
     notes: list[str]
 
     @classmethod
-    def of(cls, manifest: Manifest, status: Status, obstacle: str | None = None) -> Self:
-        notes = list(manifest.notes)
+    def of(cls, manifest: Manifest, status: Status, obstacle: str | None = None, warnings: Sequence[str] = ()) -> Self:
+        notes = [*manifest.notes, *warnings]
         if obstacle and not manifest.served:
             notes.append(f"Not run on Triton: {obstacle}.")
         elif manifest.served and manifest.dynamic_batching and not manifest.served.largest_merged_batch:
@@ -43,3 +44,17 @@ class Report(Frozen):
 
 class BuildReport(Report):
     target: Literal["gpu", "cpu"]
+
+
+class ImageReport(Report):
+    tag: str
+    image_id: str
+    digest: str | None  # the registry's, so only after a push
+
+
+def reports_of(manifests: Mapping[str, Manifest], results: Mapping[str, Served]) -> list[ModelReport]:
+    """Of published models that have just been validated again."""
+    return [
+        ModelReport.of(manifests[name].model_copy(update={"level": "served", "served": served}), "validated")
+        for name, served in results.items()
+    ]

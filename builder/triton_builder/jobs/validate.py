@@ -6,16 +6,15 @@ from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 
-from triton_builder.cache.digests import Digests
 from triton_builder.cache.store import Cache, cache_folder
-from triton_builder.errors import CheckError, InputError, MachineError, abridge
+from triton_builder.errors import CheckError, InputError, MachineError
 from triton_builder.jobs.arguments import require_choice
-from triton_builder.jobs.report import ModelReport, Report
-from triton_builder.repository.guards import notes_on_strays
-from triton_builder.repository.manifest import Manifest, Served
+from triton_builder.jobs.report import Report, reports_of
+from triton_builder.repository.guards import notes_on_strangers, notes_on_strays, whole_models
+from triton_builder.repository.manifest import Served
 from triton_builder.repository.publish import Repository
 from triton_builder.serving.client import CLIENTS, Client
-from triton_builder.serving.launchers import ServerChoice, choose_launcher
+from triton_builder.serving.launchers import ServerChoice, launcher_for
 from triton_builder.serving.replay import replay, replay_on_launched
 from triton_builder.serving.server import DEFAULT_TIMEOUT, Protocol
 
@@ -24,6 +23,7 @@ def validate(
     repository: str | os.PathLike[str],
     *,
     server: ServerChoice = "auto",
+    image: str | None = None,
     url: str | None = None,
     protocol: Protocol | None = None,
     timeout: float = DEFAULT_TIMEOUT,
@@ -31,11 +31,11 @@ def validate(
     """Check a repository on a launched Triton, or on the one at `url`. Needs neither code nor checkpoints."""
     require_choice("server", server, ServerChoice)
     require_choice("protocol", protocol or "grpc", Protocol)
-    if (url and server != "auto") or (protocol and not url):
-        raise InputError("--url names a running Triton: it goes with --protocol, and not with --server")
+    if (url and (server != "auto" or image)) or (protocol and not url):
+        raise InputError("--url names a running Triton: it goes with --protocol, and not with --server or --image")
     published, cache = Repository(Path(repository)), Cache(cache_folder())
     published.open()
-    manifests = _whole_models(published, cache.digests)
+    manifests = whole_models(published, cache.digests)
     results: Mapping[str, Served]
     if url:
         with closing(_connect(url, protocol, timeout)) as client:
@@ -43,28 +43,10 @@ def validate(
                 name: replay(published.root / name, model, [client], "remote") for name, model in manifests.items()
             }
     else:
-        launcher = choose_launcher(server, cache.folder)
-        launcher.require_can_serve(manifests)
+        launcher = launcher_for(manifests.values(), server, cache.folder, image)
         results = replay_on_launched(launcher, published.root, manifests, timeout)
-    models = [
-        ModelReport.of(manifests[name].model_copy(update={"level": "served", "served": served}), "validated")
-        for name, served in results.items()
-    ]
-    others = [folder.name for folder in published.folders() if folder.name not in manifests]
-    notes = [f"Not written by triton-builder, so not validated: {abridge(others)}."] if others else []
-    return Report(repository=published.root, models=models, notes=notes + notes_on_strays(published))
-
-
-def _whole_models(repository: Repository, digests: Digests) -> dict[str, Manifest]:
-    manifests = repository.manifests()
-    if not manifests:
-        raise InputError(
-            f"{repository.root} holds no model that triton-builder wrote", "Run triton-builder build first."
-        )
-    for name, manifest in manifests.items():
-        if altered := manifest.altered_files(repository.root / name, digests.file):
-            raise CheckError(f"{name}: changed or missing since it was built: {abridge(altered)}", "Build it again.")
-    return manifests
+    notes = notes_on_strangers(published, manifests, "not validated") + notes_on_strays(published)
+    return Report(repository=published.root, models=reports_of(manifests, results), notes=notes)
 
 
 def _connect(url: str, protocol: Protocol | None, timeout: float) -> Client:

@@ -1,11 +1,26 @@
-"""What a build must not do to the models that are in the repository already."""
+"""What a job must check, and point out, about the models that are in the repository already."""
 
 import os
 from collections.abc import Collection, Mapping, Sequence
 
-from triton_builder.errors import InputError, MachineError
-from triton_builder.repository.manifest import Manifest
+from triton_builder.cache.digests import Digests
+from triton_builder.errors import CheckError, InputError, MachineError, abridge
+from triton_builder.files import files_under
+from triton_builder.repository.manifest import MANIFEST, Manifest
 from triton_builder.repository.publish import Repository
+
+
+def whole_models(repository: Repository, digests: Digests) -> dict[str, Manifest]:
+    """The published models, once it is clear that their files are the ones that were checked."""
+    manifests = repository.manifests()
+    if not manifests:
+        raise InputError(
+            f"{repository.root} holds no model that triton-builder wrote", "Run triton-builder build first."
+        )
+    for name, manifest in manifests.items():
+        if altered := manifest.altered_files(repository.root / name, digests.file):
+            raise CheckError(f"{name}: changed or missing since it was built: {abridge(altered)}", "Build it again.")
+    return manifests
 
 
 def replaceable(repository: Repository, names: Sequence[str], *, may_drop_plans: bool) -> dict[str, Manifest]:
@@ -46,6 +61,14 @@ def notes_on_the_rest(repository: Repository, in_spec: Collection[str], built: C
         elif name not in built and any(step.model in built for step in manifest.steps):
             notes.append(f"{name} was not built, so it has not been validated with the steps that were.")
     return notes + notes_on_strays(repository)
+
+
+def notes_on_strangers(repository: Repository, manifests: Mapping[str, Manifest], fate: str) -> list[str]:
+    strangers = [folder.name for folder in repository.folders() if folder.name not in manifests]
+    for name, manifest in manifests.items():
+        files = files_under(repository.root / name)
+        strangers += [f"{name}/{file}" for file in files if file not in (MANIFEST, *manifest.files)]
+    return [f"Not written by triton-builder, so {fate}: {abridge(strangers)}."] if strangers else []
 
 
 def notes_on_strays(repository: Repository) -> list[str]:

@@ -14,7 +14,9 @@ FORMAT_VERSION = 1
 
 
 class Served(Frozen):
-    server: str  # embedded, or remote for one that was running already
+    server: str  # embedded, docker, or remote for one that was running already
+    image: str | None = None
+    image_id: str | None = None
     server_version: str
     protocols: list[str]
     cases: int
@@ -28,6 +30,7 @@ class Manifest(Record):
     version: int
     triton: str
     target: Literal["gpu", "cpu"]
+    fell_back: bool = False  # a plan became an ONNX graph because no GPU was found, not because that was asked for
     max_batch_size: int
     dynamic_batching: bool
     needs_gpu: bool
@@ -58,7 +61,8 @@ def read_manifest(folder: Path) -> Manifest | None:
             return None
         if fields["format_version"] != FORMAT_VERSION:
             raise InputError(f"{path} has format {fields['format_version']}", "Upgrade triton-builder.")
-        return Manifest.model_validate(fields)
+        manifest = Manifest.model_validate(fields)
+        return manifest if manifest.name == folder.name else None  # a renamed copy is the user's
     except (FileNotFoundError, NotADirectoryError):
         return None
     except ValueError as error:

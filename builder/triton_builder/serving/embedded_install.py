@@ -28,7 +28,7 @@ WHEEL_SHA256 = {
 SERVER, LIBRARIES = "pytriton/tritonserver", "nvidia_pytriton.libs"
 BACKENDS = {"pytorch": "torchscript", "onnxruntime": "onnx"}  # Triton's name, and our module
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
-INSTEAD = "Build with --server none, run Triton's container on the result, and check it with validate --url HOST:PORT."
+INSTEAD = "Use --server docker, or --server none to publish models that are checked but not served."
 
 
 def home(cache: Path) -> Path:
@@ -105,3 +105,7 @@ def _add_backends(server: Path) -> None:
         (server / "backends" / name).mkdir()
         code = f"from triton_builder.serving.backends.{module} import TritonPythonModel\n"
         (server / "backends" / name / "model.py").write_text(code)
+
+
+if __name__ == "__main__":  # for docker/slim.Dockerfile
+    install(Path(sys.argv[1]))

@@ -1,13 +1,43 @@
 """Chooses how Triton is launched."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
+from triton_builder.errors import InputError
+from triton_builder.releases import DEFAULT_RELEASE, Release, find_release
+from triton_builder.repository.manifest import Manifest
 from triton_builder.serving.embedded import Embedded
 from triton_builder.serving.server import Launcher
 
-ServerChoice = Literal["auto", "embedded"]
+ServerChoice = Literal["auto", "docker", "embedded"]
 
 
-def choose_launcher(choice: ServerChoice, cache: Path) -> Launcher:
+def choose_launcher(choice: ServerChoice, cache: Path, release: Release, *, image: str | None, gpus: bool) -> Launcher:
+    if choice == "embedded":
+        if image:
+            raise InputError("--image goes with --server docker, not with the embedded server")
+        return Embedded(cache)
+    # Imported here: the docker SDK is slow to import.
+    from triton_builder.containers.engine import connect, find_engine
+    from triton_builder.containers.images import find_image
+    from triton_builder.serving.container import InContainer
+
+    if choice == "docker" or image:
+        return InContainer(connect(), image or release.server_image, gpus=gpus)
+    # A laptop must not start a pull of many gigabytes unasked.
+    if (engine := find_engine()) and (gpus or find_image(engine, release.server_image)):
+        return InContainer(engine, release.server_image, gpus=gpus)
     return Embedded(cache)
+
+
+def launcher_for(manifests: Collection[Manifest], choice: ServerChoice, cache: Path, image: str | None) -> Launcher:
+    return choose_launcher(choice, cache, release_of(manifests), image=image, gpus=built_for_gpu(manifests))
+
+
+def release_of(manifests: Collection[Manifest]) -> Release:
+    return find_release(max((manifest.triton for manifest in manifests), default=DEFAULT_RELEASE))
+
+
+def built_for_gpu(manifests: Collection[Manifest]) -> bool:
+    return any(manifest.target == "gpu" for manifest in manifests)

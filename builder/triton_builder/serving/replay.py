@@ -25,18 +25,21 @@ MERGE_ATTEMPTS = 6
 def replay_on_launched(
     launcher: Launcher, repository: Path, manifests: Mapping[str, Manifest], timeout: float
 ) -> dict[str, Served]:
+    launcher.require_can_serve(manifests)
     with (
         launcher.launch(repository, models=list(manifests), timeout=timeout) as server,
         closing(GrpcClient(server.grpc_url, timeout)) as grpc,
         closing(HttpClient(server.http_url, timeout)) as http,
     ):
         try:
-            return {
+            results = {
                 name: replay(repository / name, model, [grpc, http], server.kind) for name, model in manifests.items()
             }
         except CheckError:
             server.require_alive()  # if it died, its log says more than the broken connection does
             raise
+    image, image_id = launcher.image()
+    return {name: served.model_copy(update={"image": image, "image_id": image_id}) for name, served in results.items()}
 
 
 def replay(folder: Path, manifest: Manifest, clients: Sequence[Client], server: str) -> Served:

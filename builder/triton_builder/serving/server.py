@@ -68,12 +68,16 @@ class Launcher(ABC):
         self, repository: Path, arguments: list[str], ports: Ports, grace: int
     ) -> AbstractContextManager[Server]: ...
 
+    def image(self) -> tuple[str | None, str | None]:
+        """The name and the id of the server's image, if it has one."""
+        return None, None
+
     def require_can_serve(self, manifests: Mapping[str, Manifest]) -> None:
         for name, manifest in manifests.items():
             if obstacle := self.obstacle(manifest):
                 raise MachineError(
                     f"{name} cannot be served here: {obstacle}",
-                    "Run Triton's container with a GPU, and check it with validate --url HOST:PORT.",
+                    "Build with --target gpu, and use --server docker on a machine with a GPU.",
                 )
 
     @contextmanager

@@ -2,11 +2,12 @@
 
 import graphlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from triton_builder.contract import Dim
+from triton_builder.errors import InputError, suggest
 from triton_builder.releases import Release, find_release
 from triton_builder.spec.schema import DimRange, Ensemble, Model, Spec
 
@@ -24,6 +25,14 @@ class Project:
     def names(self) -> list[str]:
         """Every model, then every ensemble."""
         return [*self.spec.models, *self.spec.ensembles]
+
+    def select(self, only: Sequence[str]) -> list[str]:
+        """These models, or all, with the steps of any ensemble among them."""
+        for name in only:
+            if name not in self.names:
+                raise InputError(f"the spec has no model '{name}'; {suggest(name, self.names)}")
+        wanted = {*only, *(step for name in only for step in self.steps(name))}
+        return [name for name in self.names if name in wanted or not only]
 
     def section(self, name: str) -> Model | Ensemble:
         return self.spec.models.get(name) or self.spec.ensembles[name]

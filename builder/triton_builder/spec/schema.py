@@ -239,6 +239,9 @@ class Spec(Section):
     repository: str = Field("model_repository", min_length=1, description="Where the models are published.")
     target: Target = Field("auto", description="What to build for. auto takes the GPU, if there is one.")
     seed: NonNegativeInt = Field(0, lt=2**32, description="Seeds the factories, the sampled sizes and the examples.")
+    requirements: list[Annotated[str, _matching(r"[^\r\n]+", "one line")]] = Field(
+        [], description="What the factories need from pip, for the builder image of --in-container."
+    )
     sources: dict[str, Source] = Field(min_length=1)
     dims: Dims = Field({}, description="Named axes. `batch` is Triton's batch.")
     models: dict[ModelName, Model] = Field(min_length=1)

@@ -1,20 +1,16 @@
 """The parent's side: starts a worker and relays what it reports."""
 
-import json
-import logging
 import os
 import pickle
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from triton_builder import errors
 from triton_builder.cache.store import Cache, Entry
 from triton_builder.hardware import Gpu
 from triton_builder.processes import describe_exit, import_path, supervised
 from triton_builder.spec.project import Project
-
-log = logging.getLogger(__name__)
+from triton_builder.worker.events import receive
 
 
 @dataclass(frozen=True)
@@ -37,7 +33,6 @@ def run_worker(
     project: Project, sources: tuple[str, ...], keys: dict[str, str], gpu: Gpu | None, cache: Cache
 ) -> dict[str, Entry]:
     """Build models into the cache. Those finished before a failure stay there."""
-    built: dict[str, Entry] = {}
     with cache.scratch() as scratch:
         order = Order(project, sources, keys, gpu, cache.folder, scratch, search_path(project, sources))
         (scratch / "order").write_bytes(pickle.dumps(order))
@@ -58,20 +53,4 @@ def run_worker(
             supervised(command, cwd=project.folder, env=env, pass_fds=[write_end]) as (process, output),
         ):
             workers_end.close()
-            doing = "starting"
-            for event in map(json.loads, events):
-                if "step" in event:
-                    log.info("%s", doing := event["step"])
-                elif "error" in event:
-                    error: errors.BuilderError = getattr(errors, event["error"])(event["message"], event["fix"])
-                    error.add_note(event["traceback"])
-                    raise error
-                else:
-                    built[event["built"]] = Entry.read(Path(event["folder"]))
-                    if len(built) == len(keys):
-                        return built
-            ending = describe_exit(process.wait())
-            raise errors.CheckError(
-                "\n".join([f"the build process {ending} at this step: {doing}", *output.lines()[-5:]]),
-                "SIGKILL usually means that memory ran out: lower the dims' max. --verbose shows all its output.",
-            )
+            return receive(events, len(keys), lambda: (describe_exit(process.wait()), output.lines()))[0]

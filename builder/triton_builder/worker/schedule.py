@@ -2,7 +2,7 @@
 
 import collections
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from triton_builder.cache.facts import World
 from triton_builder.cache.keys import key_of
@@ -34,12 +34,23 @@ def find_cached(
     return cached, missing
 
 
-def build_missing(project: Project, keys: Mapping[str, str], gpu: Gpu | None, cache: Cache) -> dict[str, Entry]:
+def obtain_entries(
+    project: Project,
+    names: Sequence[str],
+    gpu: Gpu | None,
+    cache: Cache,
+    *,
+    reuse: bool,
+    before_building: Callable[[], None] | None = None,
+) -> tuple[dict[str, Entry], set[str]]:
+    """An entry for each model, and the names of those that had to be built."""
+    entries, missing = find_cached(project, names, gpu, cache, reuse=reuse)
+    if missing and before_building:
+        before_building()
     groups: dict[tuple[str, ...], dict[str, str]] = collections.defaultdict(dict)
-    for name, key in keys.items():
+    for name, key in missing.items():
         groups[project.sources(name)][name] = key
-    entries: dict[str, Entry] = {}
     for sources, group in groups.items():
         log.info("%s: importing torch", ", ".join(sources))
         entries |= run_worker(project, sources, group, gpu, cache)
-    return entries
+    return entries, set(missing)

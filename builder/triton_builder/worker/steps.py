@@ -1,7 +1,6 @@
 """From a loaded source to a cache entry: run, discover, export, check, record."""
 
 import functools
-import importlib.metadata
 import logging
 import os
 import platform
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from triton_builder import __version__
 from triton_builder.cache.facts import World
 from triton_builder.cache.store import ARTIFACT, CASES, WARMUP, Cache
 from triton_builder.cache.watcher import Watcher
@@ -184,7 +184,7 @@ def _prepare_torch(*, on_gpu: bool) -> str:
 
 def _tools() -> dict[str, str]:
     return {
-        "triton-builder": importlib.metadata.version("triton-builder"),
+        "triton-builder": __version__,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
     }

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
-from triton_builder.cases import Arrays
-
+Arrays = dict[str, npt.NDArray[Any]]
 Config = dict[str, Any]
 
 

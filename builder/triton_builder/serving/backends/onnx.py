@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from triton_builder.cases import Arrays
-from triton_builder.serving.backends.base import Backend, Config, Refusal, data_type_of, parameter
+from triton_builder.serving.backends.base import Arrays, Backend, Config, Refusal, data_type_of, parameter
 
 
 class TritonPythonModel(Backend):

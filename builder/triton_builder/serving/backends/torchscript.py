@@ -5,8 +5,7 @@ from pathlib import Path
 
 import torch
 
-from triton_builder.cases import Arrays
-from triton_builder.serving.backends.base import Backend, Config, Refusal, data_type_of, parameter
+from triton_builder.serving.backends.base import Arrays, Backend, Config, Refusal, data_type_of, parameter
 
 DATA_TYPES = {f"TYPE_{name}" for name in ["BOOL", "UINT8", "INT8", "INT16", "INT32", "INT64", "FP16", "FP32", "FP64"]}
 

@@ -1,0 +1,45 @@
+"""Tar archives that depend on nothing but the names and contents of their files."""
+
+import io
+import os
+import tarfile
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+Members = Mapping[str, Path | bytes | None]  # None makes an empty folder
+
+
+def write_archive(file: IO[bytes], members: Members) -> None:
+    folders = {str(parent): None for name in members for parent in PurePosixPath(name).parents[:-1]}
+    with tarfile.open(fileobj=file, mode="w") as archive:
+        for name, content in sorted({**members, **folders}.items()):
+            info = tarfile.TarInfo(name)  # owned by root, dated 1970
+            if content is None:
+                info.type, info.mode = tarfile.DIRTYPE, 0o755
+                archive.addfile(info)
+                continue
+            with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as source:
+                info.size, info.mode = source.seek(0, os.SEEK_END), 0o644
+                source.seek(0)
+                archive.addfile(info, source)
+
+
+@contextmanager
+def archived(members: Members) -> Iterator[IO[bytes]]:
+    with tempfile.TemporaryFile() as file:
+        write_archive(file, members)
+        file.seek(0)
+        yield file
+
+
+def members_of(root: Path) -> dict[str, Path | None]:
+    """A folder's whole tree, with what its links lead to."""
+    members: dict[str, Path | None] = {}
+    for parent, folders, files in os.walk(root, followlinks=True):
+        for path in (Path(parent, name) for name in (*folders, *files)):
+            if path.is_dir() or path.is_file():
+                members[path.relative_to(root).as_posix()] = path if path.is_file() else None
+    return members

@@ -1,0 +1,40 @@
+"""The images that this tool makes on the way, from the Dockerfiles in docker/."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from triton_builder.cache.digests import digest_of
+from triton_builder.containers.engine import Engine
+from triton_builder.containers.images import build_image, find_image, obtain_image
+from triton_builder.files import files_under
+
+log = logging.getLogger(__name__)
+
+PACKAGE = Path(__file__).parents[1]
+DOCKERFILES = PACKAGE / "containers/dockerfiles"  # a link to docker/ in a checkout, and a copy of it in a wheel
+PYTHON_IMAGE = "python:3.12-slim-bookworm"
+
+
+def builder_image(engine: Engine, base: str, requirements: Sequence[str]) -> str:
+    listed = "\n".join([(DOCKERFILES / "builder-requirements.txt").read_text(), *requirements])
+    return _made(engine, "builder", base, {}, {"docker/builder-requirements.txt": listed.encode()})
+
+
+def slim_image(engine: Engine, base: str, *, torch: str | None, onnxruntime: str | None) -> str:
+    return _made(engine, "slim", base, {"TORCH": torch or "none", "ONNXRUNTIME": onnxruntime or "none"}, {})
+
+
+def _made(engine: Engine, kind: str, base: str, arguments: Mapping[str, str], files: Mapping[str, bytes]) -> str:
+    """The image's tag is a digest of what it is made from, so one that exists is current."""
+    code = {
+        f"builder/triton_builder/{name}": path.read_bytes()
+        for name, path in files_under(PACKAGE).items()
+        if "__pycache__" not in name and not path.is_relative_to(DOCKERFILES)
+    }
+    context = {"Dockerfile": (DOCKERFILES / f"{kind}.Dockerfile").read_bytes(), **files, **code}
+    name = f"localhost/triton-builder/{kind}:{digest_of([obtain_image(engine, base)['Id'], arguments, context])[:16]}"
+    if not find_image(engine, name):
+        log.info("building the %s image on %s", kind, base)
+        build_image(engine, name, context, {"BASE": base, **arguments})
+    return name

@@ -1,0 +1,121 @@
+"""Turns a repository into a serving image, validates that image, and only then names and pushes it."""
+
+import logging
+import os
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+
+from triton_builder.cache.store import Cache, cache_folder
+from triton_builder.containers.archives import write_archive
+from triton_builder.containers.engine import Engine, asking_engine, connect
+from triton_builder.containers.images import Image, build_image, obtain_image, push_image, require_name, split_name
+from triton_builder.containers.recipes import DOCKERFILES, PYTHON_IMAGE, slim_image
+from triton_builder.errors import InputError
+from triton_builder.hardware import Target
+from triton_builder.jobs.arguments import ImageRuntime, require_choice
+from triton_builder.jobs.report import ImageReport, reports_of
+from triton_builder.repository.guards import notes_on_strangers, whole_models
+from triton_builder.repository.layers import image_labels, layer_members
+from triton_builder.repository.manifest import Manifest
+from triton_builder.repository.publish import Repository
+from triton_builder.serving.container import FinishedImage
+from triton_builder.serving.launchers import built_for_gpu, release_of
+from triton_builder.serving.replay import replay_on_launched
+from triton_builder.serving.server import DEFAULT_TIMEOUT
+from triton_builder.serving.versions import numbers
+
+log = logging.getLogger(__name__)
+
+
+def image(
+    repository: str | os.PathLike[str],
+    tag: str,
+    *,
+    push: bool = False,
+    runtime: ImageRuntime = "auto",
+    base: str | None = None,
+    target: Target = "auto",
+    labels: Mapping[str, str] | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> ImageReport:
+    """Build a serving image. An image that fails validation is removed, and `tag` keeps what it had."""
+    require_choice("runtime", runtime, ImageRuntime)
+    require_choice("target", target, Target)
+    require_name(tag, digest_allowed=False)
+    published, cache = Repository(Path(repository)), Cache(cache_folder())
+    published.open()
+    manifests = whole_models(published, cache.digests)
+    _require_target(manifests, target)
+    gpus = built_for_gpu(manifests.values())
+    slim = runtime == "slim" or (runtime == "auto" and not gpus)
+    if slim and (names := [name for name, manifest in manifests.items() if manifest.needs_gpu]):
+        raise InputError(f"{names[0]} needs a GPU, and the slim image has the CPU only", "Pass --runtime triton.")
+    engine = connect()
+    base = base or (PYTHON_IMAGE if slim else release_of(manifests.values()).server_image)
+    name, version = split_name(tag)
+    all_labels = image_labels(manifests, name.rpartition("/")[2], version, base) | dict(labels or {})
+    server = _slim_server(engine, base, manifests) if slim else base
+    candidate = f"localhost/triton-builder/candidate:{uuid.uuid4().hex[:16]}"
+    built = _build(engine, candidate, server, published.root, manifests, all_labels, cache)
+    try:
+        launcher = FinishedImage(engine, candidate, gpus=gpus and not slim)
+        results = replay_on_launched(launcher, published.root, manifests, timeout)
+        with asking_engine(f"name the image {tag}"):
+            engine.api.tag(built["Id"], name, version, force=True)
+    finally:
+        with asking_engine(f"remove the name {candidate}"):
+            engine.api.remove_image(candidate)
+    results = {model: served.model_copy(update={"image": tag}) for model, served in results.items()}
+    return ImageReport(
+        repository=published.root,
+        models=reports_of(manifests, results),
+        notes=notes_on_strangers(published, manifests, "left out"),
+        tag=tag,
+        image_id=built["Id"],
+        digest=push_image(engine, tag) if push else None,
+    )
+
+
+def _require_target(manifests: Mapping[str, Manifest], target: Target) -> None:
+    for name, manifest in manifests.items():
+        if target != "auto" and manifest.target != target:
+            raise InputError(f"{name} was built for the {manifest.target}", f"Build again with --target {target}.")
+        if manifest.fell_back and target != "cpu":
+            raise InputError(
+                f"{name} should be a TensorRT plan, but no GPU was found when it was built, so it is an ONNX graph",
+                "Build on a GPU, or pass --target cpu if a CPU image is what you want.",
+            )
+
+
+def _slim_server(engine: Engine, base: str, manifests: Mapping[str, Manifest]) -> str:
+    """With the runtimes that these models need, in the versions that they were checked with."""
+
+    def newest(tool: str, platform: str) -> str | None:
+        versions = [numbers(model.tools[tool])[:2] for model in manifests.values() if model.platform == platform]
+        return ".".join(map(str, max(versions))) if versions else None
+
+    return slim_image(
+        engine, base, torch=newest("torch", "pytorch_libtorch"), onnxruntime=newest("onnxruntime", "onnxruntime_onnx")
+    )
+
+
+def _build(
+    engine: Engine,
+    name: str,
+    server: str,
+    root: Path,
+    manifests: Mapping[str, Manifest],
+    labels: Mapping[str, str],
+    cache: Cache,
+) -> Image:
+    obtain_image(engine, server)
+    log.info("building the image, one layer per model")
+    with cache.scratch() as scratch:
+        layers = {f"{index}.tar": scratch / f"{index}.tar" for index in range(len(manifests))}
+        for path, manifest in zip(layers.values(), manifests.values(), strict=True):
+            with path.open("wb") as file:
+                write_archive(file, layer_members(root / manifest.name, manifest))
+        # COPY would date each new folder today. An archive brings its own dates, so the layer's digest is the same.
+        dockerfile = (DOCKERFILES / "serving.Dockerfile").read_text() + "".join(f"ADD {file} /\n" for file in layers)
+        return build_image(engine, name, {"Dockerfile": dockerfile.encode(), **layers}, {"BASE": server}, labels)

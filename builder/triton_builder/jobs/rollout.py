@@ -1,0 +1,103 @@
+"""The second half of a build: from cache entries to published models, by way of a server."""
+
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from triton_builder.cache.digests import digest_of
+from triton_builder.cache.store import Cache, Entry
+from triton_builder.jobs.report import ModelReport, Status
+from triton_builder.repository.guards import keep_ensembles_loadable
+from triton_builder.repository.manifest import Manifest, Served
+from triton_builder.repository.publish import Repository
+from triton_builder.serving.server import Launcher
+from triton_builder.serving.versions import Runtime, find_conflicts
+from triton_builder.spec.project import Project
+from triton_builder.spec.schema import SERVING_KEYS
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Rollout:
+    project: Project
+    entries: Mapping[str, Entry]
+    cache: Cache
+    repository: Repository
+    published: Mapping[str, Manifest]
+    launcher: Launcher | None
+    timeout: float
+    on_gpu: bool
+    no_gpu_found: bool
+
+    def run(self, names: Sequence[str], built: Collection[str], *, reuse: bool) -> list[ModelReport]:
+        outdated = [name for name in names if not (reuse and self._is_current(name))]
+        renewed = self._renew(outdated) if outdated else {}
+        reports = []
+        for name in names:
+            manifest = renewed.get(name) or self.published[name]
+            status: Status = "built" if name in built else "cached" if name in renewed else "unchanged"
+            reports.append(ModelReport.of(manifest, status, self._obstacle(manifest), self._conflicts(manifest)))
+        return reports
+
+    def _obstacle(self, manifest: Manifest) -> str | None:
+        return self.launcher.obstacle(manifest) if self.launcher else "no server was asked for"
+
+    def _conflicts(self, manifest: Manifest) -> list[str]:
+        """With the release that the spec names, as long as no container has had its say."""
+        if manifest.served and manifest.served.image:
+            return []
+        conflicts = find_conflicts(manifest, Runtime.of_release(self.project.release))
+        return [f"{conflict.problem}. {conflict.fix}" for conflict in conflicts]
+
+    def _fell_back(self, name: str) -> bool:
+        return self.no_gpu_found and self.entries[name].record.format == "tensorrt"
+
+    def _fingerprint(self, name: str) -> str:
+        settings = self.project.section(name).model_dump(include=SERVING_KEYS)
+        steps = [self._fingerprint(step) for step in self.project.steps(name)]
+        record, release = self.entries[name].record.model_dump(), self.project.spec.triton
+        return digest_of([name, record, settings, steps, release, self._fell_back(name), self.cache.tool_digest])
+
+    def _is_current(self, name: str) -> bool:
+        manifest = self.published.get(name)
+        if manifest is None or manifest.fingerprint != self._fingerprint(name):
+            return False
+        if self.launcher and not self._obstacle(manifest) and not _came_from(manifest.served, self.launcher):
+            return False
+        return not manifest.altered_files(self.repository.root / name, self.cache.digests.file)
+
+    def _renew(self, names: Sequence[str]) -> dict[str, Manifest]:
+        # Imported here: protobuf, gRPC and NumPy would be most of the time of a build with nothing to do.
+        from triton_builder.repository.layout import lay_out
+        from triton_builder.serving.replay import replay_on_launched
+
+        stage = self.repository.staged
+        staged: dict[str, Manifest] = {}
+        # An ensemble is validated with its steps, changed or not.
+        for name in self.project.select(names):
+            staged[name] = lay_out(
+                stage / name,
+                self.project,
+                self.entries[name],
+                self._fingerprint(name),
+                {step: staged[step] for step in self.project.steps(name)},
+                on_gpu=self.on_gpu,
+                fell_back=self._fell_back(name),
+            )
+            if name in self.published:
+                self.repository.keep_users_files(self.published[name])
+        keep_ensembles_loadable(self.published, staged)
+        servable = {name: manifest for name, manifest in staged.items() if not self._obstacle(manifest)}
+        if self.launcher and servable:
+            for name, served in replay_on_launched(self.launcher, stage, servable, self.timeout).items():
+                staged[name] = staged[name].model_copy(update={"level": "served", "served": served})
+        log.info("publishing %s", ", ".join(names))
+        for name in names:
+            staged[name].write(stage / name)
+        self.repository.publish(names)
+        return {name: staged[name] for name in names}
+
+
+def _came_from(served: Served | None, launcher: Launcher) -> bool:
+    return served is not None and (served.server, served.image_id) == (launcher.kind, launcher.image()[1])

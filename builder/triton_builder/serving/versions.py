@@ -1,0 +1,79 @@
+"""What keeps a model from loading in a server of other versions, found out before that server starts."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from triton_builder.hardware import Gpu
+from triton_builder.releases import Release, known_releases
+from triton_builder.repository.manifest import Manifest
+
+IN_CONTAINER = "Build with --in-container, and with 'triton' set to the server's release."
+
+
+@dataclass(frozen=True)
+class Runtime:
+    name: str
+    tensorrt: str | None = None
+    torch: str | None = None
+    tensorrt_is_reported: bool = False  # by the image itself; the release table has some versions at second hand
+    gpus: list[Gpu] = field(default_factory=list)
+
+    @classmethod
+    def of_release(cls, release: Release) -> Self:
+        return cls(f"Triton {release.tag}", release.tensorrt, release.torch)
+
+    @classmethod
+    def of_image(cls, name: str, config: Mapping[str, Any], gpus: list[Gpu]) -> Self:
+        env = dict(entry.partition("=")[::2] for entry in config.get("Env") or ())
+        listed = known_releases().get(env.get("NVIDIA_TRITON_SERVER_VERSION", ""))
+        tensorrt = env.get("TRT_VERSION") or (config.get("Labels") or {}).get("com.nvidia.tensorrt.version")
+        return cls(
+            name,
+            tensorrt or (listed.tensorrt if listed else None),
+            env.get("PYTORCH_VERSION") or (listed.torch if listed else None),
+            bool(tensorrt),
+            gpus,
+        )
+
+
+@dataclass(frozen=True)
+class Conflict:
+    problem: str
+    fix: str
+    certain: bool  # if not, the model may load all the same
+
+
+def find_conflicts(manifest: Manifest, runtime: Runtime) -> Iterator[Conflict]:
+    built_by, served_by = manifest.tools["torch"], numbers(runtime.torch)[:2]
+    if manifest.format == "torchscript" and served_by and numbers(built_by)[:2] > served_by:
+        problem = f"torch {built_by} wrote it, so torch {runtime.torch} in {runtime.name} may not load it"
+        yield Conflict(problem, IN_CONTAINER, certain=False)
+    if manifest.platform != "tensorrt_plan" or manifest.plan is None:
+        return
+    plan = manifest.plan
+    if theirs := numbers(runtime.tensorrt):
+        # A short version, such as the table's 10.9, stands for all that begin with it.
+        ours = numbers(plan.library_version)[: len(theirs)]
+        theirs = theirs[: len(ours)]
+        if ours != theirs and not (plan.version_compatible and ours < theirs):
+            problem = f"TensorRT {plan.library_version} built it, and {runtime.name} has TensorRT {runtime.tensorrt}"
+            yield Conflict(problem, IN_CONTAINER, runtime.tensorrt_is_reported)
+    if built_on := manifest.gpu:
+        for gpu in runtime.gpus:
+            anywhere = plan.hardware_compatibility == "ampere_plus" and numbers(gpu.compute_capability) >= (8, 0)
+            if gpu.compute_capability != built_on.compute_capability and not anywhere:
+                yield Conflict(
+                    f"its plan is for {built_on}, and the server has {gpu}",
+                    "Build on the server's type of GPU, or set tensorrt.hardware_compatibility: ampere_plus.",
+                    # On a machine with several types, `instances.gpus` may keep the model off this one.
+                    all(other.compute_capability != built_on.compute_capability for other in runtime.gpus),
+                )
+                break
+
+
+def numbers(version: str | None) -> tuple[int, ...]:
+    """The leading numbers of a version: 2.14.0a0+abc gives (2, 14, 0)."""
+    found = re.match(r"\d+(\.\d+)*", version or "")
+    return tuple(map(int, found[0].split("."))) if found else ()

@@ -1,0 +1,39 @@
+"""The builder container's entry point: `python -m triton_builder.worker.contained ORDER`.
+
+It fills the mounted cache as a local build would. Laying out, validating and publishing stay with the host.
+"""
+
+import pickle
+import sys
+from pathlib import Path
+
+from triton_builder.cache.store import Cache
+from triton_builder.errors import MachineError
+from triton_builder.hardware import choose_gpu
+from triton_builder.spec.project import Project
+from triton_builder.spec.schema import Spec
+from triton_builder.worker.events import reporting_to
+from triton_builder.worker.schedule import obtain_entries
+
+NOT_SHARED = "the container engine does not see this machine's files, so they cannot be mounted"
+NOT_SHARED_FIX = (
+    "Run the job itself in the builder image, or leave out --in-container. --server docker works either way."
+)
+
+
+def main() -> None:
+    with reporting_to(sys.stdout) as sender:
+        if not (path := Path(sys.argv[1])).exists():
+            raise MachineError(NOT_SHARED, NOT_SHARED_FIX)
+        order = pickle.loads(path.read_bytes())
+        project, cache = Project(Spec.model_validate(order["spec"]), Path(order["folder"])), Cache(Path(order["cache"]))
+        entries, built = obtain_entries(
+            project, order["names"], choose_gpu(order["target"]), cache, reuse=order["reuse"]
+        )
+        cache.digests.save()
+        for name, entry in entries.items():
+            sender.finished(name, entry.folder, built=name in built)
+
+
+if __name__ == "__main__":
+    main()

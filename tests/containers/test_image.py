@@ -1,0 +1,109 @@
+"""triton-builder image, against a registry on loopback that wants a password."""
+
+import io
+import json
+import logging
+import os
+import re
+import tarfile
+
+import pytest
+
+import triton_builder
+from containers.services import PASSWORD
+from helpers import run
+from triton_builder import CheckError
+from triton_builder.cache.digests import digest_file
+from triton_builder.containers.images import find_image
+from triton_builder.repository.manifest import read_manifest
+from triton_builder.serving.container import FinishedImage
+from triton_builder.serving.replay import replay_on_launched
+
+pytestmark = pytest.mark.containers
+
+
+@pytest.fixture
+def name(request):
+    return re.sub(r"[^a-z]+", "-", request.node.name).strip("-")
+
+
+def test_an_image_is_pushed_removed_pulled_and_answers(engine, registry, repository, python_image, name, caplog):
+    tag = f"{registry.address}/{name}:1"
+    (repository / "encoder/notes.txt").write_text("mine")
+    done = run("image", repository, "--tag", tag, "--base", python_image, "--push", "--label", 'note=a "b" $c', "-v")
+    assert done.returncode == 0, done.stderr
+    manifest = registry.get(f"{name}/manifests/1")
+    assert f"pushed with digest {manifest.headers['Docker-Content-Digest']}" in done.stdout
+    assert "left out: encoder/notes.txt" in done.stdout
+    assert done.stderr.index("replaying") < done.stderr.index("pushing")
+
+    blob = registry.get(f"{name}/blobs/{manifest.json()['config']['digest']}").data.decode()
+    assert PASSWORD not in done.stdout + done.stderr + blob
+    config = json.loads(blob)["config"]
+    assert (config["User"], config["Healthcheck"]["Test"][0]) == ("1000:1000", "CMD")
+    assert (config["Labels"]["org.opencontainers.image.version"], config["Labels"]["note"]) == ("1", 'a "b" $c')
+    assert json.loads(config["Labels"]["triton-builder.model.decoder"])["format"] == "tensorrt"
+
+    def files_in(layer):
+        with tarfile.open(fileobj=io.BytesIO(registry.get(f"{name}/blobs/{layer}").data)) as archive:
+            return {member.name for member in archive if member.isfile() and ".wh." not in member.name}
+
+    assert [files_in(layer) for layer in registry.layers(name, 1)[-3:]] == [
+        {
+            f"models/decoder/{file}"
+            for file in ("1/model.onnx", "config.pbtxt", "warmup/gain.0.bin", "warmup/latent.0.bin")
+        },
+        {f"models/encoder/{file}" for file in ("1/model.pt", "config.pbtxt", "warmup/signal.0.bin")},
+        {"models/both/config.pbtxt"},
+    ]
+
+    engine.api.remove_image(find_image(engine, tag)["Id"], force=True)
+    assert find_image(engine, tag) is None
+    manifests = {model: read_manifest(repository / model) for model in ("encoder", "decoder", "both")}
+    with caplog.at_level(logging.INFO, "triton_builder"):
+        results = replay_on_launched(FinishedImage(engine, tag, gpus=False), repository, manifests, 120)
+    assert f"pulling {tag}" in caplog.text
+    assert results.keys() == manifests.keys()
+
+
+def test_a_change_to_one_model_pushes_one_new_layer(engine, registry, spec, repository, triton_image, name):
+    def publish(version):
+        tag = f"{registry.address}/{name}:{version}"
+        report = triton_builder.image(repository, tag, push=True, runtime="triton", base=triton_image)
+        engine.api.remove_image(report.image_id, force=True)  # so that no build cache can be what keeps a layer
+        return registry.layers(name, version)
+
+    first = publish(1)
+    triton_builder.build(spec, ["models.decoder.precision=fp16"], server="none")
+    for path in repository.rglob("*"):
+        os.utime(path, (1e9, 1e9))
+    second = publish(2)
+    # The decoder's layer is the first of the three, so the two after it were made anew too.
+    assert [old == new for old, new in zip(first, second, strict=True)] == [True] * (len(first) - 3) + [
+        False,
+        True,
+        True,
+    ]
+
+
+def test_an_image_that_fails_validation_is_neither_named_nor_pushed(engine, registry, repository, triton_image, name):
+    model, manifest = repository / "encoder/1/model.pt", read_manifest(repository / "encoder")
+    model.write_bytes(model.read_bytes()[:1000])
+    manifest.model_copy(update={"files": manifest.files | {"1/model.pt": digest_file(model)}}).write(
+        repository / "encoder"
+    )
+    tag = f"{registry.address}/{name}:1"
+    with pytest.raises(CheckError, match=r"failed to load 'encoder'.*PytorchStreamReader"):
+        triton_builder.image(repository, tag, push=True, runtime="triton", base=triton_image)
+    assert find_image(engine, tag) is None
+    assert registry.get(f"{name}/manifests/1").status == 404
+
+
+def test_a_refused_push_is_a_failure(registry, repository, triton_image, name, tmp_path):
+    tag = f"{registry.address}/{name}:1"
+    options = ["--tag", tag, "--runtime=triton", "--base", triton_image, "--push"]
+    done = run("image", repository, *options, DOCKER_CONFIG=str(tmp_path), HOME=str(tmp_path))
+    assert done.returncode == 3
+    assert re.search(rf"could not push {tag}: .*(authentication required|no basic auth)", done.stderr)
+    assert "docker login" in done.stderr
+    assert registry.get(f"{name}/manifests/1").status == 404

@@ -1,0 +1,49 @@
+"""Facts that stand in two files agree, and the Makefile chooses as it says."""
+
+import http.server
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+import tomllib
+
+import pytest
+
+from helpers import ROOT
+from triton_builder.containers.recipes import PYTHON_IMAGE
+from triton_builder.releases import DEFAULT_RELEASE
+
+
+def test_the_builder_image_has_every_dependency_but_torch():
+    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    listed = (ROOT / "docker/builder-requirements.txt").read_text().splitlines()[1:]
+    assert listed == [dependency for dependency in dependencies if not dependency.startswith("torch")]
+
+
+def test_the_default_bases_are_the_tools():
+    text = "".join(path.read_text() for path in (ROOT / "docker").iterdir())
+    assert set(re.findall(r"nvidia/\w+:([\d.]+)-py3", text)) == {DEFAULT_RELEASE}
+    assert f"ARG BASE={PYTHON_IMAGE}\n" in text
+
+
+@pytest.mark.parametrize(("gpu", "engine"), [(True, True), (True, False), (False, True)])
+def test_build_repo_goes_into_a_container_given_a_gpu_and_an_engine(tmp_path, gpu, engine):
+    class Version(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200 if engine else 500)
+            self.end_headers()
+            self.wfile.write(json.dumps({"ApiVersion": "1.41", "Version": "1"}).encode())
+
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nexit {int(not gpu)}")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    with http.server.HTTPServer(("127.0.0.1", 0), Version) as server:
+        threading.Thread(target=server.serve_forever).start()
+        env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "DOCKER_HOST": f"tcp://127.0.0.1:{server.server_port}"}
+        done = subprocess.run(
+            ["make", "-n", "build-repo", f"VENV={sys.prefix}"], cwd=ROOT, env=env, capture_output=True
+        )
+        server.shutdown()
+    assert b"triton-builder build" in done.stdout
+    assert (b"--in-container" in done.stdout) == (gpu and engine)
