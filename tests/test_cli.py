@@ -30,6 +30,7 @@ def test_the_summary_and_overrides_without_a_spec_argument(spec):
         (["sources.Masked.checkpoint=gone.pt"], 2, "gone.pt does not exist"),
         (["sources.Masked.args.colour=red"], 2, "unexpected keyword argument 'colour'"),
         (["--repository", "model.py"], 2, "is a file"),
+        (["--repository", "."], 2, "holds the spec"),
         (["--target", "gpu"], 3, "no NVIDIA GPU"),
         (["models.m.tolerance=1e-12", "models.m.opset=17"], 1, "differs from PyTorch"),
     ],

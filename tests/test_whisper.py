@@ -26,6 +26,7 @@ def report(tmp_path_factory):
 
 def test_three_models_are_validated_and_a_second_build_has_nothing_to_do(report):
     assert {model.name: model.level for model in report.models} == dict.fromkeys(MODELS, "served")
+    assert [len(model.notes) for model in report.models] == [0, 0, 1]
     assert statuses(build(report.repository)) == dict.fromkeys(MODELS, "unchanged")
 
 

@@ -40,6 +40,11 @@ class Codec(nn.Module):
         return {"signal": signal, "energy": signal.square().mean((1, 2))}
 
 
+class Pixels(Plain):
+    def forward(self, x):
+        return self.fc(x.float() / 255)
+
+
 class Masked(Plain):
     def forward(self, x, t, mask):
         hidden = (self.fc(x) * t[:, None, None]).masked_fill(mask[..., None], 0.0)

@@ -54,4 +54,5 @@ class Record(Frozen):
     weights: list[Weights]
     tools: dict[str, str]
     gpu: Gpu | None = None
+    notes: list[str] = []
     files: dict[str, str] = {}  # SHA-256 by relative path

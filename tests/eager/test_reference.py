@@ -87,3 +87,13 @@ def test_linked_sources_may_have_modules_of_the_same_names(tmp_path):
 def test_a_spec_that_does_not_fit_the_module(tmp_path, model, complaint):
     with pytest.raises(InputError, match=complaint):
         export(write_spec(tmp_path, "Plain", {"m": model}))
+
+
+def test_a_factory_file_inside_a_package_may_import_relatively(tmp_path):
+    spec = write_spec(tmp_path)
+    (tmp_path / "src/my_package/nets").mkdir(parents=True)
+    (tmp_path / "model.py").rename(tmp_path / "src/my_package/__init__.py")
+    (tmp_path / "src/my_package/nets/__init__.py").touch()
+    (tmp_path / "src/my_package/nets/small.py").write_text("from .. import Plain")
+    spec.write_text(spec.read_text().replace("model.py", "src/my_package/nets/small.py"))
+    assert reference_of(spec).case("m", SIZES).outputs["output"].shape == (3, 10, 8)

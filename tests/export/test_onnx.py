@@ -73,3 +73,8 @@ def test_rounding_matches_the_reference_evaluator_inside_subgraphs_too():
     with np.errstate(over="ignore"):
         np.testing.assert_array_equal(got, onnx.reference.ReferenceEvaluator(model).run(None, feed)[0])
     assert (got[0], got[-1]) == (0, np.inf)
+
+
+def test_a_model_that_makes_fp32_tensors_still_computes_in_fp16(tmp_path):
+    path, _ = exported(tmp_path, "Pixels", precision="fp16", inputs={"x": X | {"dtype": "uint8", "range": [0, 255]}})
+    assert {weight.data_type for weight in onnx.load(path).graph.initializer} == {onnx.TensorProto.FLOAT16}

@@ -145,3 +145,11 @@ def test_a_crash_in_the_users_code_is_reported(spec):
     (spec.parent / "model.py").write_text("import os\nprint('last words')\nos.kill(os.getpid(), 9)")
     with pytest.raises(CheckError, match="killed by SIGKILL at this step: Masked: loading\nlast words"):
         triton_builder.build(spec, server="none")
+
+
+def test_likely_slips_are_pointed_out(spec):
+    renamed = spec.read_text().replace("      x:", "      signal:").replace("      t:", "      time:")
+    spec.write_text(renamed)
+    (model,) = triton_builder.build(spec, "sources.Masked.checkpoint=null", only="m", server="none").models
+    assert "passed by order: x=signal, t=time" in model.notes[0]
+    assert "may be untrained" in model.notes[1]

@@ -62,6 +62,7 @@ def test_a_server_that_never_answers(repository):
     ("folder", "options", "complaint"),
     [
         ("absent", {}, "not a folder"),
+        ("model_repository/m", {}, "one model, not a repository"),
         (".", {}, "holds no model"),
         ("model_repository", {"url": "no port"}, "HOST:PORT"),
         ("model_repository", {"server": "embeded"}, "did you mean 'embedded'"),

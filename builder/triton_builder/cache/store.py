@@ -66,7 +66,7 @@ class Cache:
                 reasons.append("its cache entry was damaged")
             else:
                 return entry
-        return reasons[0] if reasons else "new settings or weights"
+        return reasons[0] if reasons else "the cache has no build with these settings and this checkpoint"
 
     def store(self, key: str, built: Path, record: Record, facts: Facts) -> Path:
         """Move a finished folder into the cache, in one step."""

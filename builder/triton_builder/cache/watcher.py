@@ -78,6 +78,13 @@ class Watcher:
     def hub_commits(self) -> dict[str, str]:
         return {_repository(found): found["rest"].partition("/")[0] for _, found in self._hub_files("snapshots")}
 
+    def saw_data(self) -> bool:
+        """Whether any file was read that could hold weights."""
+        files = (path for path in self._read.copy() if self._matters(path) and not path.endswith(".py"))
+        return bool(self.hub_commits()) or any(
+            os.path.isfile(path) and not path.startswith(self._installed) for path in files
+        )
+
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open":
             overwrites = arguments[2] & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL)

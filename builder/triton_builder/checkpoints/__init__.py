@@ -10,8 +10,7 @@ from triton_builder.errors import InputError
 
 READERS: dict[str, Callable[[Path], Mapping[str, torch.Tensor]]] = {
     ".safetensors": safetensors_file.read,
-    ".pt": torch_file.read,
-    ".pth": torch_file.read,
+    **dict.fromkeys([".pt", ".pth", ".bin", ".ckpt"], torch_file.read),
 }
 
 

@@ -34,7 +34,7 @@ def load_strictly(module: torch.nn.Module, checkpoint: Mapping[str, torch.Tensor
     if lines := [f"\n  {fault}: {abridge(keys)}" for fault, keys in faults.items() if keys]:
         raise InputError(
             f"its weights do not match the module{''.join(lines)}",
-            "Check that the factory and its args build the module that this checkpoint was saved from.",
+            "The factory must build the very module that was saved: the same args, and no wrapper such as DDP.",
         )
 
 

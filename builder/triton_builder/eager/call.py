@@ -19,7 +19,7 @@ class Call:
     def __init__(self, module: torch.nn.Module, model: Model) -> None:
         self.module = module
         self._model = model
-        self._positional, self._keywords = _bind(attribute(module, model.method), model)
+        self._positional, self._keywords, self.bound_by_order = _bind(attribute(module, model.method), model)
 
     def __call__(self, inputs: Mapping[str, torch.Tensor], precision: Precision = "fp32") -> dict[str, torch.Tensor]:
         cast = {name: _cast(tensor, precision) for name, tensor in inputs.items()}
@@ -35,7 +35,12 @@ class Call:
     def in_precision(self, precision: Precision) -> "Call":
         if precision == "fp32":
             return self
-        return Call(copy.deepcopy(self.module).to(COMPUTE_TYPE[precision]), self._model)
+        module = copy.deepcopy(self.module).to(COMPUTE_TYPE[precision])
+        # Code such as `image.float() / 255` makes fp32 tensors, which a half-precision layer would refuse.
+        for layer in module.modules():
+            if layer._parameters and not isinstance(layer, torch.jit.ScriptModule):
+                layer.register_forward_pre_hook(lambda _, arguments: _cast_all(arguments, precision))
+        return Call(module, self._model)
 
 
 class Boundary(torch.nn.Module):
@@ -69,8 +74,12 @@ def _cast(tensor: torch.Tensor, precision: Precision) -> torch.Tensor:
     return tensor if stays or (precision == "fp32" and tensor.dtype == torch.float64) else tensor.to(dtype)
 
 
-def _bind(function: object, model: Model) -> tuple[list[str], dict[str, str]]:
-    """The inputs to pass by position, and by parameter name those to pass as keywords."""
+def _cast_all(values: tuple[object, ...], precision: Precision) -> tuple[object, ...]:
+    return tuple(_cast(value, precision) if isinstance(value, torch.Tensor) else value for value in values)
+
+
+def _bind(function: object, model: Model) -> tuple[list[str], dict[str, str], dict[str, str]]:
+    """The inputs to pass by position; then, by parameter, those to pass as keywords and those bound by order."""
     if not callable(function):
         raise InputError(f"'{model.method}' is a {type(function).__name__}, not a method")
     if isinstance(function, torch.ScriptMethod):
@@ -91,10 +100,11 @@ def _bind(function: object, model: Model) -> tuple[list[str], dict[str, str]]:
             keywords[name] = name
         else:
             raise InputError(f"{model.method} has no parameter left for the input '{name}'; {suggest(name, named)}")
+    by_order = {parameter: name for parameter, name in keywords.items() if parameter != name}
     # Forward hooks see positional arguments only, so the leading ones go that way.
     positional = []
     for name, kind in kinds.items():
         if not kind.startswith("POSITIONAL") or name not in keywords:
             break
         positional.append(keywords.pop(name))
-    return positional + left, keywords
+    return positional + left, keywords, by_order

@@ -3,7 +3,9 @@
 import importlib
 import importlib.machinery
 import importlib.util
+import itertools
 import os
+import re
 import sys
 import sysconfig
 import traceback
@@ -48,6 +50,12 @@ def import_file(path: Path) -> ModuleType:
     """Import a file as if it were run from its own folder, even if another folder has modules of the same names."""
     _forget_namesakes(path.parent)
     sys.path.insert(0, str(path.parent))
+    packages = list(itertools.takewhile(lambda folder: (folder / "__init__.py").exists(), path.parents))
+    if packages and re.search(r"^\s*from \.", path.read_text(errors="replace"), re.MULTILINE):
+        root = packages[-1].parent  # relative imports work only as a part of the package
+        _forget_namesakes(root)
+        sys.path.insert(0, str(root))
+        return importlib.import_module(".".join(path.relative_to(root).with_suffix("").parts))
     known = sys.modules.get(path.stem)
     if known and getattr(known, "__file__", None) == str(path):
         return known

@@ -13,6 +13,8 @@ from triton_builder.spec.schema import TensorRT
 
 log = logging.getLogger(__name__)
 
+NO_GPU = "CUDA driver version is insufficient"  # TensorRT-RTX says so as an error, and carries on
+
 
 @functools.cache
 def logger_of(trt: Any) -> Any:
@@ -25,7 +27,7 @@ def logger_of(trt: Any) -> Any:
             self.warnings: list[str] = []
 
         def log(self, severity: Any, message: str) -> None:
-            if int(severity) <= int(trt.ILogger.Severity.WARNING):
+            if int(severity) <= int(trt.ILogger.Severity.WARNING) and NO_GPU not in message:
                 (self.warnings if severity == trt.ILogger.Severity.WARNING else self.errors).append(message)
                 log.debug("%s", message)
 

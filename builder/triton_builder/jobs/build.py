@@ -9,7 +9,7 @@ from typing import Literal
 from triton_builder.cache.store import Cache, cache_folder
 from triton_builder.errors import InputError
 from triton_builder.hardware import Target, choose_gpu
-from triton_builder.jobs.arguments import require_choice
+from triton_builder.jobs.arguments import as_list, require_choice
 from triton_builder.jobs.report import BuildReport
 from triton_builder.jobs.rollout import Rollout
 from triton_builder.repository import guards
@@ -43,12 +43,14 @@ def build(
     require_choice("target", target or "auto", Target)
     if (image and server == "none") or (builder_base and not in_container):
         raise InputError("--image goes with --server docker, and --builder-base with --in-container")
-    project = read_project(Path(spec), overrides)
-    names = project.select(only)
+    project = read_project(Path(spec), as_list(overrides))
+    names = project.select(as_list(only))
     target = target or project.spec.target
     gpu = choose_gpu(target)
     log.info("target: %s", f"gpu ({gpu.name})" if gpu else "cpu" + " (no GPU found)" * (target == "auto"))
     destination = Repository(Path(repository) if repository else project.path(project.spec.repository))
+    if project.folder.is_relative_to(destination.root):
+        raise InputError(f"the repository {destination.root} holds the spec", "Give the models a folder of their own.")
     store = Cache(cache_folder())
     launcher = None
     if server != "none":

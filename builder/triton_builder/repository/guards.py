@@ -59,7 +59,7 @@ def notes_on_the_rest(repository: Repository, in_spec: Collection[str], built: C
         if name not in in_spec:
             notes.append(f"{name} is in the repository but not in this spec; delete its folder to retire it.")
         elif name not in built and any(step.model in built for step in manifest.steps):
-            notes.append(f"{name} was not built, so it has not been validated with the steps that were.")
+            notes.append(f"{name} was not built, and may now join new steps with outdated ones: pass --only {name}.")
     return notes + notes_on_strays(repository)
 
 

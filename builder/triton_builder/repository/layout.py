@@ -46,8 +46,9 @@ def lay_out(
     for file, content in files.items():
         (folder / file).parent.mkdir(exist_ok=True)
         (folder / file).write_bytes(content)
+    digests = {file: digest_file(path) for file, path in files_under(folder).items()}
     return Manifest(
-        **dict(record) | {"files": {file: digest_file(path) for file, path in files_under(folder).items()}},
+        **dict(record) | {"files": digests, "notes": _notes(record)},
         name=name,
         version=section.version,
         triton=project.spec.triton,
@@ -56,7 +57,6 @@ def lay_out(
         max_batch_size=config.max_batch_size,
         dynamic_batching=config.HasField("dynamic_batching"),
         needs_gpu=_needs_gpu(record, config) or any(step.needs_gpu for step in steps.values()),
-        notes=_notes(record),
         fingerprint=fingerprint,
     )
 
@@ -67,7 +67,7 @@ def _needs_gpu(record: Record, config: pb.ModelConfig) -> bool:
 
 
 def _notes(record: Record) -> list[str]:
-    notes = []
+    notes = list(record.notes)
     if record.plan and record.plan.level == "compiled":
         notes.append(
             f"Built without a GPU, so Triton serves the plan's ONNX graph. {record.plan.file} shows that the graph "

@@ -35,7 +35,6 @@ class Manifest(Record):
     dynamic_batching: bool
     needs_gpu: bool
     served: Served | None = None
-    notes: list[str] = []
     fingerprint: str  # of all that decides this folder's files
 
     @property

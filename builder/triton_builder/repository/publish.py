@@ -41,6 +41,8 @@ class Repository:
                 pass
         if not self.root.is_dir():
             raise InputError(f"{self.root} is not a folder", "Build it first: triton-builder build.")
+        if (self.root / "config.pbtxt").exists():
+            raise InputError(f"{self.root} is one model, not a repository", f"Name its parent, {self.root.parent}.")
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import yaml
 
-from triton_builder.errors import InputError
+from triton_builder.errors import InputError, suggest
 from triton_builder.spec.loader import SpecLoader
 
 
@@ -13,9 +13,21 @@ def apply_override(document: Any, override: str) -> Any:
     if not (key and equals):
         raise InputError(f"'{override}' is not an override", "Write KEY=VALUE, such as dims.batch.max=16.")
     try:
+        _require_known_name(document, key)
         return _with_value(document, key.split("."), yaml.load(text, SpecLoader))
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"override '{override}': {getattr(error, 'problem', error)}") from error
+
+
+def _require_known_name(document: Any, key: str) -> None:
+    """A new model or dim is given whole. A key inside an unknown one is a typo."""
+    section, _, rest = key.partition(".")
+    known = document.get(section)
+    if section not in ("sources", "dims", "models", "ensembles") or not isinstance(known, dict) or "." not in rest:
+        return
+    if not any(f"{rest}.".startswith(f"{name}.") for name in known):
+        name = rest.partition(".")[0]
+        raise ValueError(f"{section} has no '{name}'; {suggest(name, map(str, known))}")
 
 
 def _with_value(node: Any, path: list[str], value: Any) -> Any:

@@ -40,8 +40,21 @@ def read_project(path: Path, overrides: Sequence[str] = ()) -> Project:
             return project
     tree = yaml.compose(content, SpecLoader)
     assert tree is not None
-    lines = [f"{path}:{_line(tree, place)}: {'.'.join(map(str, place))}: {problem}" for place, problem in problems]
+    lines = []
+    for place, problem in problems:
+        key = ".".join(map(str, place))
+        origin = _override_of(key, overrides) or f"{path}:{_line(tree, place)}"
+        lines.append(f"{origin}: {key}: {problem}")
     raise InputError("\n".join(lines))
+
+
+def _override_of(key: str, overrides: Sequence[str]) -> str | None:
+    """The last override that set this place, a part of it, or something around it."""
+    for override in reversed(overrides):
+        changed = override.partition("=")[0] + "."
+        if changed.startswith(f"{key}.") or f"{key}.".startswith(changed):
+            return f"override '{override}'"
+    return None
 
 
 def _shape_problems(error: pydantic.ValidationError, document: Any) -> Iterator[Problem]:

@@ -12,6 +12,7 @@ from pydantic import (
     Field,
     FiniteFloat,
     NonNegativeInt,
+    field_validator,
     model_validator,
 )
 
@@ -85,7 +86,8 @@ class DimRange(Section):
         opt = self.opt or sizes[(usual - low) // step]
         for key, size in (("max", high), ("opt", opt)):
             if size not in sizes:
-                raise ValueError(f"{key} {size} is not among the sizes from {low} to {high} in steps of {step}")
+                steps = f" in steps of {step}" * (step > 1)
+                raise ValueError(f"{key} {size} is not among the sizes from {low} to {high}{steps}; set {key} to one")
         return Dim(min=low, opt=opt, max=high, step=step)
 
 
@@ -126,6 +128,13 @@ class Input(Section):
             return None
         model, _, output = self.from_.rpartition(".")
         return model, output
+
+    @field_validator("shape", mode="before")
+    @classmethod
+    def _has_no_wildcard(cls, shape: object) -> object:
+        if isinstance(shape, list) and (-1 in shape or None in shape):
+            raise ValueError("give an axis that varies a name, such as batch, and its sizes under 'dims'")
+        return shape
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:

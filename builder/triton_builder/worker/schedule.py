@@ -29,7 +29,7 @@ def find_cached(
         if isinstance(found, Entry):
             cached[name] = found
         else:
-            log.info("%s: needs building: %s", name, found)
+            log.info("%s: %s", name, found)
             missing[name] = key
     return cached, missing
 

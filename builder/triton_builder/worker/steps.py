@@ -96,6 +96,7 @@ class Workshop:
             checks=artifact.checks,
             plan=artifact.plan,
             weights=self._weights(),
+            notes=self._notes(name),
             tools=_tools() | artifact.tools,
             gpu=self._order.gpu,
         )
@@ -121,6 +122,18 @@ class Workshop:
             tools=_tools(),
         )
 
+    def _notes(self, name: str) -> list[str]:
+        """What is allowed, and yet more often a slip than a choice."""
+        call, source = self._reference.call(name), self._project.spec.sources[self._project.spec.models[name].source]
+        notes = []
+        if len(call.bound_by_order) > 1:
+            pairs = ", ".join(f"{parameter}={tensor}" for parameter, tensor in call.bound_by_order.items())
+            notes.append(f"These inputs name no parameter, so they are passed by order: {pairs}.")
+        loads = source.checkpoint or source.depends_on or self._watcher.saw_data()
+        if not loads and any(True for _ in call.module.parameters()):
+            notes.append("Its source has no checkpoint and its factory read no file, so the weights may be untrained.")
+        return notes
+
     def _weights(self) -> list[Weights]:
         weights = []
         for source in (self._project.spec.sources[name] for name in self._order.sources):
@@ -140,7 +153,7 @@ def _first_route_that_holds(job: Job) -> tuple[str, Artifact]:
     for name, route in routes_for(job).items():
         log.info("%s: exporting to %s (%s) and checking", job.name, job.model.format, name)
         try:
-            with reported_as(CheckError, f"the {job.model.precision} export failed"):
+            with reported_as(CheckError, f"the {job.model.precision} export failed", _export_fix(job)):
                 return name, route()
         except CheckError as error:
             log.debug("route %s: %s", name, error)
@@ -152,6 +165,13 @@ def _first_route_that_holds(job: Job) -> tuple[str, Artifact]:
         f"\nThe {name} route failed too: {error.message.splitlines()[0]}" for name, error in others
     )
     raise first
+
+
+def _export_fix(job: Job) -> str:
+    changes = ["precision: fp32"] * (job.model.precision != "fp32") + ["format: torchscript"] * (
+        job.model.format != "torchscript"
+    )
+    return "--verbose shows the traceback." + (f" Or try {' or '.join(changes)}." if changes else "")
 
 
 def _usual_case(profile: Mapping[str, Dim], cases: Sequence[Case]) -> Case:
