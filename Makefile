@@ -47,7 +47,7 @@ serve: $(READY) ## Serve model_repository on ports 8000 (HTTP) and 8001 (gRPC)
 test: $(READY) ## Run the tests, on a real Triton and TensorRT-RTX
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
-test-slow: $(READY) ## Build Whisper and transcribe speech (needs espeak-ng); install from a wheel and from git
+test-slow: $(READY) ## Build Whisper and transcribe speech (needs espeak-ng); fill a disk; install from a wheel and from git
 	$(BIN)/pytest -m slow $(ARGS)
 
 test-containers: $(READY) ## Test on private Podman and Docker engines and a registry (root, Debian; installs them)

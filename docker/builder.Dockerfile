@@ -4,9 +4,10 @@
 ARG BASE=nvcr.io/nvidia/pytorch:26.08-py3
 FROM ${BASE}
 
-# NVIDIA's images pin packages through PIP_CONSTRAINT, protobuf among them.
+# NVIDIA's images pin packages through PIP_CONSTRAINT, protobuf among them. Only torch must stay as it is.
 COPY docker/builder-requirements.txt /opt/triton-builder/requirements.txt
-RUN PIP_CONSTRAINT= PIP_BREAK_SYSTEM_PACKAGES=1 \
+RUN python3 -c 'import importlib.metadata as m; print("torch==" + m.version("torch"))' > /opt/triton-builder/torch.txt \
+    && PIP_CONSTRAINT=/opt/triton-builder/torch.txt PIP_BREAK_SYSTEM_PACKAGES=1 \
     python3 -m pip install --no-cache-dir -r /opt/triton-builder/requirements.txt
 
 COPY builder/triton_builder /opt/triton-builder/triton_builder

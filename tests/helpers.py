@@ -1,5 +1,6 @@
 """What several test modules share."""
 
+import contextlib
 import os
 import re
 import runpy
@@ -9,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+import onnxruntime
 import psutil
 import safetensors.torch
 import torch
@@ -69,7 +71,7 @@ def export(spec, name="m", gpu=None):
     """What a worker does, in this process, which has imported torch already."""
     project, cache = read_project(spec), Cache(spec.parent / "cache")
     sources = project.sources(name)
-    with cache.scratch() as scratch:
+    with cache.scratch() as scratch, contextlib.chdir(project.folder):
         order = Order(project, sources, {name: "key"}, gpu, cache.folder, scratch, search_path(project, sources))
         return Entry.read(Workshop(order, Unwatched(cache.folder, [])).build(name))
 
@@ -77,6 +79,18 @@ def export(spec, name="m", gpu=None):
 class Unwatched(Watcher):
     def facts(self, world):
         return {}
+
+
+def load(entry):
+    """An entry's artifact as a function of tensors, with none of the package's code."""
+    folder = entry.folder / "artifact"
+    if (folder / "model.pt").exists():
+        return torch.jit.load(folder / "model.pt")
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    names = [value.name for value in session.get_inputs()]
+    return lambda *xs: [
+        torch.from_numpy(y) for y in session.run(None, {n: x.numpy() for n, x in zip(names, xs, strict=True)})
+    ]
 
 
 def run(*arguments, cwd=None, **env):

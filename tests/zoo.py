@@ -4,6 +4,14 @@ import torch
 from torch import nn
 
 
+def python_only():
+    """No compiler takes this, so a model that calls it can only be traced."""
+    try:
+        return 1
+    except ValueError:
+        return 0
+
+
 class Plain(nn.Module):
     def __init__(self, width=8):
         super().__init__()
@@ -75,12 +83,12 @@ class Awkward(Plain):
 
 class LongBranch(Plain):
     def forward(self, x):
-        return self.fc(x) * 2 if x.shape[1] > 40 else self.fc(x)
+        return self.fc(x) * 2 if x.shape[1] > 40 and python_only() else self.fc(x)
 
 
 class BakedValue(Plain):
     def forward(self, x):
-        return self.fc(x) * float(x.abs().max())
+        return self.fc(x) * float(x.abs().max()) * python_only()
 
 
 class MixesRows(Plain):
@@ -106,3 +114,111 @@ class Selects(Plain):
 
     def forward(self, x):
         return x[x > 0]
+
+
+class Stage(nn.Module):
+    def forward(self, x):
+        return x * 2 if x.shape[1] == 1234 * python_only() else x
+
+
+class InnerBranch(Plain):
+    """Wrong at two sizes among thousands, in a sub-module, by a size that it sees after a stride."""
+
+    def __init__(self):
+        super().__init__()
+        self.stage = Stage()
+
+    def forward(self, x):
+        return self.stage(self.fc(x[:, ::2]))
+
+
+class Rescales(Plain):
+    def forward(self, x):
+        if x.abs().max() > 100:
+            x = x / 255
+        return self.fc(x)
+
+
+class Crops(Plain):
+    def forward(self, x):
+        if x.shape[1] > 20 * python_only():
+            x = x[:, :20]
+        return self.fc(x).sum(1)
+
+
+class Noisy(Plain):
+    def forward(self, x):
+        return self.fc(x) + 0.01 * torch.randn_like(x)
+
+
+class Counting(Plain):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return self.fc(x) + self.calls
+
+
+class Diverged(Plain):
+    def __init__(self):
+        super().__init__()
+        self.fc.bias.data[0] = float("inf")
+
+
+class Norm(nn.Module):
+    def __init__(self, scale):
+        super().__init__()
+        self.scale = scale
+
+    def forward(self, x):
+        x = x * self.scale
+        return x / ((x * x).sum(-1, keepdim=True) + 1e-30).sqrt()
+
+
+class LargeInside(Plain):
+    scale = 3000.0
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.head = Norm(self.scale), nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.head(self.norm(self.fc(x)))
+
+
+class SmallInside(LargeInside):
+    scale = 1e-5
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru = nn.GRU(8, 6, num_layers=2, batch_first=True)
+
+    def forward(self, x, state):
+        return self.gru(x, state)
+
+    def last(self, x):
+        return self.gru(x)[0][:, -1].reshape(len(x), -1)
+
+
+class Packed(Stateful):
+    def forward(self, x, lengths):
+        assert lengths.max() == x.shape[1]
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths.cpu(), batch_first=True, enforce_sorted=False)
+        return self.gru(packed)[1][-1]
+
+
+class Lengths(Plain):
+    def forward(self, x, lengths):
+        return self.fc(x).gather(1, (lengths - 1)[:, None, None].expand(-1, 1, 8))
+
+
+def full_lengths(batch, seq):
+    return {"lengths": torch.full([batch], seq)}
+
+
+class Structured(Plain):
+    def forward(self, batch, pair, extra=None):
+        assert (batch["mode"], pair[1], extra) == ("eval", 3, None)
+        return self.fc(batch["video"]) * pair[0][:, None, None] * pair[1]

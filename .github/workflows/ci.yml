@@ -27,6 +27,8 @@ jobs:
           cache: pip
           cache-dependency-path: constraints.txt
       - run: sudo apt-get update && sudo apt-get install -y espeak-ng
+      # The full-disk test mounts a small file system in a user namespace.
+      - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: make lint test test-slow
 
   publish:
@@ -60,7 +62,7 @@ jobs:
           password: ${{ secrets.GITHUB_TOKEN }}
       - name: Build, validate and push the image
         run: |
-          export TAG="ghcr.io/${GITHUB_REPOSITORY,,}:$GITHUB_REF_NAME"
+          export TAG="ghcr.io/${GITHUB_REPOSITORY,,}:${GITHUB_REF_NAME//[+\/]/-}"
           make publish ARGS="--target $TARGET \
             --label org.opencontainers.image.source=$GITHUB_SERVER_URL/$GITHUB_REPOSITORY \
             --label org.opencontainers.image.revision=$GITHUB_SHA"

@@ -23,6 +23,7 @@ class Case:
     sizes: Sizes
     inputs: Arrays
     outputs: Arrays
+    why: str = ""  # it was chosen
 
     @property
     def bytes(self) -> int:
@@ -30,7 +31,7 @@ class Case:
 
     def served(self) -> "Case":
         """As an artifact takes it: Triton has no rank 0."""
-        return Case(self.sizes, at_least_1d(self.inputs), at_least_1d(self.outputs))
+        return Case(self.sizes, at_least_1d(self.inputs), at_least_1d(self.outputs), self.why)
 
 
 def at_least_1d(arrays: Arrays) -> Arrays:

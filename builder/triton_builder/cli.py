@@ -4,10 +4,13 @@ import json
 from pathlib import Path
 from typing import Annotated
 
+import pydantic
 import typer
 
 import triton_builder
 from triton_builder import terminal
+from triton_builder.cache import upkeep
+from triton_builder.cache.store import Cache, cache_folder
 from triton_builder.errors import InputError
 from triton_builder.hardware import Target
 from triton_builder.jobs.arguments import ImageRuntime
@@ -18,6 +21,8 @@ from triton_builder.serving.server import DEFAULT_TIMEOUT, LOOPBACK, Protocol
 from triton_builder.spec.schema import Spec
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+cache_app = typer.Typer(no_args_is_help=True, help="Show or prune the build cache.")
+app.add_typer(cache_app, name="cache")
 
 RepositoryArgument = Annotated[Path, typer.Argument(help="A model repository.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout, and nothing else.")]
@@ -159,6 +164,49 @@ def doctor(as_json: Json = False, verbose: Verbose = False) -> None:
     with terminal.running(as_json=as_json, verbose=verbose):
         findings = triton_builder.doctor()
     terminal.show_findings(findings, as_json=as_json)
+
+
+@app.command()
+def replay(
+    failure: Annotated[Path, typer.Argument(help="The folder that a failed build named.")],
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Export a model again, and check it on the input that it failed. Publishes nothing."""
+    with terminal.running(as_json=as_json, verbose=verbose):
+        from triton_builder.jobs.replay import replay
+
+        name, record = replay(failure)
+    terminal.show_replay(name, record, as_json=as_json)
+
+
+@cache_app.command()
+def show(as_json: Json = False, verbose: Verbose = False) -> None:
+    """Show where the cache is, and how large."""
+    with terminal.running(as_json=as_json, verbose=verbose):
+        cache = Cache(cache_folder())
+        items = upkeep.items_in(cache)
+    terminal.show_cache(cache.folder, items, "kept", as_json=as_json)
+
+
+@cache_app.command()
+def prune(
+    older_than: Annotated[float, typer.Option(min=0, metavar="DAYS", help="Unused for this long; 0 is all.")] = 30,
+    max_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Then the least used, down to this: 20GB.")
+    ] = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Remove what has not been used lately."""
+    with terminal.running(as_json=as_json, verbose=verbose):
+        try:
+            max_bytes = pydantic.TypeAdapter(pydantic.ByteSize).validate_python(max_size) if max_size else None
+        except pydantic.ValidationError:
+            raise InputError(f"'{max_size}' is not a size", "Write it as 500MB or 20GiB.") from None
+        cache = Cache(cache_folder())
+        removed = upkeep.prune(cache, older_than_days=older_than, max_bytes=max_bytes)
+    terminal.show_cache(cache.folder, removed, "removed", as_json=as_json)
 
 
 @app.command()

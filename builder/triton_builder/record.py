@@ -10,6 +10,7 @@ Level = Literal["compiled", "checked", "served"]
 
 class Check(Frozen):
     sizes: Sizes
+    why: str
     errors: dict[str, float]  # by output
     profile: int | None = None  # of a TensorRT plan
 
@@ -47,6 +48,7 @@ class Record(Frozen):
     contract: Contract
     unbatchable: str | None = None  # why Triton must not batch this model
     tolerance: float
+    scales: dict[str, float] = {}  # the usual size of each output that may have too few elements to show its own
     route: str | None = None
     checks: list[Check] = []
     plan: Plan | None = None

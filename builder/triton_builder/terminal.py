@@ -7,16 +7,19 @@ import time
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from rich import box
+from rich import box, filesize
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 from rich.text import Text
 
+from triton_builder.cache.upkeep import PARTS, Item
 from triton_builder.errors import BuilderError, MachineError
 from triton_builder.jobs.report import BuildReport, ImageReport, ModelReport, Report
+from triton_builder.record import Record
 from triton_builder.serving.server import Server
 
 if TYPE_CHECKING:
@@ -179,6 +182,27 @@ def show_server(server: Server, *, as_json: bool) -> None:
         _print_json({"server": server.kind, "http_url": server.http_url, "grpc_url": server.grpc_url})
     else:
         print(f"Triton is ready: HTTP on {server.http_url}, gRPC on {server.grpc_url}. Ctrl-C stops it.", flush=True)
+
+
+def show_replay(name: str, record: Record, *, as_json: bool) -> None:
+    error = max(record.checks[0].errors.values())
+    if as_json:
+        _print_json({"name": name, "route": record.route, "error": error, "tolerance": record.tolerance})
+    else:
+        print(f"{name} now passes every check, and that input with an error of {error:.1e}. Build it to publish it.")
+
+
+def show_cache(folder: Path, items: Sequence[Item], fate: str, *, as_json: bool) -> None:
+    groups = {part: [item.bytes for item in items if item.part == part] for part in PARTS}
+    if as_json:
+        parts = {part: {"items": len(sizes), "bytes": sum(sizes)} for part, sizes in groups.items()}
+        _print_json({"folder": str(folder), fate: parts})
+        return
+    console, table = _console(), _table("", f"items {fate}", "size")
+    for part, sizes in groups.items():
+        table.add_row(part, str(len(sizes)), filesize.decimal(sum(sizes)))
+    console.print(table)
+    console.print(f"Cache: {folder}", soft_wrap=True)
 
 
 def show_findings(findings: "Sequence[Finding]", *, as_json: bool) -> None:

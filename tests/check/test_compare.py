@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from triton_builder.check.compare import Mismatch, compare
+from triton_builder.cases import Case
+from triton_builder.check.compare import Mismatch, compare, usual_scales
 from triton_builder.check.sizes import sizes_to_check, sizes_to_export
 from triton_builder.contract import Dim
 
@@ -24,6 +25,18 @@ def test_one_wrong_element_among_millions():
     got[7] = 0
     with pytest.raises(Mismatch):
         error(got, want)
+
+
+def test_a_masks_fill_value_does_not_hide_an_error_beside_it():
+    with pytest.raises(Mismatch):
+        error([-1e9, -1e9, 1.0, 3.0], [-1e9, -1e9, 1.0, 2.0])
+
+
+def test_a_lone_value_near_zero_is_measured_against_the_outputs_usual_size():
+    cases = [Case({}, {}, {"y": np.array([value])}) for value in (1e-6, -2.0, 2.0)]
+    assert compare({"y": np.array([1e-4])}, cases[0].outputs, 1e-3, usual_scales(cases))["y"] == pytest.approx(4.95e-5)
+    with pytest.raises(Mismatch):
+        compare({"y": np.array([0.01])}, cases[0].outputs, 1e-3, usual_scales(cases))
 
 
 def test_infinities_must_be_in_the_same_places():
@@ -52,7 +65,8 @@ def test_mismatches(got, want):
 @pytest.mark.parametrize("seed", range(5))
 def test_sizes_cover_the_ends_and_the_inside_and_stay_on_the_grid(seed):
     dims = {"batch": Dim(min=1, opt=1, max=4), "frames": Dim(min=1, opt=17, max=49, step=4)}
-    sizes = sizes_to_check(dims, [], seed)
+    reasons, sizes = zip(*sizes_to_check(dims, [], seed, fixed=[3, 13]), strict=True)
+    assert sizes[reasons.index("prime")] == {"batch": 2, "frames": 5}
     assert [tuple(size.values()) for size in sizes[:3]] == [(1, 1), (1, 17), (4, 49)]
     assert all(size[name] in dim.sizes for size in sizes for name, dim in dims.items())
     assert {size["frames"] for size in sizes} > {1, 17, 49}

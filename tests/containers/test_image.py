@@ -5,13 +5,14 @@ import json
 import logging
 import os
 import re
+import subprocess
 import tarfile
 
 import pytest
 
 import triton_builder
 from containers.services import PASSWORD
-from helpers import run
+from helpers import COMMAND, run, wait_for
 from triton_builder import CheckError
 from triton_builder.cache.digests import digest_file
 from triton_builder.containers.images import find_image
@@ -107,3 +108,18 @@ def test_a_refused_push_is_a_failure(registry, repository, triton_image, name, t
     assert re.search(rf"could not push {tag}: .*(authentication required|no basic auth)", done.stderr)
     assert "docker login" in done.stderr
     assert registry.get(f"{name}/manifests/1").status == 404
+
+
+def test_a_short_tag_leaves_a_longer_name_that_ends_alike_alone(engine, registry, repository, triton_image, name):
+    engine.api.tag(triton_image, f"{registry.address}/{name}", "1")
+    report = triton_builder.image(repository, f"{name}:1", runtime="triton", base=triton_image)
+    assert find_image(engine, f"docker.io/library/{name}:1")["Id"] == report.image_id
+    assert find_image(engine, f"{registry.address}/{name}:1")["Id"] == find_image(engine, triton_image)["Id"]
+
+
+def test_an_unproven_image_does_not_outlive_a_killed_command(engine, repository, triton_image, name):
+    command = [*COMMAND, "image", repository, "--tag", name, "--runtime=triton", "--base", triton_image]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        assert any("replaying" in line for line in process.stderr)
+        process.kill()
+    wait_for(lambda: not engine.api.containers(all=True) and "candidate" not in str(engine.api.images()))

@@ -71,7 +71,7 @@ def test_an_override_leaves_an_alias_alone(read):
 
 
 def test_a_file_saved_on_windows(read):
-    assert read(text="\ufeff" + SPEC.replace("\n", "\r\n")) == read()
+    assert read(text="\ufeff" + SPEC.replace("\n", "\r\n")).spec == read().spec
 
 
 def test_a_release_newer_than_the_table_gets_the_newest_limits(read):
@@ -85,6 +85,11 @@ def test_a_release_newer_than_the_table_gets_the_newest_limits(read):
         ("seed=[", "override 'seed=['"),
         ("models.dec.format.x=1", "cannot set 'x'"),
         ("ensembles.both.2=dec", "not an index"),
+        ("models.enc.v2.inputs.video.shape=[batch, 100000, 100000]", "the limit for one example is 2 GiB"),
+        ("models.enc.v2.inputs.video.range=[1, frame]", "did you mean 'frames'"),
+        ("models.enc.v2.batch_axis.video=1", "is not 'batch'"),
+        ('sources.net.checkpoint="a\\0b"', "one line of text"),
+        ("""models.dec.inputs={'a" } name: "b': {from: enc.v2.latent}}""", "expected letters, digits"),
         ("version=2", "version: Input should be 1"),
         ("triton=23.10", "from 24.08 on"),
         ("models.dec.precison=fp16", "did you mean 'precision'"),
@@ -99,7 +104,7 @@ def test_a_release_newer_than_the_table_gets_the_newest_limits(read):
         ("models.enc.v2.inputs.video.shape=[batch, 0]", "shape.1: Input should be greater than 0"),
         ("dims.bacth.max=8", "did you mean 'batch'"),
         ("models.decc.precision=fp16", "did you mean 'dec'"),
-        ("models.dec.format=trt", "override 'models.dec.format=trt': models.dec.format"),
+        ("models.dec.format=plan", "override 'models.dec.format=plan': models.dec.format"),
         ("models.enc.v2.inputs.video={dtype: uint8, shape: [1], range: [0, 256]}", "does not fit uint8"),
         ("models.enc.v2.opset=27", "opsets up to 26"),
         ("models.enc.v2.outputs=[latent, latent]", "a name of its own"),
@@ -127,10 +132,13 @@ def test_refusals(read, override, complaint):
 
 def test_every_problem_comes_with_its_line(read):
     text = SPEC.replace("format: onnx", "format: onx").replace("    format: tensorrt\n", "")
+    text = text.replace("{max: 8}", "{min: 9, max: 8}").replace("v2, dec]", "v2, dek]")
     with pytest.raises(InputError) as caught:
         read(text=text)
-    first, second = caught.value.message.splitlines()
-    assert "builder.yaml:9: models.enc.v2.format: Input should be" in first
+    dim, first, second, step = caught.value.message.splitlines()
+    assert "builder.yaml:4: dims.batch: max 8 is below min 9" in dim
+    assert "builder.yaml:18: ensembles.both: no model 'dek'; did you mean 'dec'?" in step
+    assert "builder.yaml:9: models.enc.v2.format: 'onx' is not known; did you mean 'onnx'?" in first
     assert "builder.yaml:13: models.dec.format: this is required" in second
 
 
@@ -155,3 +163,27 @@ def test_the_committed_schema_is_current_and_usable():
     jsonschema.validate(yaml.safe_load((ROOT / "builder.yaml").read_text()), schema)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(yaml.safe_load(SPEC.replace("format", "fromat")), schema)
+
+
+@pytest.mark.parametrize("precision", ["FP16", "half", "float16", "torch.float16"])
+def test_spellings(read, precision):
+    spelt = [f"models.dec.precision={precision}", "models.dec.format=TensorRT", "models.enc.v2.inputs.video.dtype=FP32"]
+    assert read(*spelt).spec == read("models.dec.precision=fp16").spec
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("#" * 2**21, "1 MiB"),
+        ("a: " + "[" * 5000 + "]" * 5000, "32 levels"),
+        ("a: &a [*a]", "inside its own anchor"),
+        (
+            "k0: &k0 [x, x]\n" + "".join(f"k{n + 1}: &k{n + 1} [*k{n}, *k{n}, *k{n}]\n" for n in range(30)),
+            "100000 values",
+        ),
+    ],
+    ids=["size", "nesting", "circle", "aliases"],
+)
+def test_limits(read, text, complaint):
+    with pytest.raises(InputError, match=complaint):
+        read(text=text)

@@ -9,7 +9,7 @@ from triton_builder.hardware import Gpu
 from triton_builder.spec.project import Project
 from triton_builder.spec.schema import SERVING_KEYS, Model
 
-EAGER_KEYS = {"module", "method", "inputs", "constants", "outputs"}
+EAGER_KEYS = {"module", "method", "inputs", "constants", "outputs", "examples", "batch_axis"}
 
 
 def key_of(project: Project, name: str, gpu: Gpu | None, cache: Cache) -> str:

@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -65,6 +65,8 @@ class Cache:
                 shutil.rmtree(folder, ignore_errors=True)
                 reasons.append("its cache entry was damaged")
             else:
+                with suppress(OSError):
+                    os.utime(folder)  # for `cache prune`
                 return entry
         return reasons[0] if reasons else "the cache has no build with these settings and this checkpoint"
 
@@ -79,6 +81,8 @@ class Cache:
         try:
             built.rename(folder)
         except OSError:
+            if not folder.exists():
+                raise
             # The same entry is there, perhaps damaged and perhaps being read: renew it file by file.
             for name, path in files_under(built).items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)

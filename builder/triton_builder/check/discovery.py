@@ -1,5 +1,6 @@
 """Reads a model's contract off its cases."""
 
+import itertools
 import typing
 from collections.abc import Callable, Mapping, Sequence
 
@@ -68,10 +69,10 @@ def why_unbatchable(
         if tensor.shape[:1] != (BATCH,) or BATCH in tensor.shape[1:]:
             return f"'{tensor.name}' has the shape {list(tensor.shape)}, and only its first axis may be the batch"
     fewest = contract.dims[BATCH].min
-    case = next((case for case in cases if case.sizes[BATCH] > fewest), None)
-    if case is None:
-        return None
-    for rows in (slice(fewest), slice(-fewest, None)):
+    crowded = [case for case in cases if case.sizes[BATCH] > fewest and case.why != "sweep"]
+    # The usual batch and the fullest: rows may meet only in a large one.
+    chosen = crowded[:1] + sorted(crowded, key=lambda case: (-case.sizes[BATCH], case.bytes))[:1]
+    for case, rows in itertools.product(chosen, (slice(fewest), slice(-fewest, None))):
         alone = run(rows_of(case.inputs, rows), case.sizes | {BATCH: fewest})
         try:
             compare(_with_rows(case.outputs, rows, alone), case.outputs, tolerance)

@@ -44,7 +44,7 @@ def connect() -> Engine:
             failures.append(error)
     raise MachineError(
         f"no container engine answers at {os.environ.get('DOCKER_HOST') or 'the usual sockets'}: {_root(failures[-1])}",
-        "Start Docker or `podman system service`, and set DOCKER_HOST if need be. --server embedded needs no engine.",
+        "Start Docker or `podman system service`, and set DOCKER_HOST if need be.",
     )
 
 

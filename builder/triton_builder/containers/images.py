@@ -70,17 +70,21 @@ def build_image(
 
 def push_image(engine: Engine, name: str) -> str:
     """Returns the digest. The SDK takes the credentials from Docker's config, and sends them to the engine alone."""
-    repository, tag = split_name(name)
-    with asking_engine(f"push {name}", LOG_IN):
+    repository, tag = qualified(name)
+    with asking_engine(f"push {name}", f"{LOG_IN} The image has passed, so `docker push` can finish the job."):
         last = _transfer(f"pushing {name}", engine.api.push(repository, tag, stream=True, decode=True))
     if found := re.search(r"digest: (sha256:[0-9a-f]{64})", last):
         return found[1]
     raise MachineError(f"the push of {name} ended without a digest, at: {last}")
 
 
-def split_name(name: str) -> tuple[str, str]:
+def qualified(name: str) -> tuple[str, str]:
+    """The repository with its registry, and the tag. Podman would take `a:1` for any image whose name ends so."""
     repository, tag = docker.utils.parse_repository_tag(name)
-    return repository, tag or "latest"
+    registry, path = docker.auth.resolve_repository_name(repository)
+    if registry == docker.auth.INDEX_NAME and "/" not in path:
+        path = f"library/{path}"
+    return f"{registry}/{path}", tag or "latest"
 
 
 def _checked(stream: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:

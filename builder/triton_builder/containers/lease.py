@@ -1,4 +1,4 @@
-"""Containers and volumes that never outlive the job that made them."""
+"""Containers, volumes and unproven images that never outlive the job that made them."""
 
 import logging
 import subprocess
@@ -20,6 +20,7 @@ from triton_builder.errors import MachineError
 log = logging.getLogger(__name__)
 
 LABEL = "triton-builder.lease"
+CANDIDATE = "localhost/triton-builder/candidate"
 ULIMITS = [Ulimit(name="memlock", soft=-1, hard=-1), Ulimit(name="stack", soft=2**26, hard=2**26)]
 GPU_FIX = "The engine needs the NVIDIA Container Toolkit, and Podman its CDI spec. Or build with --target cpu."
 
@@ -59,6 +60,7 @@ class Lease:
     def __init__(self, engine: Engine, token: str) -> None:
         self._engine = engine
         self._labels = {LABEL: token}
+        self.image_name = f"{CANDIDATE}:{token}"  # an image with no other name goes with the lease
 
     def start(
         self,
@@ -80,7 +82,7 @@ class Lease:
                 podman if self._engine.is_podman else DeviceRequest(count=-1, capabilities=[["gpu"]])
             ]
 
-        with asking_engine(f"start {image}", GPU_FIX if gpus else ""):
+        with asking_engine(f"start {image}", GPU_FIX if gpus else "Check that the image has that program."):
             config = api.create_host_config(ulimits=self._ulimits(image), **host)
             made = api.create_container(
                 image, command, host_config=config, ports=list(ports or ()), labels=self._labels, **options
@@ -141,6 +143,8 @@ def release(engine: Engine, token: str) -> None:
             api.remove_container(container["Id"], force=True, v=True)
         for volume in api.volumes(filters=mine)["Volumes"] or ():
             api.remove_volume(volume["Name"])
+        with suppress(docker.errors.NotFound):
+            api.remove_image(f"{CANDIDATE}:{token}", force=True)
 
 
 if __name__ == "__main__":

@@ -1,57 +1,71 @@
 """A model of the spec as a function from named tensors to named tensors, and as a module ready for export."""
 
 import copy
-import inspect
 from collections.abc import Mapping
+from typing import Self
 
 import torch
 
-from triton_builder.contract import Contract, Precision
+from triton_builder.contract import Contract
+from triton_builder.eager.binding import bind
 from triton_builder.eager.outputs import name_outputs
+from triton_builder.eager.precision import COMPUTE_TYPE, cast, narrowed
 from triton_builder.eager.sources import attribute
 from triton_builder.errors import InputError, suggest
 from triton_builder.spec.schema import Model
 
-COMPUTE_TYPE = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-
 
 class Call:
+    """Its tensors are laid out as they are served: with the batch first, wherever `batch_axis` says it is inside."""
+
     def __init__(self, module: torch.nn.Module, model: Model) -> None:
         self.module = module
+        self.binding = bind(attribute(module, model.method), model)
         self._model = model
-        self._positional, self._keywords, self.bound_by_order = _bind(attribute(module, model.method), model)
+        self._dtype = torch.float32
 
-    def __call__(self, inputs: Mapping[str, torch.Tensor], precision: Precision = "fp32") -> dict[str, torch.Tensor]:
-        cast = {name: _cast(tensor, precision) for name, tensor in inputs.items()}
+    def __call__(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        axes = self._model.batch_axis
+        moved = {name: _move(tensor, 0, axes.get(name, 0)) for name, tensor in inputs.items()}
+        positional, keywords = self.binding.arguments(cast(moved, self._dtype))
         # Calling the module itself runs its hooks too.
         function = self.module if self._model.method == "forward" else getattr(self.module, self._model.method)
-        result = function(
-            *(cast[name] for name in self._positional),
-            **{parameter: cast[name] for parameter, name in self._keywords.items()},
-            **self._model.constants,
-        )
-        return name_outputs(result, self._model.outputs)
+        outputs = name_outputs(function(*positional, **keywords), self._model.outputs)
+        for name in axes.keys() - inputs.keys() - outputs.keys():
+            raise InputError(f"batch_axis: there is no tensor '{name}'; {suggest(name, [*inputs, *outputs])}")
+        return {name: _move(tensor, axes.get(name, 0), 0) for name, tensor in outputs.items()}
 
-    def in_precision(self, precision: Precision) -> "Call":
-        if precision == "fp32":
-            return self
-        module = copy.deepcopy(self.module).to(COMPUTE_TYPE[precision])
-        # Code such as `image.float() / 255` makes fp32 tensors, which a half-precision layer would refuse.
-        for layer in module.modules():
-            if layer._parameters and not isinstance(layer, torch.jit.ScriptModule):
-                layer.register_forward_pre_hook(lambda _, arguments: _cast_all(arguments, precision))
-        return Call(module, self._model)
+    def in_precision(self, *, hooks: bool = True) -> Self:
+        """In the spec's precision."""
+        twin = copy.copy(self)
+        twin._dtype = COMPUTE_TYPE[self._model.precision]
+        if twin._dtype != torch.float32:
+            twin.module = narrowed(self.module, twin._dtype, self._model.keep_fp32, hooks=hooks)
+        return twin
+
+    def scripted(self) -> Self:
+        """Compiled from its source, which keeps the branches and loops that a trace would freeze."""
+        twin, method = self.in_precision(hooks=False), self._model.method  # hooks do not compile
+        if not isinstance(twin.module, torch.jit.ScriptModule):
+            compiler, root = torch.jit._recursive, twin.module
+
+            def methods(module: torch.nn.Module) -> object:
+                if module is root and method != "forward":
+                    return [compiler.make_stub_from_method(module, method)]
+                return compiler.infer_methods_to_compile(module)
+
+            twin.module = compiler.create_script_module(root, methods, share_types=False)
+        return twin
 
 
 class Boundary(torch.nn.Module):
     """What gets exported: the contract's tensors in and out, in its order and dtypes, whatever the precision."""
 
-    def __init__(self, call: Call, contract: Contract, precision: Precision) -> None:
+    def __init__(self, call: Call, contract: Contract) -> None:
         super().__init__()
-        self._call = call.in_precision(precision)
+        self._call = call
         self._contract = contract
-        self._precision = precision
-        self.model = self._call.module
+        self.model = call.module
         self.training = False
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -59,7 +73,7 @@ class Boundary(torch.nn.Module):
             declared.name: tensor if declared.shape else tensor.reshape(())
             for declared, tensor in zip(self._contract.inputs, tensors, strict=True)
         }
-        outputs = self._call(inputs, self._precision)
+        outputs = self._call(inputs)
         served = []
         for declared in self._contract.outputs:
             tensor, dtype = outputs[declared.name], getattr(torch, declared.dtype)
@@ -68,43 +82,11 @@ class Boundary(torch.nn.Module):
         return tuple(served)
 
 
-def _cast(tensor: torch.Tensor, precision: Precision) -> torch.Tensor:
-    dtype = COMPUTE_TYPE[precision]
-    stays = not tensor.is_floating_point() or tensor.dtype == dtype
-    return tensor if stays or (precision == "fp32" and tensor.dtype == torch.float64) else tensor.to(dtype)
-
-
-def _cast_all(values: tuple[object, ...], precision: Precision) -> tuple[object, ...]:
-    return tuple(_cast(value, precision) if isinstance(value, torch.Tensor) else value for value in values)
-
-
-def _bind(function: object, model: Model) -> tuple[list[str], dict[str, str], dict[str, str]]:
-    """The inputs to pass by position; then, by parameter, those to pass as keywords and those bound by order."""
-    if not callable(function):
-        raise InputError(f"'{model.method}' is a {type(function).__name__}, not a method")
-    if isinstance(function, torch.ScriptMethod):
-        kinds = {argument.name: "POSITIONAL_OR_KEYWORD" for argument in function.schema.arguments[1:]}
-    else:
-        kinds = {name: parameter.kind.name for name, parameter in inspect.signature(function).parameters.items()}
-    named = [name for name, kind in kinds.items() if kind in ("POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY")]
-    keywords = {name: name for name in model.inputs if name in named}
-    taken = {*keywords, *model.constants}
-    free = [name for name, kind in kinds.items() if kind.startswith("POSITIONAL") and name not in taken]
-    left = []
-    for name in [name for name in model.inputs if name not in named]:
-        if free:
-            keywords[free.pop(0)] = name
-        elif "VAR_POSITIONAL" in kinds.values():
-            left.append(name)
-        elif "VAR_KEYWORD" in kinds.values():
-            keywords[name] = name
-        else:
-            raise InputError(f"{model.method} has no parameter left for the input '{name}'; {suggest(name, named)}")
-    by_order = {parameter: name for parameter, name in keywords.items() if parameter != name}
-    # Forward hooks see positional arguments only, so the leading ones go that way.
-    positional = []
-    for name, kind in kinds.items():
-        if not kind.startswith("POSITIONAL") or name not in keywords:
-            break
-        positional.append(keywords.pop(name))
-    return positional + left, keywords, by_order
+def _move(tensor: torch.Tensor, source: int, destination: int) -> torch.Tensor:
+    if source == destination:
+        return tensor
+    if max(source, destination) >= tensor.dim():
+        raise InputError(f"batch_axis: a tensor of rank {tensor.dim()} has no axis {max(source, destination)}")
+    order = [axis for axis in range(tensor.dim()) if axis != source]
+    order.insert(destination, source)
+    return tensor.permute(order).contiguous()  # cuDNN's recurrent kernels insist

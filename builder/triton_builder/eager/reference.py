@@ -1,22 +1,24 @@
 """Examples at given sizes, and eager PyTorch's answers to them."""
 
+import functools
 import logging
-import zlib
 from collections.abc import Mapping
+from typing import TypeVar
 
-import numpy as np
 import torch
 
 from triton_builder.cases import Array, Arrays, Case
 from triton_builder.contract import Sizes, describe
 from triton_builder.eager.call import Call
+from triton_builder.eager.examples import examples_for
 from triton_builder.eager.sources import load_source, select_module
 from triton_builder.eager.user_code import reported_as
 from triton_builder.errors import InputError, at, suggest
 from triton_builder.spec.project import Project
-from triton_builder.spec.schema import Input
 
 log = logging.getLogger(__name__)
+
+Key = TypeVar("Key")
 
 
 class Reference:
@@ -29,6 +31,7 @@ class Reference:
         for source in sources:
             log.info("%s: loading", source)
             self._modules[source] = load_source(project, source, device)
+        self._examples = functools.cache(functools.partial(examples_for, project))
         self._calls: dict[str, Call] = {}
         self._producers = {producer for model in project.spec.models.values() for producer, _ in model.links.values()}
         self._produced: dict[object, Case] = {}
@@ -41,7 +44,7 @@ class Reference:
 
     def case(self, name: str, sizes: Sizes, draw: int = 0) -> Case:
         """The same arguments give the same case. Another `draw` gives other values."""
-        sizes = {dim: sizes[dim] for dim in self._project.dims(name)}
+        sizes = self.nearest(name, {dim: sizes[dim] for dim in self._project.dims(name)})
         key = (name, draw, *sizes.items())
         if key in self._produced:
             return self._produced[key]
@@ -51,23 +54,28 @@ class Reference:
             self._produced[key] = case
         return case
 
+    def nearest(self, name: str, sizes: Sizes) -> Sizes:
+        """The closest sizes that the example files of a model and of its producers allow."""
+        for model in self._project.lineage(name):
+            sizes = self._examples(model).nearest(sizes)
+        return sizes
+
+    def stored_sizes(self, name: str) -> list[Sizes]:
+        return [sizes for model in self._project.lineage(name) for sizes in self._examples(model).stored_sizes()]
+
     def inputs(self, name: str, sizes: Sizes, draw: int) -> Arrays:
-        inputs = {}
-        for tensor, declared in self._project.spec.models[name].inputs.items():
-            if declared.link:
-                producer, output = declared.link
-                with at(f"input '{tensor}' from {producer}"):
-                    outputs = self.case(producer, sizes, draw).outputs
-                    if output not in outputs:
-                        raise InputError(f"there is no output '{output}'; {suggest(output, outputs)}")
-                inputs[tensor] = outputs[output]
-            else:
-                inputs[tensor] = _example(declared, sizes, [self._project.spec.seed, draw, zlib.crc32(tensor.encode())])
-        return inputs
+        model, inputs = self._project.spec.models[name], self._examples(name).make(sizes, draw)
+        for tensor, (producer, output) in model.links.items():
+            with at(f"input '{tensor}' from {producer}"):
+                outputs = self.case(producer, sizes, draw).outputs
+                if output not in outputs:
+                    raise InputError(f"there is no output '{output}'; {suggest(output, outputs)}")
+            inputs[tensor] = outputs[output]
+        return {tensor: inputs[tensor] for tensor in model.inputs}
 
     def run(self, name: str, inputs: Arrays, sizes: Sizes) -> Arrays:
         call = self.call(name)
-        fix = "Make the inputs, their ranges and the dims describe only what the model accepts."
+        fix = "Make the inputs, their ranges and the dims describe only what the model accepts, or give it 'examples'."
         with reported_as(InputError, f"PyTorch itself fails at {describe(sizes)}", fix), torch.no_grad():
             return to_arrays(call(to_tensors(inputs, self.device)))
 
@@ -77,19 +85,7 @@ def to_tensors(arrays: Arrays, device: str) -> dict[str, torch.Tensor]:
     return {name: torch.from_numpy(array.copy()).to(device) for name, array in arrays.items()}
 
 
-def to_arrays(tensors: Mapping[str, torch.Tensor]) -> Arrays:
+def to_arrays(tensors: Mapping[Key, torch.Tensor]) -> dict[Key, Array]:
     """Copies, because a model may reuse the memory of its outputs."""
     widened = {name: tensor.float() if tensor.dtype == torch.bfloat16 else tensor for name, tensor in tensors.items()}
     return {name: tensor.detach().cpu().numpy().copy() for name, tensor in widened.items()}
-
-
-def _example(declared: Input, sizes: Sizes, seed: list[int]) -> Array:
-    shape = [sizes[axis] if isinstance(axis, str) else axis for axis in declared.shape or ()]
-    random, dtype = np.random.default_rng([*seed, *shape]), np.dtype(declared.dtype)
-    if dtype.kind != "f":
-        low, high = declared.range or (0, 1)
-        values = random.integers(int(low), int(high), shape, endpoint=True)
-        return np.asarray(values, dtype)
-    if declared.range:
-        return np.asarray(random.uniform(*declared.range, shape), dtype)
-    return np.asarray(random.standard_normal(shape, np.float32), dtype)

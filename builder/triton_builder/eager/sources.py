@@ -14,13 +14,13 @@ from triton_builder.checkpoints.matching import load_strictly
 from triton_builder.eager.user_code import import_file, reported_as
 from triton_builder.errors import InputError, at, suggest
 from triton_builder.spec.project import Project
-from triton_builder.spec.schema import Source
+from triton_builder.spec.schema import file_of
 
 
 def load_source(project: Project, name: str, device: str) -> torch.nn.Module:
     source = project.spec.sources[name]
     with at(f"sources.{name}.factory"):
-        factory = _find_factory(project, source)
+        factory = find_callable(project, source.factory)
         for seed in (random.seed, np.random.seed, torch.manual_seed):
             seed(project.spec.seed)
         with reported_as(InputError, f"{source.factory} failed"):
@@ -68,12 +68,12 @@ def attribute(owner: Any, name: str) -> Any:
         raise InputError(f"{label} has no '{name}'; {suggest(name, names)}") from None
 
 
-def _find_factory(project: Project, source: Source) -> Any:
-    location, _, path = source.factory.rpartition(":")
-    if source.factory_file and not project.path(location).is_file():
+def find_callable(project: Project, function: str) -> Any:
+    location, _, path = function.rpartition(":")
+    if file_of(function) and not project.path(location).is_file():
         raise InputError(f"{location} does not exist", f"Paths are relative to {project.folder}.")
     with reported_as(InputError, f"importing {location} failed"):
-        if source.factory_file:
+        if file_of(function):
             found: Any = import_file(Path(os.path.abspath(project.path(location))))
         else:
             found = importlib.import_module(location)

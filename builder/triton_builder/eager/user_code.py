@@ -1,5 +1,6 @@
 """Imports the user's code, and reports its failures by the user's own file and line."""
 
+import errno
 import importlib
 import importlib.machinery
 import importlib.util
@@ -87,6 +88,8 @@ def reported_as(kind: type[BuilderError], what: str, fix: str = "") -> Iterator[
     except BuilderError:
         raise
     except (Exception, SystemExit) as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if os.path.isfile(frame.filename) and not is_library(frame.filename)]
         place = f" ({os.path.relpath(own[-1].filename)}:{own[-1].lineno})" if own else ""

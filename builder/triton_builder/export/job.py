@@ -6,8 +6,10 @@ from pathlib import Path
 
 import torch
 
+from triton_builder.cases import Case
 from triton_builder.check.artifact import Runner
 from triton_builder.contract import Contract
+from triton_builder.eager.reference import to_tensors
 from triton_builder.hardware import Gpu
 from triton_builder.record import Check, Plan
 from triton_builder.releases import Release
@@ -21,7 +23,9 @@ class Job:
     name: str
     model: Model
     module: torch.nn.Module
-    example: tuple[torch.Tensor, ...]
+    scripted: Callable[[], torch.nn.Module]
+    example: Case
+    device: str
     contract: Contract
     profiles: list[Profile]
     check: Callable[[Sequence[Runner]], list[Check]]
@@ -31,9 +35,13 @@ class Job:
     scratch: Path
     cache: Path
 
+    @property
+    def can_script(self) -> bool:
+        """keep_fp32 works through hooks, which do not compile."""
+        return self.model.precision == "fp32" or not self.model.keep_fp32
+
     def fresh_example(self) -> tuple[torch.Tensor, ...]:
-        """A model may write to its inputs."""
-        return tuple(tensor.clone() for tensor in self.example)
+        return tuple(to_tensors(self.example.served().inputs, self.device).values())
 
 
 @dataclass(frozen=True)
@@ -44,4 +52,4 @@ class Artifact:
     tools: dict[str, str] = field(default_factory=dict)
 
 
-Route = Callable[[], Artifact]
+Route = Callable[[Job], Artifact]

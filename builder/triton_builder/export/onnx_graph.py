@@ -1,5 +1,6 @@
 """ONNX, for Triton's ONNX Runtime back end and as the way into TensorRT."""
 
+import dataclasses
 import functools
 import shutil
 import tempfile
@@ -25,14 +26,18 @@ Exporter = Callable[[Job, Path], None]
 
 def routes(job: Job) -> dict[str, Route]:
     choose_providers(job.model.precision, job.gpu)
-    return {name: functools.partial(checked_graph, job, exporter) for name, exporter in exporters(job).items()}
+    return {name: functools.partial(checked_graph, exporter=exporter) for name, exporter in exporters(job).items()}
 
 
 def exporters(job: Job) -> dict[str, Exporter]:
     """Tracing comes first: it is several times faster."""
     opset = job.model.opset
-    tracing: dict[str, Exporter] = {"trace": _export_by_tracing} if opset <= LAST_TRACING_OPSET else {}
-    return tracing | ({"dynamo": _export_with_dynamo} if opset >= FIRST_DYNAMO_OPSET else {})
+    available: list[tuple[str, Exporter, bool]] = [
+        ("trace", _export_by_tracing, opset <= LAST_TRACING_OPSET),
+        ("script", _export_scripted, opset <= LAST_TRACING_OPSET and job.can_script),
+        ("dynamo", _export_with_dynamo, opset >= FIRST_DYNAMO_OPSET),
+    ]
+    return {name: exporter for name, exporter, applies in available if applies}
 
 
 def checked_graph(job: Job, exporter: Exporter) -> Artifact:
@@ -82,6 +87,11 @@ def _export_by_tracing(job: Job, path: Path) -> None:
         output_names=[tensor.name for tensor in job.contract.outputs],
         dynamic_axes={tensor.name: tensor.dynamic_axes for tensor in job.contract.tensors},
     )
+
+
+def _export_scripted(job: Job, path: Path) -> None:
+    compiled = torch.jit.trace(job.scripted(), job.fresh_example(), check_trace=False)
+    _export_by_tracing(dataclasses.replace(job, module=compiled), path)
 
 
 def _export_with_dynamo(job: Job, path: Path) -> None:

@@ -34,7 +34,10 @@ def routes(job: Job) -> dict[str, Route]:
             "tensorrt_rtx", "It exists for Linux: pip install tensorrt-rtx-cu13. Elsewhere use format: onnx."
         )
         build = _checked_graph_with_plan
-    return {name: functools.partial(build, job, exporter, trt) for name, exporter in onnx_graph.exporters(job).items()}
+    return {
+        name: functools.partial(build, exporter=exporter, trt=trt)
+        for name, exporter in onnx_graph.exporters(job).items()
+    }
 
 
 def _checked_plan(job: Job, exporter: onnx_graph.Exporter, trt: Any) -> Artifact:

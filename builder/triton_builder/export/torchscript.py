@@ -1,10 +1,10 @@
 """TorchScript, for Triton's PyTorch back end."""
 
-import functools
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from triton_builder.cases import Arrays
 from triton_builder.check.artifact import Runner
@@ -17,34 +17,59 @@ from triton_builder.export.job import Artifact, Job, Route
 def routes(job: Job) -> dict[str, Route]:
     _refuse_misleading_indices(job.contract.inputs)
     _refuse_misleading_indices(job.contract.outputs)
-    return {"trace": functools.partial(_trace, job)}
+    return {"trace": _trace} | ({"script": _script} if job.can_script else {})
 
 
 def _trace(job: Job) -> Artifact:
-    traced = torch.jit.trace(job.module, job.fresh_example(), check_trace=False)
+    with _KeepExplicitCpu():
+        traced = torch.jit.trace(job.module, job.fresh_example(), check_trace=False)
     torch._C._jit_pass_inline(traced.graph)
-    _follow_input_device(traced.graph, job.example[0].device)
+    for module in traced.modules():
+        for method in module._c._method_names():
+            _follow_input_device(module._c._get_method(method).graph, job.device)
     _drop_unused_weights(traced)
+    return _checked(job, traced)
+
+
+def _script(job: Job) -> Artifact:
+    """Only the boundary is traced; the compiled module inside keeps its control flow."""
+    return _checked(job, torch.jit.trace(job.scripted(), job.fresh_example(), check_trace=False))
+
+
+def _checked(job: Job, traced: Any) -> Artifact:
     for value, tensor in zip(list(traced.graph.inputs())[1:], job.contract.inputs, strict=True):
         value.setDebugName(tensor.name)
     path = job.folder / "model.pt"
     torch.jit.save(traced, path)
-    return Artifact("pytorch_libtorch", job.check([TorchScriptRunner(path, job.contract, str(job.example[0].device))]))
+    return Artifact("pytorch_libtorch", job.check([TorchScriptRunner(path, job.contract, job.device)]))
 
 
-def _follow_input_device(graph: Any, traced_on: torch.device) -> None:
+class _KeepExplicitCpu(TorchFunctionMode):
+    """In a trace, `lengths.cpu()` looks just like `.to(x.device)` on a CPU. A compiled call keeps its meaning."""
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        return torch.jit.script(_to_cpu)(args[0]) if func is torch.Tensor.cpu else func(*args, **kwargs or {})
+
+
+def _to_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.cpu()
+
+
+def _follow_input_device(graph: Any, traced_on: str) -> None:
     """Tracing turns `device=x.device` into a literal, which loading onto another device does not change."""
     literals = [
         node
         for node in graph.findAllNodes("prim::Constant")
-        if node.output().type().kind() == "DeviceObjType" and node.output().toIValue().type == traced_on.type
+        if node.output().type().kind() == "DeviceObjType" and node.output().toIValue().type == traced_on
     ]
-    device = graph.create("prim::device", [list(graph.inputs())[1]])
-    device.output().setType(torch._C.DeviceObjType.get())
-    graph.prependNode(device)
-    for literal in literals:
-        literal.output().replaceAllUsesWith(device.output())
-        literal.destroy()
+    tensors = [value for value in graph.inputs() if value.type().kind() == "TensorType"]
+    if literals and tensors:
+        device = graph.create("prim::device", tensors[:1])
+        device.output().setType(torch._C.DeviceObjType.get())
+        graph.prependNode(device)
+        for literal in literals:
+            literal.output().replaceAllUsesWith(device.output())
+            literal.destroy()
 
 
 def _drop_unused_weights(traced: Any) -> None:

@@ -2,16 +2,16 @@
 
 import logging
 import os
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
 from triton_builder.cache.store import Cache, cache_folder
 from triton_builder.containers.archives import write_archive
 from triton_builder.containers.engine import Engine, asking_engine, connect
-from triton_builder.containers.images import Image, build_image, obtain_image, push_image, require_name, split_name
+from triton_builder.containers.images import Image, build_image, obtain_image, push_image, qualified, require_name
+from triton_builder.containers.lease import leased
 from triton_builder.containers.recipes import DOCKERFILES, PYTHON_IMAGE, slim_image
-from triton_builder.errors import InputError
+from triton_builder.errors import InputError, at
 from triton_builder.hardware import Target
 from triton_builder.jobs.arguments import ImageRuntime, require_choice
 from triton_builder.jobs.report import ImageReport, reports_of
@@ -53,19 +53,16 @@ def image(
         raise InputError(f"{names[0]} needs a GPU, and the slim image has the CPU only", "Pass --runtime triton.")
     engine = connect()
     base = base or (PYTHON_IMAGE if slim else release_of(manifests.values()).server_image)
-    name, version = split_name(tag)
+    name, version = qualified(tag)
     all_labels = image_labels(manifests, name.rpartition("/")[2], version, base) | dict(labels or {})
     server = _slim_server(engine, base, manifests) if slim else base
-    candidate = f"localhost/triton-builder/candidate:{uuid.uuid4().hex[:16]}"
-    built = _build(engine, candidate, server, published.root, manifests, all_labels, cache)
-    try:
-        launcher = FinishedImage(engine, candidate, gpus=gpus and not slim)
-        results = replay_on_launched(launcher, published.root, manifests, timeout)
+    with leased(engine) as lease:
+        built = _build(engine, lease.image_name, server, published.root, manifests, all_labels, cache)
+        launcher = FinishedImage(engine, lease.image_name, gpus=gpus and not slim)
+        with at(f"the image on {base}"):
+            results = replay_on_launched(launcher, published.root, manifests, timeout)
         with asking_engine(f"name the image {tag}"):
             engine.api.tag(built["Id"], name, version, force=True)
-    finally:
-        with asking_engine(f"remove the name {candidate}"):
-            engine.api.remove_image(candidate)
     results = {model: served.model_copy(update={"image": tag}) for model, served in results.items()}
     return ImageReport(
         repository=published.root,

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from triton_builder.contract import Frozen
 from triton_builder.errors import InputError
@@ -44,8 +44,16 @@ class Manifest(Record):
         return max([*errors, self.served.error] if self.served else errors, default=None)
 
     def write(self, folder: Path) -> None:
-        fields = {"format_version": self.format_version, "name": self.name} | self.model_dump(mode="json")
-        (folder / MANIFEST).write_text(json.dumps(fields, indent=2) + "\n")
+        fields: dict[str, Any] = {"format_version": self.format_version, "name": self.name} | self.model_dump(
+            mode="json"
+        )
+        # A line per field and per check: there may be hundreds of checks.
+        lines = {key: json.dumps(value) for key, value in fields.items()}
+        if self.checks:
+            lines["checks"] = "[\n    " + ",\n    ".join(map(json.dumps, fields["checks"])) + "\n  ]"
+        (folder / MANIFEST).write_text(
+            "{\n" + ",\n".join(f'  "{key}": {text}' for key, text in lines.items()) + "\n}\n"
+        )
 
     def altered_files(self, folder: Path, digest: Callable[[Path], str | None]) -> list[str]:
         return [name for name, expected in self.files.items() if digest(folder / name) != expected]

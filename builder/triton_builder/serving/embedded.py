@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from triton_builder.processes import describe_exit, import_path, supervised
+from triton_builder.processes import describe_exit, supervised
 from triton_builder.repository.manifest import Manifest
 from triton_builder.serving import embedded_install
 from triton_builder.serving.server import Launcher, Ports, Server, url_of
@@ -69,9 +69,8 @@ def _environment(folder: Path) -> dict[str, str]:
 
     libpython = embedded_install.find_libpython()
     return os.environ | {
-        # A back end's interpreter takes its packages from the first python3 on PATH.
+        # A back end's interpreter takes its packages from the first python3 on PATH, and ignores PYTHONPATH.
         "PATH": ahead_of("PATH", Path(sys.executable).parent),
-        "PYTHONPATH": os.pathsep.join(import_path()),
         "LD_LIBRARY_PATH": ahead_of("LD_LIBRARY_PATH", folder / "libraries", libpython and libpython.parent),
         "CUDA_VISIBLE_DEVICES": "",
     }

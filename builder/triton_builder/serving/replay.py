@@ -103,9 +103,12 @@ def _infer(client: Client, manifest: Manifest, case: Case, inputs: Arrays) -> Ar
 
 def _error(got: Arrays, case: Case, manifest: Manifest, protocol: str) -> float:
     try:
-        return max(compare(got, case.outputs, manifest.tolerance).values())
+        return max(compare(got, case.outputs, manifest.tolerance, manifest.scales).values())
     except Mismatch as mismatch:
-        raise CheckError(f"Triton's answer over {protocol} differs from PyTorch's: {mismatch}") from mismatch
+        raise CheckError(
+            f"Triton's answer over {protocol} differs from PyTorch's: {mismatch}",
+            "Check that the server holds this very build.",
+        ) from mismatch
 
 
 def _as_clients_see_it(case: Case, manifest: Manifest) -> Case:

@@ -1,20 +1,57 @@
-"""YAML without two of PyYAML's silent misreadings."""
+"""YAML with limits, and without two of PyYAML's silent misreadings."""
 
 import re
 from typing import Any
 
 import yaml
 
+MOST_BYTES = 2**20
+MOST_LEVELS = 32
+MOST_VALUES = 100_000  # with aliases expanded
+
 
 class SpecLoader(yaml.SafeLoader):
+    def __init__(self, stream: str | bytes) -> None:
+        super().__init__(stream)
+        self._level = 0
+        self._extents: dict[int, tuple[int, int]] = {}  # values and levels, by a finished node's id
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        mark = self.peek_event().start_mark
+        self._level += 1
+        if self._level > MOST_LEVELS:
+            raise _refusal(f"a spec may nest {MOST_LEVELS} levels deep", mark)
+        is_alias = self.check_event(yaml.AliasEvent)
+        node = super().compose_node(parent, index)
+        self._level -= 1
+        if not is_alias:
+            self._extents[id(node)] = self._extent(node)
+        if id(node) not in self._extents:
+            raise _refusal("an alias may not stand inside its own anchor", mark)
+        values, levels = self._extents[id(node)]
+        if values > MOST_VALUES or self._level + levels > MOST_LEVELS:
+            raise _refusal(f"a spec may hold {MOST_VALUES} values on {MOST_LEVELS} levels, aliases expanded", mark)
+        return node
+
+    def _extent(self, node: Any) -> tuple[int, int]:
+        if isinstance(node, yaml.ScalarNode):
+            return 1, 1
+        children = node.value if isinstance(node, yaml.SequenceNode) else [part for pair in node.value for part in pair]
+        extents = [self._extents[id(child)] for child in children]
+        return 1 + sum(values for values, _ in extents), 1 + max((levels for _, levels in extents), default=0)
+
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         seen = set()
         for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
             if key.value in seen:
-                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
+                raise _refusal(f"'{key.value}' is given twice (duplicate key)", key.start_mark)
             seen.add(key.value)
         return node
+
+
+def _refusal(problem: str, mark: Any) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
 # YAML 1.1 takes 1e-5 for a string.

@@ -9,13 +9,18 @@ from pathlib import Path
 from triton_builder.contract import Dim
 from triton_builder.errors import InputError, suggest
 from triton_builder.releases import Release, find_release
-from triton_builder.spec.schema import DimRange, Ensemble, Model, Spec
+from triton_builder.spec.schema import DimRange, Ensemble, Model, Spec, file_of
 
 
 @dataclass(frozen=True)
 class Project:
     spec: Spec
-    folder: Path
+    file: Path  # in a folder without symbolic links, so that relative paths mean what they say
+    overrides: tuple[str, ...] = ()
+
+    @property
+    def folder(self) -> Path:
+        return self.file.parent
 
     @property
     def release(self) -> Release:
@@ -59,7 +64,7 @@ class Project:
 
     def code_folders(self, sources: tuple[str, ...]) -> list[Path]:
         """The folders that these sources import from, ahead of the installed packages."""
-        files = [self.spec.sources[source].factory_file for source in sources]
+        files = [file_of(self.spec.sources[source].factory) for source in sources]
         folders = [Path(os.path.abspath(self.path(file))).parent for file in files if file]
         return list(dict.fromkeys([*folders, self.folder]))
 

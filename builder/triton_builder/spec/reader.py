@@ -8,16 +8,20 @@ import pydantic
 import yaml
 
 from triton_builder.errors import InputError, suggest
-from triton_builder.spec.loader import SpecLoader
+from triton_builder.spec.loader import MOST_BYTES, SpecLoader
 from triton_builder.spec.overrides import apply_override
 from triton_builder.spec.project import Project
-from triton_builder.spec.rules import Place, Problem, find_problems
+from triton_builder.spec.references import Place, Problem, wrong_references
+from triton_builder.spec.rules import wrong_settings, wrong_sizes
 from triton_builder.spec.schema import Spec
 
 
 def read_project(path: Path, overrides: Sequence[str] = ()) -> Project:
     try:
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            content = file.read(MOST_BYTES + 1)
+        if len(content) > MOST_BYTES:
+            raise InputError(f"{path} is larger than a spec may be, {MOST_BYTES // 2**20} MiB")
         document = yaml.load(content, SpecLoader)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}", "Name the spec: triton-builder build SPEC.") from error
@@ -30,18 +34,20 @@ def read_project(path: Path, overrides: Sequence[str] = ()) -> Project:
         raise InputError(f"{path}: a spec is a mapping with the keys 'sources' and 'models'")
     for override in overrides:
         document = apply_override(document, override)
+    problems = list(wrong_references(document))
     try:
-        project = Project(Spec.model_validate(document), path.parent.resolve())
+        project = Project(Spec.model_validate(document), path.parent.resolve() / path.name, tuple(overrides))
     except pydantic.ValidationError as error:
-        problems = list(_shape_problems(error, document))
+        problems = [*_shape_problems(error, document), *problems]
     else:
-        problems = find_problems(project)
+        # Sizes can be worked out only once every name leads somewhere.
+        problems += [*(() if problems else wrong_sizes(project)), *wrong_settings(project)]
         if not problems:
             return project
     tree = yaml.compose(content, SpecLoader)
     assert tree is not None
     lines = []
-    for place, problem in problems:
+    for place, problem in sorted(problems, key=lambda problem: _line(tree, problem[0])):
         key = ".".join(map(str, place))
         origin = _override_of(key, overrides) or f"{path}:{_line(tree, place)}"
         lines.append(f"{origin}: {key}: {problem}")

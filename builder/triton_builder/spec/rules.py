@@ -2,58 +2,21 @@
 
 import graphlib
 import itertools
+import math
+import re
 from collections.abc import Iterator
 
-from triton_builder.contract import BATCH, Dim, Sizes, describe
+from triton_builder.contract import BATCH, Dim, Sizes, corners, describe
 from triton_builder.errors import suggest
 from triton_builder.spec.project import Project
+from triton_builder.spec.references import Problem
 from triton_builder.spec.schema import Model
 
-Place = tuple[str | int, ...]
-Problem = tuple[Place, str]
+MOST_EXAMPLE_BYTES = 2 * 2**30
+MOST_PROFILE_CELLS = 100_000
 
 
-def find_problems(project: Project) -> list[Problem]:
-    # Sizes can be worked out only once every name leads somewhere.
-    problems = [*_wrong_names(project), *_wrong_shared_dims(project)] or list(_wrong_sizes(project))
-    return [*problems, *_wrong_settings(project)]
-
-
-def _wrong_names(project: Project) -> Iterator[Problem]:
-    spec = project.spec
-    for name, model in spec.models.items():
-        if model.source not in spec.sources:
-            yield ("models", name, "source"), f"no source '{model.source}'; {suggest(model.source, spec.sources)}"
-        for tensor, declared in model.inputs.items():
-            place = ("models", name, "inputs", tensor)
-            for axis in declared.shape or ():
-                if isinstance(axis, str) and axis not in (dims := spec.dims | model.dims):
-                    yield (*place, "shape"), f"no dim '{axis}'; {suggest(axis, dims)}"
-            if declared.link:
-                producer, output = declared.link
-                if producer not in spec.models:
-                    yield (*place, "from"), f"no model '{producer}'; {suggest(producer, spec.models)}"
-                elif (outputs := spec.models[producer].outputs) and output not in outputs:
-                    yield (*place, "from"), f"{producer} has no output '{output}'; {suggest(output, outputs)}"
-    for name, ensemble in spec.ensembles.items():
-        if name in spec.models:
-            yield ("ensembles", name), "a model has this name already"
-        if len(set(ensemble.steps)) < len(ensemble.steps):
-            yield ("ensembles", name), "a model can be a step only once"
-        for step in ensemble.steps:
-            if step not in spec.models:
-                yield ("ensembles", name), f"no model '{step}'; {suggest(step, spec.models)}"
-
-
-def _wrong_shared_dims(project: Project) -> Iterator[Problem]:
-    for name, dim in project.spec.dims.items():
-        try:
-            dim.resolve()
-        except ValueError as error:
-            yield ("dims", name), str(error)
-
-
-def _wrong_sizes(project: Project) -> Iterator[Problem]:
+def wrong_sizes(project: Project) -> Iterator[Problem]:
     for name in project.names:
         model = project.spec.models.get(name)
         place = ("models" if model else "ensembles", name)
@@ -71,6 +34,23 @@ def _wrong_sizes(project: Project) -> Iterator[Problem]:
 def _misfits(project: Project, name: str, model: Model, dims: dict[str, Dim]) -> Iterator[tuple[str, str]]:
     for dim in [dim for dim in model.dims if dim not in dims]:
         yield "dims", f"no input uses '{dim}'; {suggest(dim, dims)}"
+    largest = corners(dims)[2]
+    declared = [tensor for tensor in model.inputs.values() if not tensor.link]
+    if (
+        size := sum(math.prod(tensor.shape_at(largest)) * _bytes(tensor.served_dtype) for tensor in declared)
+    ) > MOST_EXAMPLE_BYTES:
+        limit = f"the limit for one example is {MOST_EXAMPLE_BYTES // 2**30} GiB of memory"
+        yield "inputs", f"at {describe(largest)} they take {size / 2**30:.3g} GiB, and {limit}"
+    for bound in [bound for tensor in declared for bound in tensor.range or () if isinstance(bound, str)]:
+        if bound not in dims:
+            yield "inputs", f"a range names '{bound}', which no shape has; {suggest(bound, dims)}"
+    for tensor, axis in model.batch_axis.items():
+        if (
+            tensor in model.inputs
+            and (shape := model.inputs[tensor].shape) is not None
+            and shape[axis : axis + 1] != [BATCH]
+        ):
+            yield "batch_axis", f"axis {axis} of '{tensor}', {shape}, is not '{BATCH}'"
     if (batch := dims.get(BATCH)) and model.batching.enabled:
         if batch.step != 1:
             yield "dims", "Triton forms batches of any size, so 'batch' takes no step unless batching is false"
@@ -80,6 +60,10 @@ def _misfits(project: Project, name: str, model: Model, dims: dict[str, Dim]) ->
         _check_profiles(dims, project.profiles(name))
     except ValueError as error:
         yield "profiles", str(error)
+
+
+def _bytes(dtype: str) -> int:
+    return int(re.sub(r"\D", "", dtype) or 8) // 8
 
 
 def _check_profiles(dims: dict[str, Dim], profiles: list[dict[str, Dim]]) -> None:
@@ -99,6 +83,8 @@ def _uncovered(dims: dict[str, Dim], profiles: list[dict[str, Dim]]) -> Sizes | 
         sorted({dim.min} | {part[name].max + dim.step for part in profiles if part[name].max < dim.max})
         for name, dim in dims.items()
     ]
+    if math.prod(map(len, starts)) > MOST_PROFILE_CELLS:
+        raise ValueError(f"they cut the dims into more than {MOST_PROFILE_CELLS} parts")
     for point in itertools.product(*starts):
         sizes = dict(zip(dims, point, strict=True))
         if not any(all(size in part[name].sizes for name, size in sizes.items()) for part in profiles):
@@ -106,7 +92,7 @@ def _uncovered(dims: dict[str, Dim], profiles: list[dict[str, Dim]]) -> Sizes | 
     return None
 
 
-def _wrong_settings(project: Project) -> Iterator[Problem]:
+def wrong_settings(project: Project) -> Iterator[Problem]:
     release = project.release
     for name, model in project.spec.models.items():
         place = ("models", name)
@@ -118,3 +104,6 @@ def _wrong_settings(project: Project) -> Iterator[Problem]:
             yield (*place, "outputs"), "each output needs a name of its own"
         for constant in [constant for constant in model.constants if constant in model.inputs]:
             yield (*place, "constants", constant), "this is an input already"
+    for name, ensemble in project.spec.ensembles.items():
+        if len(set(ensemble.steps)) < len(ensemble.steps):
+            yield ("ensembles", name), "a model can be a step only once"

@@ -1,12 +1,10 @@
 """The keys of builder.yaml. The JSON Schema for editors is generated from these classes."""
 
-import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
     BaseModel,
-    BeforeValidator,
     ByteSize,
     ConfigDict,
     Field,
@@ -16,49 +14,31 @@ from pydantic import (
     model_validator,
 )
 
-from triton_builder.contract import Dim, DType, Format, Precision
+from triton_builder.contract import Dim, DType, Format, Precision, Sizes
 from triton_builder.hardware import Target
-from triton_builder.releases import DEFAULT_RELEASE, find_release
+from triton_builder.releases import DEFAULT_RELEASE
+from triton_builder.spec.values import (
+    DTYPE_ALIASES,
+    PRECISION_ALIASES,
+    Count,
+    ExampleSource,
+    Function,
+    Identifier,
+    Line,
+    ModelName,
+    Passthrough,
+    ReleaseTag,
+    Tolerance,
+    matching,
+    one_of,
+    shorthand,
+)
 
 DEFAULT_TOLERANCE = {"fp32": 1e-3, "tf32": 1e-2, "fp16": 2e-2, "bf16": 5e-2}
 
 
-def _matching(pattern: str, expected: str) -> AfterValidator:
-    def check(text: str) -> str:
-        if not re.fullmatch(pattern, text):
-            raise ValueError(f"expected {expected}, got {text!r}")
-        return text
-
-    return AfterValidator(check)
-
-
-def _shorthand(short: type, long: Any, *keys: str) -> BeforeValidator:
-    """Let a bare value stand for a mapping that gives it to `keys`."""
-    return BeforeValidator(
-        lambda value: dict.fromkeys(keys, value) if isinstance(value, short) else value,
-        json_schema_input_type=short | long,
-    )
-
-
-def _release_tag(value: object) -> str:
-    # YAML reads an unquoted 25.10 as the number 25.1.
-    return find_release(f"{value:.2f}" if isinstance(value, float) else str(value)).tag
-
-
-def _checked_config(fields: dict[str, Any]) -> dict[str, Any]:
-    from triton_builder.spec.passthrough import parse_passthrough  # protobuf is slow to import
-
-    parse_passthrough(fields)
-    return fields
-
-
-Identifier = Annotated[str, _matching(r"[A-Za-z_][A-Za-z0-9_]{0,127}", "letters, digits and '_', not led by a digit")]
-ModelName = Annotated[
-    str, _matching(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}", "letters and digits, then also '_', '.', '-'")
-]
-Count = Annotated[int, Field(strict=True, gt=0, lt=2**31)]
-Tolerance = Annotated[FiniteFloat, Field(gt=0, lt=1)]
-Passthrough = Annotated[dict[str, Any], AfterValidator(_checked_config)]
+InputDType = Literal[DType, "bfloat16"]
+Bound = int | FiniteFloat | Identifier
 
 
 class Section(BaseModel):
@@ -91,36 +71,61 @@ class DimRange(Section):
         return Dim(min=low, opt=opt, max=high, step=step)
 
 
-Dims = dict[Identifier, Annotated[DimRange, _shorthand(int, DimRange, "min", "opt", "max")]]
+def _complete(dim: DimRange) -> DimRange:
+    dim.resolve()
+    return dim
+
+
+AnyDim = Annotated[DimRange, shorthand(int, DimRange, "min", "opt", "max")]
+Dims = dict[Identifier, AnyDim]
 
 
 class Source(Section):
     """A PyTorch module and its weights."""
 
-    factory: Annotated[str, _matching(r".+:[\w.]+", "FILE.py:NAME or package.module:NAME")] = Field(
+    factory: Function = Field(
         description="FILE.py:NAME or package.module:NAME of a class or function that returns the module."
     )
     args: dict[str, Any] = Field({}, description="Keyword arguments of the factory.")
-    checkpoint: str | None = Field(None, description="A .safetensors or .pt file. Omit if the factory loads weights.")
-    depends_on: list[str] = Field([], description="Further files and folders whose change must cause a rebuild.")
+    checkpoint: Line | None = Field(None, description="A .safetensors or .pt file. Omit if the factory loads weights.")
+    depends_on: list[Line] = Field([], description="Further files and folders whose change must cause a rebuild.")
 
-    @property
-    def factory_file(self) -> str | None:
-        location = self.factory.rpartition(":")[0]
-        return location if location.endswith(".py") else None
+
+def file_of(function: str) -> str | None:
+    """The file in FILE.py:NAME, or None for package.module:NAME."""
+    location = function.rpartition(":")[0]
+    return location if location.endswith(".py") else None
 
 
 class Input(Section):
     """One input tensor: a dtype and a shape, or a link to another model's output."""
 
-    dtype: DType | None = None
-    shape: list[Count | Identifier] | None = Field(None, description="Fixed sizes and names of dims.")
-    range: tuple[int | FiniteFloat, int | FiniteFloat] | None = Field(
-        None, description="Lowest and highest example value. Default: standard normal floats; 0 and 1 for integers."
+    dtype: Annotated[InputDType, one_of(InputDType, DTYPE_ALIASES)] | None = None
+    shape: list[Count | Identifier] | None = Field(None, max_length=16, description="Fixed sizes and names of dims.")
+    range: tuple[Bound, Bound] | None = Field(
+        None,
+        description="Lowest and highest example value, each a number or a dim. Default: standard normal, or 0 and 1.",
     )
-    from_: Annotated[str, _matching(r".+\.\w+", "MODEL.OUTPUT")] | None = Field(
+    from_: Annotated[str, matching(r".+\.\w+", "MODEL.OUTPUT")] | None = Field(
         None, alias="from", description="MODEL.OUTPUT that supplies this input's examples and shapes."
     )
+    argument: Annotated[str, matching(r"\w+(\.[^.]+)*", "a parameter, or a path such as batch.video")] | None = Field(
+        None, description="Its parameter, or its place in a dict or tuple argument: batch.video, state.0."
+    )
+
+    @property
+    def served_dtype(self) -> str:
+        """Triton's PyTorch back end, JSON and NumPy all lack bfloat16."""
+        return "float32" if self.dtype == "bfloat16" else str(self.dtype)
+
+    def shape_at(self, sizes: Sizes) -> list[int]:
+        return [sizes[axis] if isinstance(axis, str) else axis for axis in self.shape or ()]
+
+    def range_at(self, sizes: Sizes) -> tuple[float, float] | None:
+        if self.range is None:
+            return None
+        low, high = (sizes[bound] if isinstance(bound, str) else bound for bound in self.range)
+        return low, high
 
     @property
     def link(self) -> tuple[str, str] | None:
@@ -144,19 +149,19 @@ class Input(Section):
         elif self.dtype is None or self.shape is None:
             raise ValueError("give 'dtype' and 'shape', or 'from'")
         elif self.range:
-            _check_range(self.dtype, *self.range)
+            _check_range(self.served_dtype, [bound for bound in self.range if not isinstance(bound, str)])
         return self
 
 
-def _check_range(dtype: str, low: float, high: float) -> None:
-    if low > high:
-        raise ValueError(f"range [{low}, {high}] runs backwards")
+def _check_range(dtype: str, bounds: list[float]) -> None:
+    if bounds != sorted(bounds):
+        raise ValueError(f"range {bounds} runs backwards")
     if dtype.startswith("float"):
         return
     bits = 1 if dtype == "bool" else int(dtype.partition("int")[2])
     least = -(2 ** (bits - 1)) if dtype.startswith("int") else 0
-    if not (isinstance(low, int) and isinstance(high, int) and least <= low and high < least + 2**bits):
-        raise ValueError(f"range [{low}, {high}] does not fit {dtype}")
+    if not all(isinstance(bound, int) and least <= bound < least + 2**bits for bound in bounds):
+        raise ValueError(f"range {bounds} does not fit {dtype}")
 
 
 class Batching(Section):
@@ -191,14 +196,25 @@ class Model(Section):
     """One Triton model."""
 
     source: str = Field(description="The source that holds the module.")
-    module: Annotated[str, _matching(r"\w+(\(\))?(\.\w+(\(\))?)*", "a path such as a.b or encoder_jit()")] | None = (
+    module: Annotated[str, matching(r"\w+(\(\))?(\.\w+(\(\))?)*", "a path such as a.b or encoder_jit()")] | None = (
         Field(None, description="Attribute path or call, such as encoder or encoder_jit(). Default: the whole module.")
     )
     method: Identifier = Field("forward", description="The method to export.")
-    format: Format
-    precision: Precision = Field("fp32", description="What the model computes in. Inputs and outputs keep their dtype.")
+    format: Annotated[Format, one_of(Format, {"trt": "tensorrt"})]
+    precision: Annotated[Precision, one_of(Precision, PRECISION_ALIASES)] = Field(
+        "fp32", description="What the model computes in. Inputs and outputs keep their dtype."
+    )
+    keep_fp32: list[Line] = Field([], description="Sub-modules that stay in fp32, by name or pattern: layers.*.norm.")
     inputs: dict[Identifier, Input] = Field(min_length=1, description="Bound to parameters by name, else by order.")
-    constants: dict[str, Any] = Field({}, description="Keyword arguments that are fixed at export.")
+    constants: dict[str, Any] = Field(
+        {}, description="Arguments that are fixed at export, by parameter or dotted path."
+    )
+    examples: ExampleSource | None = Field(
+        None, description="FILE.py:NAME of a function, or .safetensors or .npz files."
+    )
+    batch_axis: dict[Identifier, Annotated[int, Field(ge=0, lt=16)]] = Field(
+        {}, description="By tensor: where the module has the batch, if not first. It is served with the batch first."
+    )
     outputs: list[Identifier] | dict[Identifier, NonNegativeInt | str] | None = Field(
         None, description="Names for the outputs, or a mapping from name to index or key that selects some."
     )
@@ -207,13 +223,19 @@ class Model(Section):
     opset: int = Field(18, ge=9, description="ONNX opset, for the onnx and tensorrt formats.")
     external_data: bool = Field(False, description="Keep ONNX weights in a file of their own, even if they are small.")
     tf32: bool = Field(False, description="Let TensorRT compute fp32 in TF32.")
-    profiles: list[Dims] = Field([], description="TensorRT profiles, each a part of the dims. Default: one for all.")
+    profiles: list[Dims] = Field(
+        [], max_length=32, description="TensorRT profiles, each a part of the dims. Default: one for all."
+    )
     tensorrt: TensorRT = Field(default_factory=TensorRT)
     version: Count = Field(1, description="Triton's model version.")
-    batching: Annotated[Batching, _shorthand(bool, Batching, "enabled")] = Field(default_factory=Batching)
-    instances: Annotated[Instances, _shorthand(int, Instances, "count")] = Field(default_factory=Instances)
+    batching: Annotated[Batching, shorthand(bool, Batching, "enabled")] = Field(default_factory=Batching)
+    instances: Annotated[Instances, shorthand(int, Instances, "count")] = Field(default_factory=Instances)
     warmup: bool = Field(True, description="Run an example through each instance when it loads.")
     config: Passthrough = Field({}, description="Further fields of Triton's ModelConfig.")
+
+    @property
+    def example_files(self) -> list[str]:
+        return self.examples if isinstance(self.examples, list) else []
 
     @property
     def links(self) -> dict[str, tuple[str, str]]:
@@ -242,16 +264,18 @@ class Spec(Section):
     """A triton-builder spec. Paths are relative to this file."""
 
     version: Literal[1] = Field(1, description="The format of this file.")
-    triton: Annotated[str, BeforeValidator(_release_tag, json_schema_input_type=str | float)] = Field(
-        DEFAULT_RELEASE, description="The release of NVIDIA's Triton container to build for."
+    triton: ReleaseTag = Field(DEFAULT_RELEASE, description="The release of NVIDIA's Triton container to build for.")
+    repository: Line = Field("model_repository", description="Where the models are published.")
+    target: Annotated[Target, one_of(Target)] = Field(
+        "auto", description="What to build for. auto takes the GPU, if there is one."
     )
-    repository: str = Field("model_repository", min_length=1, description="Where the models are published.")
-    target: Target = Field("auto", description="What to build for. auto takes the GPU, if there is one.")
     seed: NonNegativeInt = Field(0, lt=2**32, description="Seeds the factories, the sampled sizes and the examples.")
-    requirements: list[Annotated[str, _matching(r"[^\r\n]+", "one line")]] = Field(
+    requirements: list[Line] = Field(
         [], description="What the factories need from pip, for the builder image of --in-container."
     )
     sources: dict[str, Source] = Field(min_length=1)
-    dims: Dims = Field({}, description="Named axes. `batch` is Triton's batch.")
+    dims: dict[Identifier, Annotated[AnyDim, AfterValidator(_complete)]] = Field(
+        {}, description="Named axes. `batch` is Triton's batch."
+    )
     models: dict[ModelName, Model] = Field(min_length=1)
-    ensembles: dict[ModelName, Annotated[Ensemble, _shorthand(list, Ensemble, "steps")]] = {}
+    ensembles: dict[ModelName, Annotated[Ensemble, shorthand(list, Ensemble, "steps")]] = {}

@@ -26,7 +26,10 @@ def main() -> None:
         if not (path := Path(sys.argv[1])).exists():
             raise MachineError(NOT_SHARED, NOT_SHARED_FIX)
         order = pickle.loads(path.read_bytes())
-        project, cache = Project(Spec.model_validate(order["spec"]), Path(order["folder"])), Cache(Path(order["cache"]))
+        project, cache = (
+            Project(Spec.model_validate(order["spec"]), Path(order["file"]), order["overrides"]),
+            Cache(Path(order["cache"])),
+        )
         entries, built = obtain_entries(
             project, order["names"], choose_gpu(order["target"]), cache, reuse=order["reuse"]
         )

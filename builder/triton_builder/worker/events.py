@@ -14,6 +14,7 @@ from triton_builder.cache.store import Entry
 log = logging.getLogger(__name__)
 
 MARK = "triton-builder-event "
+ERRORS = {kind.exit_status: kind for kind in (errors.CheckError, errors.InputError, errors.MachineError)}
 
 
 class Sender(logging.Handler):
@@ -46,7 +47,7 @@ def reporting_to(stream: TextIO) -> Iterator[Sender]:
         error = (
             cause if isinstance(cause, errors.BuilderError) else errors.MachineError(f"{type(cause).__name__}: {cause}")
         )
-        sender.send(error=type(error).__name__, message=error.message, fix=error.fix, traceback=traceback.format_exc())
+        sender.send(status=error.exit_status, message=error.message, fix=error.fix, traceback=traceback.format_exc())
 
 
 def receive(
@@ -63,8 +64,8 @@ def receive(
         event = json.loads(line.removeprefix(MARK))
         if "step" in event:
             log.info("%s", doing := event["step"])
-        elif "error" in event:
-            error: errors.BuilderError = getattr(errors, event["error"])(event["message"], event["fix"])
+        elif "status" in event:
+            error = ERRORS[event["status"]](event["message"], event["fix"])
             error.add_note(event["traceback"])
             raise error
         else:

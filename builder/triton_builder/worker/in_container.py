@@ -17,6 +17,7 @@ from triton_builder.containers.recipes import builder_image
 from triton_builder.errors import MachineError
 from triton_builder.hardware import Gpu
 from triton_builder.spec.project import Project
+from triton_builder.spec.schema import file_of
 from triton_builder.worker.contained import NOT_SHARED, NOT_SHARED_FIX
 from triton_builder.worker.events import receive
 
@@ -31,7 +32,8 @@ def obtain_entries_in_container(
     # Plain data only: the container has its own versions of Python and of every library.
     order = {
         "spec": _plain_spec(project),
-        "folder": str(project.folder),
+        "file": str(project.file),
+        "overrides": project.overrides,
         "cache": str(cache.folder),
         "names": list(names),
         "target": "gpu" if gpu else "cpu",
@@ -74,6 +76,10 @@ def _mounts(project: Project, cache: Cache) -> list[Mount]:
     read = project.code_folders(tuple(project.spec.sources))
     for source in project.spec.sources.values():
         read += [project.path(path) for path in (source.checkpoint, *source.depends_on) if path]
+    for model in project.spec.models.values():
+        read += map(project.path, model.example_files)
+        if isinstance(model.examples, str) and (file := file_of(model.examples)):
+            read.append(project.path(file).parent)
     mounted: dict[Path, bool] = {}
     for paths, read_only in ((writable, False), (read, True)):
         # Both a link and what it leads to.

@@ -2,15 +2,19 @@
 
 import os
 import pickle
+import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from triton_builder.cache.store import Cache, Entry
+from triton_builder.errors import CheckError, MachineError
 from triton_builder.hardware import Gpu
 from triton_builder.processes import describe_exit, import_path, supervised
 from triton_builder.spec.project import Project
 from triton_builder.worker.events import receive
+
+NEARLY_FULL = 2**20
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class Order:
     cache: Path
     scratch: Path
     import_path: list[str]
+    replay: Path | None = None  # a saved failure, whose input is checked first
 
 
 def search_path(project: Project, sources: tuple[str, ...]) -> list[str]:
@@ -30,11 +35,16 @@ def search_path(project: Project, sources: tuple[str, ...]) -> list[str]:
 
 
 def run_worker(
-    project: Project, sources: tuple[str, ...], keys: dict[str, str], gpu: Gpu | None, cache: Cache
+    project: Project,
+    sources: tuple[str, ...],
+    keys: dict[str, str],
+    gpu: Gpu | None,
+    cache: Cache,
+    replay: Path | None = None,
 ) -> dict[str, Entry]:
     """Build models into the cache. Those finished before a failure stay there."""
     with cache.scratch() as scratch:
-        order = Order(project, sources, keys, gpu, cache.folder, scratch, search_path(project, sources))
+        order = Order(project, sources, keys, gpu, cache.folder, scratch, search_path(project, sources), replay)
         (scratch / "order").write_bytes(pickle.dumps(order))
         read_end, write_end = os.pipe()
         command = [
@@ -53,4 +63,11 @@ def run_worker(
             supervised(command, cwd=project.folder, env=env, pass_fds=[write_end]) as (process, output),
         ):
             workers_end.close()
-            return receive(events, len(keys), lambda: (describe_exit(process.wait()), output.lines()))[0]
+            try:
+                return receive(events, len(keys), lambda: (describe_exit(process.wait()), output.lines()))[0]
+            except CheckError as error:
+                # On a full disk torch's writers raise something obscure, or abort.
+                if shutil.disk_usage(scratch).free < NEARLY_FULL:
+                    fix = "Run triton-builder cache prune, or set TRITON_BUILDER_CACHE."
+                    raise MachineError(f"no space is left for the cache, {cache.folder}", fix) from error
+                raise

@@ -1,12 +1,11 @@
-"""From a loaded source to a cache entry: run, discover, export, check, record."""
+"""From a loaded source to a cache entry: survey, export, check, record."""
 
-import functools
+import dataclasses
 import logging
 import os
 import platform
-import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -15,20 +14,23 @@ from triton_builder import __version__
 from triton_builder.cache.facts import World
 from triton_builder.cache.store import ARTIFACT, CASES, WARMUP, Cache
 from triton_builder.cache.watcher import Watcher
-from triton_builder.cases import Case, at_least_1d, within_limit, write_cases
-from triton_builder.check.artifact import Checker
-from triton_builder.check.discovery import discover_contract, why_unbatchable
-from triton_builder.check.sizes import sizes_to_check, sizes_to_export
+from triton_builder.cases import Case, read_cases, within_limit, write_cases
+from triton_builder.check.artifact import WrongAnswer, check_cases
+from triton_builder.check.compare import usual_scales
+from triton_builder.check.discovery import discover_contract
+from triton_builder.check.explain import explain
+from triton_builder.check.failures import INPUT, Failure, read_failure, save_failure
+from triton_builder.check.sizes import sizes_to_check
+from triton_builder.check.survey import Survey
 from triton_builder.contract import Dim, corners
 from triton_builder.eager.call import Boundary
 from triton_builder.eager.ensemble import ensemble_case, wire
-from triton_builder.eager.reference import Reference, to_tensors
+from triton_builder.eager.reference import Reference
 from triton_builder.eager.user_code import reported_as
 from triton_builder.errors import CheckError, MachineError, at
-from triton_builder.export import routes_for
-from triton_builder.export.job import Artifact, Job, Profile
+from triton_builder.export.job import Job, Profile
+from triton_builder.export.ladder import NoRouteHolds, first_route_that_holds
 from triton_builder.record import Record, Weights
-from triton_builder.spec.schema import DEFAULT_TOLERANCE
 from triton_builder.worker.launch import Order
 
 log = logging.getLogger(__name__)
@@ -53,60 +55,80 @@ class Workshop:
         return entry
 
     def _model(self, name: str, folder: Path) -> Record:
-        project, reference = self._project, self._reference
-        model, dims, profiles = project.spec.models[name], project.dims(name), project.profiles(name)
-        sizes = sizes_to_check(dims, profiles, project.spec.seed)
-        log.info("%s: running PyTorch at %d sizes", name, len(sizes))
-        cases = [reference.case(name, size) for size in sizes]
-        # Other values than any case has, so that one baked into the export is noticed.
-        example = reference.case(name, sizes_to_export(dims), draw=1)
-        contract = discover_contract(dims, [*cases, example])
-        tolerance = project.tolerance(name)
-        strictest = min(tolerance, DEFAULT_TOLERANCE["fp32"])
-        unbatchable = why_unbatchable(contract, cases, functools.partial(reference.run, name), strictest)
+        project = self._project
+        survey = Survey(project, self._reference, name, _replayed(self._order.replay))
+        model, profiles = survey.model, project.profiles(name)
         with reported_as(CheckError, f"it cannot be converted to {model.precision}"):
-            module = Boundary(reference.call(name), contract, model.precision)
+            module = Boundary(survey.call.in_precision(), survey.contract)
+        usual = [_usual_case(survey, profile) for profile in profiles]
         job = Job(
             name=name,
             model=model,
             module=module,
-            example=tuple(to_tensors(at_least_1d(example.inputs), reference.device).values()),
-            contract=contract,
-            profiles=[_profile_shapes(profile, cases) for profile in profiles],
-            check=Checker(cases, functools.partial(reference.case, name), example.sizes, model.precision, tolerance),
+            scripted=lambda: Boundary(survey.call.scripted(), survey.contract),
+            example=survey.example,
+            device=survey.device,
+            contract=survey.contract,
+            profiles=[_profile_shapes(survey, profile, case) for profile, case in zip(profiles, usual, strict=True)],
+            check=lambda runners: check_cases(runners, survey.cases, survey.limit),
             release=project.release,
             gpu=self._order.gpu,
             folder=folder / ARTIFACT,
             scratch=folder.parent,
             cache=self._cache.folder,
         )
-        route, artifact = _first_route_that_holds(job)
-        write_cases(folder / CASES, within_limit(cases))
-        usual = [_usual_case(profile, cases) for profile in profiles]
-        write_cases(folder / WARMUP, [Case(case.sizes, case.inputs, {}) for case in usual])
+        try:
+            route, artifact = first_route_that_holds(
+                job, survey.example_at, script_first=bool(survey.observed.branches)
+            )
+        except NoRouteHolds as outcome:
+            raise self._explained(name, survey, outcome.failures) from next(iter(outcome.failures.values()))
+        write_cases(folder / CASES, within_limit([case for case in survey.cases if case.why != "sweep"]))
+        write_cases(folder / WARMUP, [dataclasses.replace(case, outputs={}) for case in usual])
         return Record(
             format=model.format,
             precision=model.precision,
             platform=artifact.platform,
             level="checked",
-            contract=contract,
-            unbatchable=unbatchable,
-            tolerance=tolerance,
+            contract=survey.contract,
+            unbatchable=survey.unbatchable,
+            tolerance=survey.limit.tolerance,
+            scales=dict(survey.limit.scales),
             route=route,
             checks=artifact.checks,
             plan=artifact.plan,
             weights=self._weights(),
-            notes=self._notes(name),
+            notes=self._notes(survey, route),
             tools=_tools() | artifact.tools,
             gpu=self._order.gpu,
         )
 
+    def _explained(self, name: str, survey: Survey, failures: Mapping[str, CheckError]) -> CheckError:
+        """A wrong answer says more than a route that would not even export."""
+        route = next((route for route, error in failures.items() if isinstance(error, WrongAnswer)), None)
+        route = route or next((route for route in failures if route != "script"), "script")
+        error = failures[route]
+        if isinstance(error, WrongAnswer):
+            log.info("%s: looking for the cause", name)
+            with reported_as(CheckError, f"the export differs from PyTorch {error.message}\n  finding out why failed"):
+                error, case = explain(survey, error)
+            project, scalars = self._project, [tensor.name for tensor in survey.contract.inputs if not tensor.shape]
+            failure = Failure(
+                str(project.file), list(project.overrides), name, "gpu" if self._order.gpu else "cpu", scalars
+            )
+            error.fix += f"\n{save_failure(self._cache.folder, failure, case)}"
+        others = {other: failure.message.splitlines()[0] for other, failure in failures.items() if other != route}
+        error.message += "".join(f"\n  also tried {other}: {reason[:160]}" for other, reason in others.items())
+        return error
+
     def _ensemble(self, name: str, folder: Path) -> Record:
         project, dims = self._project, self._project.dims(name)
         log.info("%s: running its steps in PyTorch", name)
+        chosen = [self._reference.nearest(name, sizes) for _, sizes in sizes_to_check(dims, [], project.spec.seed)]
         runs = [
             (sizes, {step: self._reference.case(step, sizes) for step in project.steps(name)})
-            for sizes in sizes_to_check(dims, [], project.spec.seed)
+            for index, sizes in enumerate(chosen)
+            if sizes not in chosen[:index]
         ]
         steps = wire(project, name, runs[0][1])
         cases = [ensemble_case(steps, sizes, run) for sizes, run in runs]
@@ -117,74 +139,71 @@ class Workshop:
             level="compiled",  # only a server can run it
             contract=discover_contract(dims, cases),
             tolerance=project.tolerance(name),
+            scales=usual_scales(cases),
             steps=steps,
             weights=self._weights(),
             tools=_tools(),
         )
 
-    def _notes(self, name: str) -> list[str]:
-        """What is allowed, and yet more often a slip than a choice."""
-        call, source = self._reference.call(name), self._project.spec.sources[self._project.spec.models[name].source]
+    def _notes(self, survey: Survey, route: str) -> list[str]:
+        """What is allowed, and yet worth a second look."""
+        call, source = survey.call, self._project.spec.sources[survey.model.source]
         notes = []
-        if len(call.bound_by_order) > 1:
-            pairs = ", ".join(f"{parameter}={tensor}" for parameter, tensor in call.bound_by_order.items())
+        if len(call.binding.by_order) > 1:
+            pairs = ", ".join(f"{parameter}={tensor}" for parameter, tensor in call.binding.by_order.items())
             notes.append(f"These inputs name no parameter, so they are passed by order: {pairs}.")
         loads = source.checkpoint or source.depends_on or self._watcher.saw_data()
         if not loads and any(True for _ in call.module.parameters()):
             notes.append("Its source has no checkpoint and its factory read no file, so the weights may be untrained.")
+        if survey.observed.branches and route.startswith("trace"):
+            site = survey.observed.branches[0].site
+            notes.append(f"{site} branches on the data, and the export keeps one side. No input tried told them apart.")
+        if wide := [name for name, tensor in survey.model.inputs.items() if tensor.dtype == "bfloat16"]:
+            notes.append(
+                f"Not every back end and client carries bfloat16, so these are sent as float32: {', '.join(wide)}."
+            )
         return notes
 
     def _weights(self) -> list[Weights]:
         weights = []
         for source in (self._project.spec.sources[name] for name in self._order.sources):
+            factory = _portable(source.factory)
             if source.checkpoint:
                 digest = self._cache.digests.file(self._project.path(source.checkpoint))
-                origin = Weights(
-                    factory=_portable(source.factory), checkpoint=_portable(source.checkpoint), sha256=digest
-                )
+                weights.append(Weights(factory=factory, checkpoint=_portable(source.checkpoint), sha256=digest))
             else:
-                origin = Weights(factory=_portable(source.factory), hub=self._watcher.hub_commits())
-            weights.append(origin)
+                weights.append(Weights(factory=factory, hub=self._watcher.hub_commits()))
         return weights
 
 
-def _first_route_that_holds(job: Job) -> tuple[str, Artifact]:
-    failures = []
-    for name, route in routes_for(job).items():
-        log.info("%s: exporting to %s (%s) and checking", job.name, job.model.format, name)
-        try:
-            with reported_as(CheckError, f"the {job.model.precision} export failed", _export_fix(job)):
-                return name, route()
-        except CheckError as error:
-            log.debug("route %s: %s", name, error)
-            failures.append((name, error))
-            shutil.rmtree(job.folder)
-            job.folder.mkdir()
-    (_, first), *others = failures
-    first.message += "".join(
-        f"\nThe {name} route failed too: {error.message.splitlines()[0]}" for name, error in others
-    )
-    raise first
+def _replayed(folder: Path | None) -> Case | None:
+    if folder is None:
+        return None
+    (case,) = read_cases(folder / INPUT)
+    scalars = {name: case.inputs[name].reshape(()) for name in read_failure(folder).scalars}
+    return dataclasses.replace(case, inputs=case.inputs | scalars)
 
 
-def _export_fix(job: Job) -> str:
-    changes = ["precision: fp32"] * (job.model.precision != "fp32") + ["format: torchscript"] * (
-        job.model.format != "torchscript"
-    )
-    return "--verbose shows the traceback." + (f" Or try {' or '.join(changes)}." if changes else "")
+def _usual_case(survey: Survey, profile: Mapping[str, Dim]) -> Case:
+    opt = corners(profile)[1]
+    return next((case for case in survey.cases if case.sizes == opt), None) or survey.case_at(opt)
 
 
-def _usual_case(profile: Mapping[str, Dim], cases: Sequence[Case]) -> Case:
-    return next(case for case in cases if case.sizes == corners(profile)[1])
-
-
-def _profile_shapes(profile: Mapping[str, Dim], cases: Sequence[Case]) -> Profile:
-    """Shapes come from examples, since only running an encoder tells what its decoder will be given."""
-    inside = [case.served() for case in cases if all(size in profile[dim].sizes for dim, size in case.sizes.items())]
+def _profile_shapes(survey: Survey, profile: Mapping[str, Dim], usual: Case) -> Profile:
+    """An axis that follows no dim is measured, since only running an encoder tells what its decoder will be given."""
+    inside = [case for case in survey.cases if all(size in profile[dim].sizes for dim, size in case.sizes.items())]
     shapes = {}
-    for name, usual in _usual_case(profile, inside).inputs.items():
-        axes = list(zip(*(case.inputs[name].shape for case in inside), strict=True))
-        shapes[name] = [[min(axis) for axis in axes], list(usual.shape), [max(axis) for axis in axes]]
+    for tensor in survey.contract.inputs:
+        axes = []
+        for index, axis in enumerate(tensor.served_shape):
+            if isinstance(axis, int):
+                axes.append((axis, axis, axis))
+            elif dim := profile.get(axis):
+                axes.append((dim.min, dim.opt, dim.max))
+            else:
+                seen = [case.inputs[tensor.name].shape[index] for case in (usual, *inside)]
+                axes.append((min(seen), seen[0], max(seen)))
+        shapes[tensor.name] = [list(shape) for shape in zip(*axes, strict=True)]
     return shapes
 
 
@@ -203,11 +222,7 @@ def _prepare_torch(*, on_gpu: bool) -> str:
 
 
 def _tools() -> dict[str, str]:
-    return {
-        "triton-builder": __version__,
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-    }
+    return {"triton-builder": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
 
 
 def _portable(written: str) -> str:

@@ -1,0 +1,54 @@
+"""What the cache holds, and making it smaller."""
+
+import os
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from triton_builder.cache.store import Cache
+from triton_builder.contract import Frozen
+
+DAY = 24 * 3600
+# Each part's items. The server is left alone: it is one download, and may be running.
+PARTS = {"models": "models/*/*", "failures": "failures/*", "timings": "timings/*", "scratch": "scratch/*"}
+
+
+class Item(Frozen):
+    part: str
+    path: Path
+    bytes: int
+    idle_days: float
+
+
+def items_in(cache: Cache) -> list[Item]:
+    """The most recently used first."""
+    items = []
+    for part, pattern in PARTS.items():
+        for path in cache.folder.glob(pattern):
+            with suppress(FileNotFoundError):  # a build may be moving it
+                stats = [os.lstat(file) for file in (path, *path.rglob("*"))]
+                idle = (time.time() - max(stat.st_mtime for stat in stats)) / DAY
+                items.append(Item(part=part, path=path, bytes=sum(stat.st_size for stat in stats), idle_days=idle))
+    return sorted(items, key=lambda item: item.idle_days)
+
+
+def prune(cache: Cache, *, older_than_days: float, max_bytes: int | None = None) -> list[Item]:
+    """Returns what was removed."""
+    removed, total = [], 0
+    for item in items_in(cache):
+        if item.part == "scratch":
+            goes = item.idle_days > 1  # before that, it may belong to a running build
+        else:
+            total += item.bytes
+            goes = item.idle_days >= older_than_days or (max_bytes is not None and total > max_bytes)
+        if goes:
+            if item.path.is_dir():
+                shutil.rmtree(item.path)
+            else:
+                item.path.unlink()
+            removed.append(item)
+    for key in cache.folder.glob("models/*"):
+        with suppress(OSError):
+            key.rmdir()
+    return removed

@@ -1,0 +1,197 @@
+"""Watches a model run, for the places where it turns sizes or data into Python values, which a trace freezes."""
+
+import math
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from triton_builder.cache.watcher import as_prefixes
+from triton_builder.cases import Arrays
+from triton_builder.eager.call import Call
+from triton_builder.eager.reference import to_arrays, to_tensors
+from triton_builder.eager.user_code import is_library
+
+Origin = Literal["size", "data"]
+
+SIZE_READERS = {"shape", "size", "numel", "nelement"}
+CONVERSIONS = {
+    "bool",
+    "int",
+    "float",
+    "index",
+    "len",
+    "item",
+    "tolist",
+    "numpy",
+    "array",
+    "is_nonzero",
+    "equal",
+    "allclose",
+    "contains",
+}
+COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+REMAINDERS = {"mod", "remainder", "fmod"}
+PRODUCTS = {"mul", "pow", "square", "div", "truediv", "matmul", "linear"}
+MACHINERY = as_prefixes([Path(torch.__file__).parent, Path(__file__).parents[1]])
+
+
+@dataclass(frozen=True)
+class Site:
+    line: str  # file.py:12
+    module: str  # the attribute path of the module that was running; empty for the outermost
+
+    def __str__(self) -> str:
+        return f"{self.line} (in '{self.module}')" if self.module else self.line
+
+
+@dataclass(frozen=True)
+class Freeze:
+    site: Site
+    origin: Origin
+    value: object
+
+    @property
+    def is_branch_on_data(self) -> bool:
+        return self.origin == "data" and isinstance(self.value, bool)
+
+
+@dataclass
+class Observation:
+    outputs: Arrays = field(default_factory=dict)
+    freezes: list[Freeze] = field(default_factory=list)
+    # By site and by how often it had been reached: a size-like value, and what it was compared with or divided by.
+    comparisons: dict[tuple[Site, int], tuple[float, float]] = field(default_factory=dict)
+    remainders: dict[tuple[Site, int], tuple[float, float]] = field(default_factory=dict)
+    thresholds: list[float] = field(default_factory=list)  # numbers that data was compared with
+    out_of_range: tuple[Literal["overflows", "underflows"], Site] | None = None  # the first fp16 result that did
+    operations: int = 0
+    elements: int = 0  # written, with 32 multiply-adds counted as one more
+
+    @property
+    def branches(self) -> tuple[Freeze, ...]:
+        return tuple(freeze for freeze in self.freezes if freeze.is_branch_on_data)
+
+
+def observe(call: Call, inputs: Arrays, device: str, *, tracing: bool = False) -> Observation:
+    """Sizes are tensors only while tracing, so only then can their uses be seen."""
+    observer = _Observer(call.module)
+
+    def run(*tensors: torch.Tensor) -> torch.Tensor:
+        for tensor in tensors:
+            observer.origins[tensor] = "data"
+        with observer:
+            outputs = call(dict(zip(inputs, tensors, strict=True)))
+        if not tracing:
+            observer.seen.outputs = to_arrays(outputs)
+        return tensors[0]
+
+    tensors = tuple(to_tensors(inputs, device).values())
+    if tracing:
+        torch.jit.trace(run, tensors, check_trace=False)
+    else:
+        run(*tensors)
+    return observer.seen
+
+
+class _Observer(TorchFunctionMode):
+    def __init__(self, module: torch.nn.Module) -> None:
+        super().__init__()
+        self.seen = Observation()
+        self.origins = WeakIdKeyDictionary()
+        self._names = {id(layer): name for name, layer in module.named_modules()}
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        result = func(*args, **kwargs or {})
+        # A property arrives as the __get__ of its descriptor.
+        name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "").strip("_")  # type: ignore[attr-defined]
+        given, made = list(_tensors([args, kwargs])), list(_tensors(result))
+        self._count(name, given, made)
+        if origins := {self.origins.get(tensor) for tensor in given} - {None}:
+            origin: Origin = "data" if "data" in origins and name not in (*SIZE_READERS, "len") else "size"
+            for tensor in given[:1] if name == "setitem" else made:
+                self.origins[tensor] = origin
+            self._note(name, origin, args, result)
+        return result
+
+    def _count(self, name: str, given: list[torch.Tensor], made: list[torch.Tensor]) -> None:
+        if torch.jit.is_tracing():
+            return
+        self.seen.operations += 1
+        self.seen.elements += sum(tensor.numel() for tensor in made) * (1 + _sum_length(name, given) // 32)
+        halves = [tensor for tensor in made if tensor.dtype == torch.float16]
+        if halves and given and not self.seen.out_of_range and _finite(given):
+            if not _finite(halves):
+                self.seen.out_of_range = "overflows", self._site()
+            elif name in PRODUCTS and _zeros(halves) - _zeros(given) > 0.5:
+                self.seen.out_of_range = "underflows", self._site()
+
+    def _note(self, name: str, origin: Origin, args: tuple[Any, ...], result: object) -> None:
+        if name in CONVERSIONS and not isinstance(result, torch.Tensor):
+            value = result if isinstance(result, bool | int | float) else hash(repr(result))
+            self.seen.freezes.append(Freeze(self._site(), origin, value))
+        elif name in COMPARISONS | REMAINDERS and len(args) == 2 and (other := _number(args[1])) is not None:
+            if origin == "data":
+                self.seen.thresholds.append(other)
+            elif (size := _number(args[0])) is not None:
+                found, site = self.seen.remainders if name in REMAINDERS else self.seen.comparisons, self._site()
+                found[site, sum(site == earlier for earlier, _ in found)] = size, other
+
+    def _site(self) -> Site:
+        frames = [(frame, line) for frame, line in traceback.walk_stack(sys._getframe())]
+        places = [(frame.f_code.co_filename, line) for frame, line in frames]
+        outside = [(file, line) for file, line in places if not file.startswith((*MACHINERY, "<"))] or places
+        own = next(((file, line) for file, line in outside if not is_library(file)), outside[0])
+        lines = dict.fromkeys(f"{_short(file)}:{line}" for file, line in (outside[0], own))
+        selves = (id(frame.f_locals.get("self")) for frame, _ in frames)
+        return Site(", called from ".join(lines), next((self._names[key] for key in selves if key in self._names), ""))
+
+
+def _sum_length(name: str, given: list[torch.Tensor]) -> int:
+    """Roughly how many products make up each element of an operation's result."""
+    if len(given) < 2 or given[1].dim() < 2:
+        return 0
+    if name.startswith(("linear", "conv")):
+        return math.prod(given[1].shape[1:])
+    return given[1].shape[-2] if name in ("matmul", "bmm", "mm", "scaled_dot_product_attention") else 0
+
+
+def _short(file: str) -> str:
+    """Notes keep it, so it holds no machine's path."""
+    relative = os.path.relpath(file)
+    return os.path.basename(file) if is_library(file) or relative.startswith("..") else relative
+
+
+def _tensors(value: object) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(item)
+
+
+def _number(value: object) -> float | None:
+    if isinstance(value, torch.Tensor):
+        return float(value) if value.dim() == 0 and not value.is_complex() else None
+    return float(value) if isinstance(value, int | float) else None
+
+
+def _finite(tensors: Iterable[torch.Tensor]) -> bool:
+    return all(bool(tensor.isfinite().all()) for tensor in tensors)
+
+
+def _zeros(tensors: Iterable[torch.Tensor]) -> float:
+    return sum(float((tensor == 0).float().mean()) for tensor in tensors)

@@ -1,0 +1,155 @@
+"""Gets to know a model in eager PyTorch, and gathers the cases that its artifact will have to pass."""
+
+import dataclasses
+import functools
+import itertools
+import logging
+import math
+from contextlib import suppress
+
+import numpy as np
+
+from triton_builder.cases import Arrays, Case
+from triton_builder.check.branches import other_values, sizes_at_comparisons
+from triton_builder.check.compare import Limit, Mismatch, compare, usual_scales
+from triton_builder.check.discovery import discover_contract, why_unbatchable
+from triton_builder.check.observer import Observation, observe
+from triton_builder.check.sizes import sizes_to_check, sizes_to_export, sizes_to_sweep
+from triton_builder.contract import Sizes, describe
+from triton_builder.eager.reference import Reference
+from triton_builder.eager.user_code import reported_as
+from triton_builder.errors import CheckError, InputError
+from triton_builder.spec.project import Project
+from triton_builder.spec.schema import DEFAULT_TOLERANCE
+
+log = logging.getLogger(__name__)
+
+MOST_AT_COMPARISONS = 32
+MOST_OTHER_VALUES = 64
+# The sweep's budget is counted in tensor elements, not in seconds, so that every machine checks the same sizes.
+SWEEP_BUDGET = 1e8
+ELEMENTS_PER_OPERATION = 5000
+REPEAT_TOLERANCE = 1e-5  # a GPU's atomic additions come in any order
+
+
+class Survey:
+    def __init__(self, project: Project, reference: Reference, name: str, replayed: Case | None = None) -> None:
+        self._project, self._reference, self._name = project, reference, name
+        self.model, self.dims = project.spec.models[name], project.dims(name)
+        self.call, self.device = reference.call(name), reference.device
+        self.cases: list[Case] = []
+        self._tried: list[Sizes] = []
+        log.info("%s: running PyTorch", name)
+        self._require_finite_weights()
+        if replayed:
+            self.cases.append(
+                dataclasses.replace(replayed, outputs=self._run(replayed.inputs, replayed.sizes), why="replay")
+            )
+        fixed = {axis for tensor in self.model.inputs.values() for axis in tensor.shape or () if isinstance(axis, int)}
+        for why, sizes in sizes_to_check(self.dims, project.profiles(name), project.spec.seed, fixed):
+            self._add(why, sizes)
+        for sizes in reference.stored_sizes(name):
+            self._add("file", sizes_to_export(self.dims) | sizes)
+        self.example = self.example_at(sizes_to_export(self.dims))
+        discover_contract(self.dims, self.cases)  # its refusals are clearer than those of what follows
+        self.observed = self._observe_repeat()
+        self._add_comparisons()
+        self._add_other_values()
+        self._add_sweep()
+        self.contract = discover_contract(self.dims, [*self.cases, self.example])
+        self.limit = Limit(project.tolerance(name), usual_scales(self.cases))
+        tolerance = min(self.limit.tolerance, DEFAULT_TOLERANCE["fp32"])
+        self.unbatchable = why_unbatchable(self.contract, self.cases, self._run, tolerance)
+
+    def case_at(self, sizes: Sizes) -> Case:
+        return self._reference.case(self._name, sizes)
+
+    def example_at(self, sizes: Sizes) -> Case:
+        """With other values than any case has, so that one baked into an export is noticed."""
+        return self._reference.case(self._name, sizes, draw=1)
+
+    def trace(self, inputs: Arrays) -> Observation:
+        try:
+            return observe(self.call, inputs, self.device, tracing=True)
+        except Exception as error:  # the export will report it, if no other route holds
+            log.debug("%s cannot be traced: %s", self._name, error)
+            return Observation()
+
+    def _run(self, inputs: Arrays, sizes: Sizes) -> Arrays:
+        return self._reference.run(self._name, inputs, sizes)
+
+    def _add(self, why: str, sizes: Sizes) -> bool:
+        sizes = self._reference.nearest(self._name, sizes)
+        if is_new := sizes not in self._tried:
+            self._tried.append(sizes)
+            self.cases.append(dataclasses.replace(self.case_at(sizes), why=why))
+        return is_new
+
+    def _require_finite_weights(self) -> None:
+        module = self.call.module
+        broken = [name for name, weight in module.named_parameters() if not weight.isfinite().all()]
+        broken += [name for name, buffer in module.named_buffers() if buffer.isnan().any()]  # a mask may hold -inf
+        if broken:
+            raise InputError(
+                f"the weight '{broken[0]}' is not finite: it holds NaN or infinite values",
+                "Training may have diverged; take an earlier checkpoint.",
+            )
+
+    def _observe_repeat(self) -> Observation:
+        """The example again, now watched. The first case too, since all the others have run in between."""
+        with reported_as(CheckError, "it fails on an input that it took before"):
+            observed = observe(self.call, self.example.inputs, self.device)
+        first = self.cases[0]
+        for case, again in ((self.example, observed.outputs), (first, self._run(first.inputs, first.sizes))):
+            try:
+                compare(again, case.outputs, REPEAT_TOLERANCE)
+            except Mismatch as mismatch:
+                raise CheckError(
+                    f"the model does not repeat itself: on a second run at {describe(case.sizes)}, {mismatch}",
+                    "It draws random numbers or keeps state, even in eval mode. Make the noise or the state an input.",
+                ) from None
+        return observed
+
+    def _add_comparisons(self) -> None:
+        def trace_at(sizes: Sizes) -> Observation:
+            return self.trace(self._reference.inputs(self._name, self._reference.nearest(self._name, sizes), draw=0))
+
+        added = 0
+        for site, sizes in sizes_at_comparisons(self.dims, self.example.sizes, trace_at):
+            added += added < MOST_AT_COMPARISONS and self._add(f"comparison at {site.line}", sizes)
+
+    def _add_other_values(self) -> None:
+        """Only values that do take another branch become cases: extremes alone would test nothing but rounding."""
+        if not self.observed.branches:
+            return
+        paths, example = {self.observed.branches}, self.example
+        variants = other_values(example.inputs, self.model.inputs, example.sizes, self.observed.thresholds)
+        for inputs in itertools.islice(variants, MOST_OTHER_VALUES):
+            with suppress(Exception):  # a branch that raises is the model refusing such values
+                seen = observe(self.call, inputs, self.device)
+                if seen.branches not in paths and not any(np.isnan(array).any() for array in seen.outputs.values()):
+                    paths.add(seen.branches)
+                    self.cases.append(Case(example.sizes, inputs, seen.outputs, "other values"))
+
+    def _add_sweep(self) -> None:
+        left = SWEEP_BUDGET
+        for sizes in sizes_to_sweep(self.dims, self._project.spec.seed):
+            fixed, elements = self._cost
+            cost = fixed + elements * math.prod(size / self.example.sizes[dim] for dim, size in sizes.items())
+            if cost <= left and self._add("sweep", sizes):
+                left -= cost
+
+    @functools.cached_property
+    def _cost(self) -> tuple[float, float]:
+        """Of one case at the example's sizes, producers included: what any size costs, and what grows with it."""
+        fixed, elements = 0.0, float(self.example.bytes)  # making and comparing them costs too
+        for name in self._project.lineage(self._name):
+            call, seen = self._reference.call(name), self.observed
+            if name != self._name:
+                seen = observe(call, self._reference.case(name, self.example.sizes, draw=1).inputs, self.device)
+            fixed += (
+                seen.operations * ELEMENTS_PER_OPERATION
+                + sum(weight.numel() for weight in call.module.parameters()) / 4
+            )
+            elements += seen.elements
+        return fixed, elements

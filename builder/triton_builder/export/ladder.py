@@ -1,0 +1,68 @@
+"""Tries one route after another, until an artifact passes the check."""
+
+import dataclasses
+import logging
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from triton_builder.cases import Case
+from triton_builder.check.artifact import WrongAnswer
+from triton_builder.contract import Sizes, corners, describe
+from triton_builder.eager.user_code import reported_as
+from triton_builder.errors import CheckError
+from triton_builder.export import routes_for
+from triton_builder.export.job import Artifact, Job, Route
+
+log = logging.getLogger(__name__)
+
+
+class NoRouteHolds(Exception):
+    def __init__(self, failures: dict[str, CheckError]) -> None:
+        self.failures = failures
+
+
+def first_route_that_holds(
+    job: Job, example_at: Callable[[Sizes], Case], *, script_first: bool
+) -> tuple[str, Artifact]:
+    failures: dict[str, CheckError] = {}
+    for name, route, attempt in _attempts(job, example_at, failures, script_first=script_first):
+        log.info("%s: exporting to %s (%s) and checking", job.name, job.model.format, name)
+        try:
+            with reported_as(CheckError, f"the {job.model.precision} export failed", _fix(job)):
+                return name, route(attempt)
+        except CheckError as error:
+            log.debug("route %s: %s", name, error)
+            if any(isinstance(earlier, WrongAnswer) for earlier in failures.values()):
+                error = CheckError(error.message, error.fix)  # one loaded artifact is enough to keep
+            failures[name] = error
+            # Moved, not deleted: a runner may still read it.
+            job.folder.rename(Path(tempfile.mkdtemp(dir=job.scratch), "failed"))
+            job.folder.mkdir()
+    raise NoRouteHolds(failures)
+
+
+def _attempts(
+    job: Job, example_at: Callable[[Sizes], Case], failures: dict[str, CheckError], *, script_first: bool
+) -> Iterator[tuple[str, Route, Job]]:
+    routes = routes_for(job)
+    for name in sorted(routes, key=lambda name: script_first and name != "script"):
+        yield name, routes[name], job
+    # Code that skips a step at some sizes, or grows a table, is often right for all when traced at another.
+    wrong = next((error for error in failures.values() if isinstance(error, WrongAnswer)), None)
+    if wrong and wrong.case.sizes != job.example.sizes:
+        name, tried = next(iter(routes)), [job.example.sizes]
+        cases = [wrong.case.sizes, corners(job.contract.dims)[2]]
+        for sizes in cases:
+            # Dims at 1 stay as they were: an example of that size would bake in a short cut of its own.
+            sizes = job.example.sizes | {dim: size for dim, size in sizes.items() if size > 1}
+            if sizes not in tried:
+                tried.append(sizes)
+                example = example_at(sizes)
+                yield f"{name} at {describe(example.sizes)}", routes[name], dataclasses.replace(job, example=example)
+
+
+def _fix(job: Job) -> str:
+    changes = ["precision: fp32"] * (job.model.precision != "fp32")
+    changes += ["format: torchscript"] * (job.model.format != "torchscript")
+    return "--verbose shows the traceback." + (f" Or try {' or '.join(changes)}." if changes else "")

@@ -1,0 +1,20 @@
+"""Tries the input that failed a build again, on the code as it is now."""
+
+from pathlib import Path
+
+from triton_builder.cache.store import Cache, cache_folder
+from triton_builder.check.failures import read_failure
+from triton_builder.hardware import choose_gpu
+from triton_builder.record import Record
+from triton_builder.spec.reader import read_project
+from triton_builder.worker.launch import run_worker
+
+
+def replay(folder: Path) -> tuple[str, Record]:
+    """Exports and checks the model with that input first, and publishes nothing."""
+    failure = read_failure(folder)
+    project = read_project(Path(failure.spec), failure.overrides)
+    (name,) = project.select([failure.model])
+    gpu, cache = choose_gpu(failure.target), Cache(cache_folder())
+    entries = run_worker(project, project.sources(name), {name: "replayed"}, gpu, cache, replay=folder.resolve())
+    return name, entries[name].record

@@ -1,0 +1,80 @@
+"""The kinds of value in a spec, each accepting the ways in which people write it."""
+
+import re
+import typing
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat
+
+from triton_builder.errors import suggest
+from triton_builder.releases import find_release
+
+FLOAT_NAMES = {
+    "fp16": ("float16", "half"),
+    "bf16": ("bfloat16",),
+    "fp32": ("float32", "float", "single"),
+    "fp64": ("float64", "double"),
+}
+PRECISION_ALIASES = {alias: short for short, aliases in FLOAT_NAMES.items() for alias in aliases}
+DTYPE_ALIASES = {alias: names[0] for short, names in FLOAT_NAMES.items() for alias in (short, *names)} | {
+    "long": "int64"
+}
+
+
+def matching(pattern: str, expected: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"expected {expected}, got {text!r}")
+        return text
+
+    return AfterValidator(check)
+
+
+def one_of(choices: Any, aliases: Mapping[str, str] | None = None) -> BeforeValidator:
+    """In any case, under its usual aliases, and with torch's or Triton's prefix."""
+
+    def normalize(value: object) -> str:
+        text = str(value).strip().lower().removeprefix("torch.").removeprefix("type_")
+        text = (aliases or {}).get(text, text)
+        if text not in (allowed := typing.get_args(choices)):
+            raise ValueError(f"{value!r} is not known; {suggest(text, allowed)}")
+        return text
+
+    return BeforeValidator(normalize)
+
+
+def shorthand(short: type, long: Any, *keys: str) -> BeforeValidator:
+    """Let a bare value stand for a mapping that gives it to `keys`."""
+    return BeforeValidator(
+        lambda value: dict.fromkeys(keys, value) if isinstance(value, short) else value,
+        json_schema_input_type=short | long,
+    )
+
+
+def _release_tag(value: object) -> str:
+    # YAML reads an unquoted 25.10 as the number 25.1.
+    return find_release(f"{value:.2f}" if isinstance(value, float) else str(value)).tag
+
+
+def _checked_config(fields: dict[str, Any]) -> dict[str, Any]:
+    from triton_builder.spec.passthrough import parse_passthrough  # protobuf is slow to import
+
+    parse_passthrough(fields)
+    return fields
+
+
+def _function_or_files(value: object) -> object:
+    return [value] if isinstance(value, str) and value.endswith((".npz", ".safetensors")) else value
+
+
+Identifier = Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]{0,127}", "letters, digits and '_', not led by a digit")]
+ModelName = Annotated[str, matching(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}", "letters and digits, then also '_', '.', '-'")]
+Line = Annotated[str, matching(r"[^\0\r\n]+", "one line of text")]
+Function = Annotated[str, matching(r"[^\0]+:[\w.]+", "FILE.py:NAME or package.module:NAME")]
+ExampleFile = Annotated[str, matching(r"[^\0]+\.(npz|safetensors)", "a .safetensors or .npz file")]
+ExampleSource = Annotated[Function | list[ExampleFile], BeforeValidator(_function_or_files)]
+Count = Annotated[int, Field(strict=True, gt=0, lt=2**31)]
+Tolerance = Annotated[FiniteFloat, Field(gt=0, lt=1)]
+Passthrough = Annotated[dict[str, Any], AfterValidator(_checked_config)]
+ReleaseTag = Annotated[str, BeforeValidator(_release_tag, json_schema_input_type=str | float)]
