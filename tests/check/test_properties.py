@@ -30,6 +30,8 @@ FAULTS = {
     "baked batch": "h = h + len(h)",
     "baked value": "h = h + h.abs().mean().item()",
     "rare value": "if x.max() > 20: h = h + 1",
+    "rare value, unseen": "if x.max().item() > 20: h = h + 1",
+    "clamped value": "h = h + max(20.0, float(x.max())) / 20",
     "rare sign": "if (x >= 0).all(): h = h + 1",
     "mixed rows": "h = h + h.roll(1, 0)",
 }

@@ -24,6 +24,7 @@ def test_a_branch_on_the_data_is_kept(tmp_path, form):
     for scale in (1, 255):
         torch.testing.assert_close(load(entry)(x * scale)[0], module(x * scale))
     assert entry.record.route == "script"
+    assert "depends on the other rows" in entry.record.unbatchable, "one bright image rescales the whole batch"
     assert "other values" in {check.why for check in entry.record.checks}
 
 

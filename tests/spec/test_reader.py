@@ -147,6 +147,7 @@ def test_every_problem_comes_with_its_line(read):
     [
         ("", "is a mapping"),
         ("a: [", "builder.yaml:1"),
+        ("a:\n\tb: 1", "has tabs"),
         ("\0", "not readable"),
         (SPEC + "dims: {}", ":20: 'dims' is given"),
     ],

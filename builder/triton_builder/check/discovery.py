@@ -11,6 +11,8 @@ from triton_builder.check.compare import Mismatch, compare
 from triton_builder.contract import BATCH, Contract, Dim, DType, Sizes, Tensor, describe
 from triton_builder.errors import CheckError, InputError
 
+OTHER_VALUES = "other values"
+
 
 def discover_contract(dims: dict[str, Dim], cases: Sequence[Case]) -> Contract:
     first = cases[0]
@@ -72,6 +74,7 @@ def why_unbatchable(
     crowded = [case for case in cases if case.sizes[BATCH] > fewest and case.why != "sweep"]
     # The usual batch and the fullest: rows may meet only in a large one.
     chosen = crowded[:1] + sorted(crowded, key=lambda case: (-case.sizes[BATCH], case.bytes))[:1]
+    chosen += [case for case in crowded if case.why == OTHER_VALUES]
     for case, rows in itertools.product(chosen, (slice(fewest), slice(-fewest, None))):
         alone = run(rows_of(case.inputs, rows), case.sizes | {BATCH: fewest})
         try:

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from triton_builder.cache.watcher import as_prefixes
@@ -58,10 +59,6 @@ class Freeze:
     origin: Origin
     value: object
 
-    @property
-    def is_branch_on_data(self) -> bool:
-        return self.origin == "data" and isinstance(self.value, bool)
-
 
 @dataclass
 class Observation:
@@ -72,12 +69,13 @@ class Observation:
     remainders: dict[tuple[Site, int], tuple[float, float]] = field(default_factory=dict)
     thresholds: list[float] = field(default_factory=list)  # numbers that data was compared with
     out_of_range: tuple[Literal["overflows", "underflows"], Site] | None = None  # the first fp16 result that did
+    path: int = 0  # a hash of the operations and their Python arguments: all that a trace would record
     operations: int = 0
     elements: int = 0  # written, with 32 multiply-adds counted as one more
 
     @property
-    def branches(self) -> tuple[Freeze, ...]:
-        return tuple(freeze for freeze in self.freezes if freeze.is_branch_on_data)
+    def data_freezes(self) -> list[Freeze]:
+        return [freeze for freeze in self.freezes if freeze.origin == "data"]
 
 
 def observe(call: Call, inputs: Arrays, device: str, *, tracing: bool = False) -> Observation:
@@ -120,6 +118,7 @@ class _Observer(TorchFunctionMode):
         name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "").strip("_")  # type: ignore[attr-defined]
         given, made = list(_tensors([args, kwargs])), list(_tensors(result))
         self._count(name, given, made)
+        self._follow(name, [args, kwargs], result)
         if origins := {self.origins.get(tensor) for tensor in given} - {None}:
             origin: Origin = "data" if "data" in origins and name not in (*SIZE_READERS, "len") else "size"
             for tensor in given[:1] if name == "setitem" else made:
@@ -138,6 +137,11 @@ class _Observer(TorchFunctionMode):
                 self.seen.out_of_range = "overflows", self._site()
             elif name in PRODUCTS and _zeros(halves) - _zeros(given) > 0.5:
                 self.seen.out_of_range = "underflows", self._site()
+
+    def _follow(self, name: str, arguments: object, result: object) -> None:
+        if not torch.jit.is_tracing():
+            plain = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, int | float | slice)]
+            self.seen.path = hash((self.seen.path, name, repr(plain), result if isinstance(result, bool) else None))
 
     def _note(self, name: str, origin: Origin, args: tuple[Any, ...], result: object) -> None:
         if name in CONVERSIONS and not isinstance(result, torch.Tensor):

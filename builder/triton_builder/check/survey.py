@@ -12,10 +12,10 @@ import numpy as np
 from triton_builder.cases import Arrays, Case
 from triton_builder.check.branches import other_values, sizes_at_comparisons
 from triton_builder.check.compare import Limit, Mismatch, compare, usual_scales
-from triton_builder.check.discovery import discover_contract, why_unbatchable
+from triton_builder.check.discovery import OTHER_VALUES, discover_contract, why_unbatchable
 from triton_builder.check.observer import Observation, observe
 from triton_builder.check.sizes import sizes_to_check, sizes_to_export, sizes_to_sweep
-from triton_builder.contract import Sizes, describe
+from triton_builder.contract import BATCH, Sizes, describe
 from triton_builder.eager.reference import Reference
 from triton_builder.eager.user_code import reported_as
 from triton_builder.errors import CheckError, InputError
@@ -120,16 +120,26 @@ class Survey:
 
     def _add_other_values(self) -> None:
         """Only values that do take another branch become cases: extremes alone would test nothing but rounding."""
-        if not self.observed.branches:
+        if not self.observed.data_freezes:
             return
-        paths, example = {self.observed.branches}, self.example
+        paths, example = {self.observed.path}, self.example
         variants = other_values(example.inputs, self.model.inputs, example.sizes, self.observed.thresholds)
         for inputs in itertools.islice(variants, MOST_OTHER_VALUES):
             with suppress(Exception):  # a branch that raises is the model refusing such values
                 seen = observe(self.call, inputs, self.device)
-                if seen.branches not in paths and not any(np.isnan(array).any() for array in seen.outputs.values()):
-                    paths.add(seen.branches)
-                    self.cases.append(Case(example.sizes, inputs, seen.outputs, "other values"))
+                if seen.path not in paths and not any(np.isnan(array).any() for array in seen.outputs.values()):
+                    paths.add(seen.path)
+                    self.cases.append(Case(example.sizes, inputs, seen.outputs, OTHER_VALUES))
+                    self._add_mixed_batch(inputs)
+
+    def _add_mixed_batch(self, unusual: Arrays) -> None:
+        """One unusual row may take a whole batch down its branch, and with it other clients' requests."""
+        example, rows = self.example, self.example.sizes.get(BATCH, 1)
+        if rows > 1 and all(array.shape[:1] == (rows,) for array in unusual.values()):
+            mixed = {name: np.concatenate([example.inputs[name][:1], array[1:]]) for name, array in unusual.items()}
+            outputs = self._run(mixed, example.sizes)
+            if not any(np.isnan(array).any() for array in outputs.values()):
+                self.cases.append(Case(example.sizes, mixed, outputs, OTHER_VALUES))
 
     def _add_sweep(self) -> None:
         left = SWEEP_BUDGET

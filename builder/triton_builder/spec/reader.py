@@ -27,7 +27,9 @@ def read_project(path: Path, overrides: Sequence[str] = ()) -> Project:
         raise InputError(f"{path}: {error.strerror}", "Name the spec: triton-builder build SPEC.") from error
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line}: {error.problem}") from error
+        odd_spaces = b"\t" in content or "\N{NO-BREAK SPACE}".encode() in content
+        fix = "The file has tabs or no-break spaces, which YAML does not take for spaces." if odd_spaces else ""
+        raise InputError(f"{path}{line}: {error.problem}", fix) from error
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{path} is not readable as YAML: {error}") from error
     if not isinstance(document, dict):

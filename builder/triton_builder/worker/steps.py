@@ -79,7 +79,7 @@ class Workshop:
         )
         try:
             route, artifact = first_route_that_holds(
-                job, survey.example_at, script_first=bool(survey.observed.branches)
+                job, survey.example_at, script_first=bool(survey.observed.data_freezes)
             )
         except NoRouteHolds as outcome:
             raise self._explained(name, survey, outcome.failures) from next(iter(outcome.failures.values()))
@@ -155,9 +155,9 @@ class Workshop:
         loads = source.checkpoint or source.depends_on or self._watcher.saw_data()
         if not loads and any(True for _ in call.module.parameters()):
             notes.append("Its source has no checkpoint and its factory read no file, so the weights may be untrained.")
-        if survey.observed.branches and route.startswith("trace"):
-            site = survey.observed.branches[0].site
-            notes.append(f"{site} branches on the data, and the export keeps one side. No input tried told them apart.")
+        if survey.observed.data_freezes and route.startswith("trace"):
+            site = survey.observed.data_freezes[0].site
+            notes.append(f"{site} turns data into a Python value, which the export keeps. No input tried was affected.")
         if wide := [name for name, tensor in survey.model.inputs.items() if tensor.dtype == "bfloat16"]:
             notes.append(
                 f"Not every back end and client carries bfloat16, so these are sent as float32: {', '.join(wide)}."
