@@ -132,6 +132,17 @@ class InnerBranch(Plain):
         return self.stage(self.fc(x[:, ::2]))
 
 
+class Loud(Plain):
+    def forward(self, x):
+        return self.fc(x / (x.abs().max() / 10).clamp(min=1))
+
+
+class Logs(Plain):
+    def forward(self, x):
+        self.last_length = len(x[0]) * python_only()
+        return self.fc(x)
+
+
 class Rescales(Plain):
     def forward(self, x):
         if x.abs().max() > 100:

@@ -68,7 +68,28 @@ def test_fp16_overflow_is_seen_on_a_cpu(tmp_path, form):
 
 
 @pytest.mark.parametrize(
-    ("factory", "reason"), [("MixesRows", "depends on the other rows"), ("TimeFirst", "only its first axis")]
+    ("factory", "reason"),
+    [
+        ("MixesRows", "depends on the other rows"),
+        ("Loud", "depends on the other rows"),
+        ("TimeFirst", "only its first axis"),
+    ],
 )
 def test_batching_is_refused_where_it_would_mix_requests(tmp_path, factory, reason):
     assert reason in export(write_spec(tmp_path, factory)).record.unbatchable
+
+
+@pytest.mark.parametrize(
+    "factor",
+    ["2 if len(x[0]) == 3333 else 1", "2 if int(x.shape[1]) in RARE else 1", "{3333: 2}.get(x.shape[1], 1)"],
+)
+def test_one_size_among_thousands_that_only_python_looks_at(tmp_path, factor):
+    spec = write_spec(tmp_path, "Plain", {"m": {"dims": {"seq": {"max": 9000, "step": 1}}}})
+    with (tmp_path / "model.py").open("a") as code:
+        code.write(f"RARE = {{3333, 7777}}\nPlain.forward = lambda self, x: self.fc(x) * ({factor})\n")
+    assert "smallest failing size: 3333" in refusal(spec)
+
+
+def test_a_frozen_size_that_hurts_no_case_is_still_pointed_out(tmp_path):
+    (note,) = export(write_spec(tmp_path, "Logs")).record.notes
+    assert note.startswith(f"{line_of('self.last_length')} turns data or a size into a Python value")

@@ -10,8 +10,7 @@ from triton_builder.cache.store import Cache
 from triton_builder.contract import Frozen
 
 DAY = 24 * 3600
-# Each part's items. The server is left alone: it is one download, and may be running.
-PARTS = {"models": "models/*/*", "failures": "failures/*", "timings": "timings/*", "scratch": "scratch/*"}
+PARTS = {"models": "models/*/*", **{part: f"{part}/*" for part in ("failures", "timings", "scratch", "server")}}
 
 
 class Item(Frozen):
@@ -37,6 +36,8 @@ def prune(cache: Cache, *, older_than_days: float, max_bytes: int | None = None)
     """Returns what was removed."""
     removed, total = [], 0
     for item in items_in(cache):
+        if item.part == "server":
+            continue  # one download, and it may be running
         if item.part == "scratch":
             goes = item.idle_days > 1  # before that, it may belong to a running build
         else:

@@ -11,6 +11,9 @@ from triton_builder.check.sizes import sizes_around
 from triton_builder.contract import Dim, Sizes
 from triton_builder.spec.schema import Input
 
+MOST_PER_DIM = 24
+MOST_THRESHOLDS = 8
+
 Point = tuple[int, float, float]  # a dim's size, the value that the model derived from it, and the other operand
 
 
@@ -19,21 +22,28 @@ def sizes_at_comparisons(
 ) -> Iterator[tuple[Site, Sizes]]:
     """What is compared may be an inner size, as after a stride. Its values at the dim's ends give the line."""
     here = trace_at(usual)
-    if not (here.comparisons or here.remainders):
+    if not (here.comparisons or here.remainders or here.freezes):
         return
     for name, dim in dims.items():
         seen = {usual[name]: here}
         seen |= {size: trace_at(usual | {name: size}) for size in {dim.min, dim.max} - seen.keys()}
-        for kind, solve in (("comparisons", _crossing), ("remainders", _next_multiple)):
-            points: dict[tuple[Site, int], list[Point]] = {}
-            for size, observation in sorted(seen.items()):
-                for key, (value, other) in getattr(observation, kind).items():
-                    points.setdefault(key, []).append((size, value, other))
-            for (site, _), line in points.items():
-                if found := solve(line):
-                    point, slope = found
-                    reach = min(math.ceil(1 / abs(slope * dim.step)), 4)
-                    yield from ((site, usual | {name: size}) for size in sizes_around(dim, point, reach))
+        found: dict[int, Site] = {}
+        for site, point, slope in _turning_points(seen):
+            reach = min(math.ceil(1 / abs(slope * dim.step)), 4)
+            for size in sizes_around(dim, point, reach):
+                found.setdefault(size, site)
+        yield from ((site, usual | {name: size}) for size, site in list(found.items())[:MOST_PER_DIM])
+
+
+def _turning_points(seen: Mapping[int, Observation]) -> Iterator[tuple[Site, float, float]]:
+    for kind, solve in (("comparisons", _crossing), ("remainders", _next_multiple), ("guesses", _crossing)):
+        lines: dict[tuple[Site, int], list[Point]] = {}
+        for size, observation in sorted(seen.items()):
+            for key, (value, other) in getattr(observation, kind).items():
+                lines.setdefault(key, []).append((size, value, other))
+        for (site, _), line in lines.items():
+            if solved := solve(line):
+                yield site, *solved
 
 
 def _crossing(line: Sequence[Point]) -> tuple[float, float] | None:
@@ -55,7 +65,7 @@ def other_values(
     inputs: Arrays, declared: Mapping[str, Input], sizes: Sizes, thresholds: Sequence[float]
 ) -> Iterator[Arrays]:
     """One input at a time is pushed to its extremes, and past the numbers that the model compares data with."""
-    marks = [mark for mark in dict.fromkeys(thresholds) if math.isfinite(mark)][:4]
+    marks = [mark for mark in dict.fromkeys(thresholds) if math.isfinite(mark)][:MOST_THRESHOLDS]
     for name, array in inputs.items():
         is_float = array.dtype.kind == "f"
         bounds = declared[name].range_at(sizes) or (None if is_float or declared[name].link else (0, 1))

@@ -53,7 +53,8 @@ def compare(
         else:
             error = float(np.count_nonzero(have != want) / max(want.size, 1))
         if not error <= tolerance:
-            raise Mismatch(f"output '{name}' is off by {error:.2g}, and the tolerance is {tolerance:.2g}")
+            count = "" if want.dtype.kind == "f" else f" ({round(error * want.size)} of {want.size} elements)"
+            raise Mismatch(f"output '{name}' is off by {error:.2g}{count}, and the tolerance is {tolerance:.2g}")
         errors[name] = error
     return errors
 

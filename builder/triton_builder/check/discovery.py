@@ -77,10 +77,16 @@ def why_unbatchable(
     chosen += [case for case in crowded if case.why == OTHER_VALUES]
     for case, rows in itertools.product(chosen, (slice(fewest), slice(-fewest, None))):
         alone = run(rows_of(case.inputs, rows), case.sizes | {BATCH: fewest})
-        try:
-            compare(_with_rows(case.outputs, rows, alone), case.outputs, tolerance)
-        except Mismatch as mismatch:
-            return f"a row's answer depends on the other rows ({mismatch})"
+        if reason := why_rows_differ(case.outputs, rows, alone, tolerance):
+            return reason
+    return None
+
+
+def why_rows_differ(outputs: Arrays, rows: slice, in_other_company: Arrays, tolerance: float) -> str | None:
+    try:
+        compare(_with_rows(outputs, rows, in_other_company), outputs, tolerance)
+    except Mismatch as mismatch:
+        return f"a row's answer depends on the other rows ({mismatch})"
     return None
 
 

@@ -24,11 +24,23 @@ def explain(survey: Survey, wrong: WrongAnswer) -> tuple[CheckError, Case]:
         lines, fix = narrow
     else:
         wrong, lines = _narrow_down(survey, wrong)
-        lines += _frozen_values(survey, wrong.case)
-        fix = (
-            "Compute with tensors there (torch.where for a branch, x.shape[0] for len(x)), or make the module "
-            "scriptable, or narrow the dims and ranges."
-        )
+        frozen = _frozen_values(survey, wrong.case)
+        if frozen:
+            lines += frozen
+            fix = (
+                "Compute with tensors there (torch.where for a branch, x.shape[0] for len(x)), or make the module "
+                "scriptable, or narrow the dims and ranges."
+            )
+        elif survey.model.precision != "fp32":
+            lines.append(
+                f"a plain trace is right, so the likely cause is how this runtime rounds {survey.model.precision}"
+            )
+            fix = "Use keep_fp32 or precision: fp32. For an argmax, which a near tie flips, return the scores instead."
+        else:
+            lines.append(
+                "a plain trace is right, so an operation is converted wrongly, or the model is now and then random"
+            )
+            fix = "Try another format or opset, and look for random numbers."
     headline = f"the {survey.model.precision} export differs from PyTorch {wrong.message}"
     return CheckError("\n  ".join([headline, *lines]), fix), wrong.case
 
@@ -64,6 +76,8 @@ def _narrow_down(survey: Survey, wrong: WrongAnswer) -> tuple[WrongAnswer, list[
         if alone := _failure(survey, runners, survey.case_at(usual | {dim: wrong.case.sizes[dim]})):
             smallest = _smallest(survey, alone, dim)
             return smallest, [*lines, f"dim at fault: '{dim}'; smallest failing size: {smallest.case.sizes[dim]}"]
+    if not _failure(survey, runners, survey.example_at(wrong.case.sizes)):
+        return wrong, ["it is right for other values of the same sizes"]
     return wrong, [*lines, f"dims at fault, together: {', '.join(map(repr, moved))}"]
 
 
@@ -113,7 +127,7 @@ def _frozen_values(survey: Survey, case: Case) -> list[str]:
         except RuntimeError as error:  # a wrong trace often does not even run
             log.debug("the trace gave no sub-module outputs: %s", error)
     if name is None:
-        return ["a plain trace shows no divergence, so the fault lies in the conversion of an operation"]
+        return []
     kinds = {"size": "a size", "data": "a value of the data"}
     return [
         f"first sub-module that diverges: {repr(name) if name else OUTERMOST}",

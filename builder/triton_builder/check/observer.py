@@ -7,7 +7,9 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import FrameType
 from typing import Any, Literal
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -16,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from triton_builder.cache.watcher import as_prefixes
 from triton_builder.cases import Arrays
+from triton_builder.check.numbers import numbers_at_hand
 from triton_builder.eager.call import Call
 from triton_builder.eager.reference import to_arrays, to_tensors
 from triton_builder.eager.user_code import is_library
@@ -67,6 +70,9 @@ class Observation:
     # By site and by how often it had been reached: a size-like value, and what it was compared with or divided by.
     comparisons: dict[tuple[Site, int], tuple[float, float]] = field(default_factory=dict)
     remainders: dict[tuple[Site, int], tuple[float, float]] = field(default_factory=dict)
+    guesses: dict[tuple[Site, int], tuple[float, float]] = field(
+        default_factory=dict
+    )  # comparisons that Python may make
     thresholds: list[float] = field(default_factory=list)  # numbers that data was compared with
     out_of_range: tuple[Literal["overflows", "underflows"], Site] | None = None  # the first fp16 result that did
     path: int = 0  # a hash of the operations and their Python arguments: all that a trace would record
@@ -85,7 +91,8 @@ def observe(call: Call, inputs: Arrays, device: str, *, tracing: bool = False) -
     def run(*tensors: torch.Tensor) -> torch.Tensor:
         for tensor in tensors:
             observer.origins[tensor] = "data"
-        with observer:
+        # Tensor.__hash__ is the one conversion that no mode is told of.
+        with observer, mock.patch.object(torch.Tensor, "__hash__", lambda tensor: observer.hashed(tensor)):
             outputs = call(dict(zip(inputs, tensors, strict=True)))
         if not tracing:
             observer.seen.outputs = to_arrays(outputs)
@@ -146,7 +153,7 @@ class _Observer(TorchFunctionMode):
     def _note(self, name: str, origin: Origin, args: tuple[Any, ...], result: object) -> None:
         if name in CONVERSIONS and not isinstance(result, torch.Tensor):
             value = result if isinstance(result, bool | int | float) else hash(repr(result))
-            self.seen.freezes.append(Freeze(self._site(), origin, value))
+            self._freeze(origin, value)
         elif name in COMPARISONS | REMAINDERS and len(args) == 2 and (other := _number(args[1])) is not None:
             if origin == "data":
                 self.seen.thresholds.append(other)
@@ -154,14 +161,38 @@ class _Observer(TorchFunctionMode):
                 found, site = self.seen.remainders if name in REMAINDERS else self.seen.comparisons, self._site()
                 found[site, sum(site == earlier for earlier, _ in found)] = size, other
 
+    def hashed(self, tensor: torch.Tensor) -> int:
+        """In a trace a size is a tensor, and so is found in no dict or set."""
+        if self.origins.get(tensor) == "size" and tensor.dim() == 0:
+            self._freeze("size", int(tensor))
+        return id(tensor)
+
+    def _freeze(self, origin: Origin, value: object) -> None:
+        self.seen.freezes.append(Freeze(site := self._site(), origin, value))
+        if isinstance(value, bool):
+            return
+        # What Python does with the value cannot be seen, but the numbers at hand are what it may be compared with.
+        numbers = numbers_at_hand(_callers()[0][0])
+        if origin == "data":
+            self.seen.thresholds += numbers
+        elif isinstance(value, int | float):
+            self.seen.guesses |= {(site, int(number)): (value, number) for number in numbers if number > 1}
+
     def _site(self) -> Site:
-        frames = [(frame, line) for frame, line in traceback.walk_stack(sys._getframe())]
+        frames = _callers()
         places = [(frame.f_code.co_filename, line) for frame, line in frames]
-        outside = [(file, line) for file, line in places if not file.startswith((*MACHINERY, "<"))] or places
-        own = next(((file, line) for file, line in outside if not is_library(file)), outside[0])
-        lines = dict.fromkeys(f"{_short(file)}:{line}" for file, line in (outside[0], own))
-        selves = (id(frame.f_locals.get("self")) for frame, _ in frames)
+        own = next(((file, line) for file, line in places if not is_library(file)), places[0])
+        lines = dict.fromkeys(f"{_short(file)}:{line}" for file, line in (places[0], own))
+        selves = (id(frame.f_locals.get("self")) for frame, _ in traceback.walk_stack(sys._getframe()))
         return Site(", called from ".join(lines), next((self._names[key] for key in selves if key in self._names), ""))
+
+
+def _callers() -> list[tuple[FrameType, int]]:
+    """The stack from the inside out, without torch and this package."""
+    frames = list(traceback.walk_stack(sys._getframe()))
+    return [
+        (frame, line) for frame, line in frames if not frame.f_code.co_filename.startswith((*MACHINERY, "<"))
+    ] or frames
 
 
 def _sum_length(name: str, given: list[torch.Tensor]) -> int:

@@ -9,11 +9,11 @@ from contextlib import suppress
 
 import numpy as np
 
-from triton_builder.cases import Arrays, Case
+from triton_builder.cases import Arrays, Case, rows_of
 from triton_builder.check.branches import other_values, sizes_at_comparisons
 from triton_builder.check.compare import Limit, Mismatch, compare, usual_scales
-from triton_builder.check.discovery import OTHER_VALUES, discover_contract, why_unbatchable
-from triton_builder.check.observer import Observation, observe
+from triton_builder.check.discovery import OTHER_VALUES, discover_contract, why_rows_differ, why_unbatchable
+from triton_builder.check.observer import Observation, Site, observe
 from triton_builder.check.sizes import sizes_to_check, sizes_to_export, sizes_to_sweep
 from triton_builder.contract import BATCH, Sizes, describe
 from triton_builder.eager.reference import Reference
@@ -24,8 +24,8 @@ from triton_builder.spec.schema import DEFAULT_TOLERANCE
 
 log = logging.getLogger(__name__)
 
-MOST_AT_COMPARISONS = 32
 MOST_OTHER_VALUES = 64
+LOUD = 1000
 # The sweep's budget is counted in tensor elements, not in seconds, so that every machine checks the same sizes.
 SWEEP_BUDGET = 1e8
 ELEMENTS_PER_OPERATION = 5000
@@ -53,13 +53,17 @@ class Survey:
         self.example = self.example_at(sizes_to_export(self.dims))
         discover_contract(self.dims, self.cases)  # its refusals are clearer than those of what follows
         self.observed = self._observe_repeat()
+        # Where data, or a size that varies, leaves for Python: no sampling can be sure to find what happens there.
+        self.blind_spots = [freeze.site for freeze in self.observed.data_freezes]
         self._add_comparisons()
         self._add_other_values()
         self._add_sweep()
         self.contract = discover_contract(self.dims, [*self.cases, self.example])
         self.limit = Limit(project.tolerance(name), usual_scales(self.cases))
         tolerance = min(self.limit.tolerance, DEFAULT_TOLERANCE["fp32"])
-        self.unbatchable = why_unbatchable(self.contract, self.cases, self._run, tolerance)
+        self.unbatchable = why_unbatchable(
+            self.contract, self.cases, self._run, tolerance
+        ) or self._why_loud_rows_matter(tolerance)
 
     def case_at(self, sizes: Sizes) -> Case:
         return self._reference.case(self._name, sizes)
@@ -111,12 +115,20 @@ class Survey:
         return observed
 
     def _add_comparisons(self) -> None:
-        def trace_at(sizes: Sizes) -> Observation:
-            return self.trace(self._reference.inputs(self._name, self._reference.nearest(self._name, sizes), draw=0))
+        values: dict[Site, set[object]] = {}
 
-        added = 0
+        def trace_at(sizes: Sizes) -> Observation:
+            seen = self.trace(self._reference.inputs(self._name, self._reference.nearest(self._name, sizes), draw=0))
+            numbers = [
+                freeze for freeze in seen.freezes if freeze.origin == "size" and not isinstance(freeze.value, bool)
+            ]
+            for site in dict.fromkeys(freeze.site for freeze in numbers):
+                values.setdefault(site, set()).add(tuple(freeze.value for freeze in numbers if freeze.site == site))
+            return seen
+
         for site, sizes in sizes_at_comparisons(self.dims, self.example.sizes, trace_at):
-            added += added < MOST_AT_COMPARISONS and self._add(f"comparison at {site.line}", sizes)
+            self._add(f"comparison at {site.line}", sizes)
+        self.blind_spots += [site for site, seen in values.items() if len(seen) > 1]
 
     def _add_other_values(self) -> None:
         """Only values that do take another branch become cases: extremes alone would test nothing but rounding."""
@@ -140,6 +152,20 @@ class Survey:
             outputs = self._run(mixed, example.sizes)
             if not any(np.isnan(array).any() for array in outputs.values()):
                 self.cases.append(Case(example.sizes, mixed, outputs, OTHER_VALUES))
+
+    def _why_loud_rows_matter(self, tolerance: float) -> str | None:
+        """A statistic of the whole batch, such as a clamped maximum, may show only beside much larger values."""
+        example, rows = self.example, slice(self.dims[BATCH].min)
+        inputs = {name: array.copy() for name, array in example.inputs.items()}
+        for name, array in inputs.items():
+            if array.dtype.kind == "f":
+                bounds = self.model.inputs[name].range_at(example.sizes) or (-LOUD, LOUD)
+                array[rows.stop :] = np.clip(array[rows.stop :].astype(np.float64) * LOUD, *bounds)
+        try:
+            outputs = rows_of(self._run(inputs, example.sizes), rows)
+        except InputError:  # the model refuses such values
+            return None
+        return why_rows_differ(example.outputs, rows, outputs, tolerance)
 
     def _add_sweep(self) -> None:
         left = SWEEP_BUDGET

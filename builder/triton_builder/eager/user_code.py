@@ -103,4 +103,4 @@ def _cause(error: BaseException) -> str:
     lines = [line for line in str(error).splitlines() if line.strip()] or [""]
     # TorchScript's interpreter puts its own traceback ahead of the cause.
     line = lines[-1] if "TorchScript interpreter" in lines[0] else f"{type(error).__name__}: {lines[0]}"
-    return line.removesuffix(": ")[:500]
+    return re.sub(r"Load model from .*? failed:", "", line).rstrip(": ")[:500]  # a scratch path

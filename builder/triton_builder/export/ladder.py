@@ -22,19 +22,17 @@ class NoRouteHolds(Exception):
         self.failures = failures
 
 
-def first_route_that_holds(
-    job: Job, example_at: Callable[[Sizes], Case], *, script_first: bool
-) -> tuple[str, Artifact]:
+def first_route_that_holds(job: Job, example_at: Callable[[Sizes], Case], *, trace_last: bool) -> tuple[str, Artifact]:
     failures: dict[str, CheckError] = {}
-    for name, route, attempt in _attempts(job, example_at, failures, script_first=script_first):
+    for name, route, attempt in _attempts(job, example_at, failures, trace_last=trace_last):
         log.info("%s: exporting to %s (%s) and checking", job.name, job.model.format, name)
         try:
             with reported_as(CheckError, f"the {job.model.precision} export failed", _fix(job)):
                 return name, route(attempt)
         except CheckError as error:
             log.debug("route %s: %s", name, error)
-            if any(isinstance(earlier, WrongAnswer) for earlier in failures.values()):
-                error = CheckError(error.message, error.fix)  # one loaded artifact is enough to keep
+            if name != "trace" and any(isinstance(earlier, WrongAnswer) for earlier in failures.values()):
+                error = CheckError(error.message, error.fix)  # lets go of the loaded artifact
             failures[name] = error
             # Moved, not deleted: a runner may still read it.
             job.folder.rename(Path(tempfile.mkdtemp(dir=job.scratch), "failed"))
@@ -43,10 +41,11 @@ def first_route_that_holds(
 
 
 def _attempts(
-    job: Job, example_at: Callable[[Sizes], Case], failures: dict[str, CheckError], *, script_first: bool
+    job: Job, example_at: Callable[[Sizes], Case], failures: dict[str, CheckError], *, trace_last: bool
 ) -> Iterator[tuple[str, Route, Job]]:
     routes = routes_for(job)
-    for name in sorted(routes, key=lambda name: script_first and name != "script"):
+    # Unlike a trace, the other routes keep a Python branch or refuse it.
+    for name in sorted(routes, key=lambda name: trace_last and name == "trace"):
         yield name, routes[name], job
     # Code that skips a step at some sizes, or grows a table, is often right for all when traced at another.
     wrong = next((error for error in failures.values() if isinstance(error, WrongAnswer)), None)

@@ -78,9 +78,7 @@ class Workshop:
             cache=self._cache.folder,
         )
         try:
-            route, artifact = first_route_that_holds(
-                job, survey.example_at, script_first=bool(survey.observed.data_freezes)
-            )
+            route, artifact = first_route_that_holds(job, survey.example_at, trace_last=bool(survey.blind_spots))
         except NoRouteHolds as outcome:
             raise self._explained(name, survey, outcome.failures) from next(iter(outcome.failures.values()))
         write_cases(folder / CASES, within_limit([case for case in survey.cases if case.why != "sweep"]))
@@ -105,8 +103,8 @@ class Workshop:
 
     def _explained(self, name: str, survey: Survey, failures: Mapping[str, CheckError]) -> CheckError:
         """A wrong answer says more than a route that would not even export."""
-        route = next((route for route, error in failures.items() if isinstance(error, WrongAnswer)), None)
-        route = route or next((route for route in failures if route != "script"), "script")
+        ranked = sorted(failures, key=lambda route: (not isinstance(failures[route], WrongAnswer), route != "trace"))
+        route = ranked[0]
         error = failures[route]
         if isinstance(error, WrongAnswer):
             log.info("%s: looking for the cause", name)
@@ -155,9 +153,11 @@ class Workshop:
         loads = source.checkpoint or source.depends_on or self._watcher.saw_data()
         if not loads and any(True for _ in call.module.parameters()):
             notes.append("Its source has no checkpoint and its factory read no file, so the weights may be untrained.")
-        if survey.observed.data_freezes and route.startswith("trace"):
-            site = survey.observed.data_freezes[0].site
-            notes.append(f"{site} turns data into a Python value, which the export keeps. No input tried was affected.")
+        if survey.blind_spots and route.startswith("trace"):
+            site = survey.blind_spots[0]
+            notes.append(
+                f"{site} turns data or a size into a Python value, which the trace froze. No input tried was hurt."
+            )
         if wide := [name for name, tensor in survey.model.inputs.items() if tensor.dtype == "bfloat16"]:
             notes.append(
                 f"Not every back end and client carries bfloat16, so these are sent as float32: {', '.join(wide)}."
