@@ -8,11 +8,12 @@ import re
 import subprocess
 import tarfile
 
+import psutil
 import pytest
 
 import triton_builder
 from containers.services import PASSWORD
-from helpers import COMMAND, run, wait_for
+from helpers import COMMAND, run, running, wait_for
 from triton_builder import CheckError
 from triton_builder.cache.digests import digest_file
 from triton_builder.containers.images import find_image
@@ -121,5 +122,8 @@ def test_an_unproven_image_does_not_outlive_a_killed_command(engine, repository,
     command = [*COMMAND, "image", repository, "--tag", name, "--runtime=triton", "--base", triton_image]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert any("replaying" in line for line in process.stderr)
+        watchdogs = psutil.Process(process.pid).children()
         process.kill()
-    wait_for(lambda: not engine.api.containers(all=True) and "candidate" not in str(engine.api.images()))
+    wait_for(lambda: not running(watchdogs))  # Podman cannot list images while one is being removed
+    assert not engine.api.containers(all=True)
+    assert not [image for image in engine.api.images() if "candidate" in str(image["RepoTags"])]

@@ -4,11 +4,12 @@ import json
 import signal
 import subprocess
 
+import psutil
 import pytest
 
 import triton_builder
 from containers.services import free_port
-from helpers import COMMAND, ROOT, contents, run, statuses, wait_for
+from helpers import COMMAND, ROOT, contents, run, running, statuses, wait_for
 from triton_builder import CheckError, MachineError
 from triton_builder.releases import find_release
 from triton_builder.repository.manifest import read_manifest
@@ -46,6 +47,7 @@ def test_serve_is_confined_and_its_container_goes_on_any_exit(engine, repository
             urls = json.loads(serve.stdout.readline())
             (container,) = engine.api.containers()
             details = engine.api.inspect_container(container)
+            watchdogs = psutil.Process(serve.pid).children()
         finally:
             serve.send_signal(number)
     assert serve.returncode == status
@@ -54,7 +56,8 @@ def test_serve_is_confined_and_its_container_goes_on_any_exit(engine, repository
     assert urls["http_url"].startswith("127.0.0.1:")
     assert [(mount["Destination"], mount["RW"]) for mount in details["Mounts"]] == [("/repository", False)]
     assert details["HostConfig"]["ShmSize"] == 2**30
-    wait_for(lambda: not engine.api.volumes()["Volumes"])
+    wait_for(lambda: not running(watchdogs))
+    assert not engine.api.containers(all=True)
 
 
 def test_an_engine_that_shares_neither_disk_nor_network_with_the_client(repository, triton_image, tmp_path):
