@@ -6,12 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from triton_builder.cases import Array, Arrays, Case, rows_of
+from triton_builder.cases import OTHER_VALUES, SWEEP, Array, Arrays, Case, rows_of
 from triton_builder.check.compare import Mismatch, compare
 from triton_builder.contract import BATCH, Contract, Dim, DType, Sizes, Tensor, describe
 from triton_builder.errors import CheckError, InputError
-
-OTHER_VALUES = "other values"
 
 
 def discover_contract(dims: dict[str, Dim], cases: Sequence[Case]) -> Contract:
@@ -71,7 +69,7 @@ def why_unbatchable(
         if tensor.shape[:1] != (BATCH,) or BATCH in tensor.shape[1:]:
             return f"'{tensor.name}' has the shape {list(tensor.shape)}, and only its first axis may be the batch"
     fewest = contract.dims[BATCH].min
-    crowded = [case for case in cases if case.sizes[BATCH] > fewest and case.why != "sweep"]
+    crowded = [case for case in cases if case.sizes[BATCH] > fewest and case.why != SWEEP]
     # The usual batch and the fullest: rows may meet only in a large one.
     chosen = crowded[:1] + sorted(crowded, key=lambda case: (-case.sizes[BATCH], case.bytes))[:1]
     chosen += [case for case in crowded if case.why == OTHER_VALUES]

@@ -56,6 +56,9 @@ class Site:
         return f"{self.line} (in '{self.module}')" if self.module else self.line
 
 
+Operands = dict[tuple[Site, int], tuple[float, float]]
+
+
 @dataclass(frozen=True)
 class Freeze:
     site: Site
@@ -68,11 +71,9 @@ class Observation:
     outputs: Arrays = field(default_factory=dict)
     freezes: list[Freeze] = field(default_factory=list)
     # By site and by how often it had been reached: a size-like value, and what it was compared with or divided by.
-    comparisons: dict[tuple[Site, int], tuple[float, float]] = field(default_factory=dict)
-    remainders: dict[tuple[Site, int], tuple[float, float]] = field(default_factory=dict)
-    guesses: dict[tuple[Site, int], tuple[float, float]] = field(
-        default_factory=dict
-    )  # comparisons that Python may make
+    comparisons: Operands = field(default_factory=dict)
+    remainders: Operands = field(default_factory=dict)
+    guesses: Operands = field(default_factory=dict)  # comparisons that Python may make
     thresholds: list[float] = field(default_factory=list)  # numbers that data was compared with
     out_of_range: tuple[Literal["overflows", "underflows"], Site] | None = None  # the first fp16 result that did
     path: int = 0  # a hash of the operations and their Python arguments: all that a trace would record
@@ -124,8 +125,9 @@ class _Observer(TorchFunctionMode):
         # A property arrives as the __get__ of its descriptor.
         name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "").strip("_")  # type: ignore[attr-defined]
         given, made = list(_tensors([args, kwargs])), list(_tensors(result))
-        self._count(name, given, made)
-        self._follow(name, [args, kwargs], result)
+        if not torch.jit.is_tracing():
+            self._count(name, given, made)
+            self._follow(name, [args, kwargs], result)
         if origins := {self.origins.get(tensor) for tensor in given} - {None}:
             origin: Origin = "data" if "data" in origins and name not in (*SIZE_READERS, "len") else "size"
             for tensor in given[:1] if name == "setitem" else made:
@@ -134,8 +136,6 @@ class _Observer(TorchFunctionMode):
         return result
 
     def _count(self, name: str, given: list[torch.Tensor], made: list[torch.Tensor]) -> None:
-        if torch.jit.is_tracing():
-            return
         self.seen.operations += 1
         self.seen.elements += sum(tensor.numel() for tensor in made) * (1 + _sum_length(name, given) // 32)
         halves = [tensor for tensor in made if tensor.dtype == torch.float16]
@@ -146,9 +146,8 @@ class _Observer(TorchFunctionMode):
                 self.seen.out_of_range = "underflows", self._site()
 
     def _follow(self, name: str, arguments: object, result: object) -> None:
-        if not torch.jit.is_tracing():
-            plain = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, int | float | slice)]
-            self.seen.path = hash((self.seen.path, name, repr(plain), result if isinstance(result, bool) else None))
+        plain = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, int | float | slice)]
+        self.seen.path = hash((self.seen.path, name, repr(plain), result if isinstance(result, bool) else None))
 
     def _note(self, name: str, origin: Origin, args: tuple[Any, ...], result: object) -> None:
         if name in CONVERSIONS and not isinstance(result, torch.Tensor):

@@ -9,10 +9,10 @@ from contextlib import suppress
 
 import numpy as np
 
-from triton_builder.cases import Arrays, Case, rows_of
+from triton_builder.cases import OTHER_VALUES, SWEEP, Arrays, Case, rows_of
 from triton_builder.check.branches import other_values, sizes_at_comparisons
 from triton_builder.check.compare import Limit, Mismatch, compare, usual_scales
-from triton_builder.check.discovery import OTHER_VALUES, discover_contract, why_rows_differ, why_unbatchable
+from triton_builder.check.discovery import discover_contract, why_rows_differ, why_unbatchable
 from triton_builder.check.observer import Observation, Site, observe
 from triton_builder.check.sizes import sizes_to_check, sizes_to_export, sizes_to_sweep
 from triton_builder.contract import BATCH, Sizes, describe
@@ -139,7 +139,7 @@ class Survey:
         for inputs in itertools.islice(variants, MOST_OTHER_VALUES):
             with suppress(Exception):  # a branch that raises is the model refusing such values
                 seen = observe(self.call, inputs, self.device)
-                if seen.path not in paths and not any(np.isnan(array).any() for array in seen.outputs.values()):
+                if seen.path not in paths and not _has_nan(seen.outputs):
                     paths.add(seen.path)
                     self.cases.append(Case(example.sizes, inputs, seen.outputs, OTHER_VALUES))
                     self._add_mixed_batch(inputs)
@@ -150,7 +150,7 @@ class Survey:
         if rows > 1 and all(array.shape[:1] == (rows,) for array in unusual.values()):
             mixed = {name: np.concatenate([example.inputs[name][:1], array[1:]]) for name, array in unusual.items()}
             outputs = self._run(mixed, example.sizes)
-            if not any(np.isnan(array).any() for array in outputs.values()):
+            if not _has_nan(outputs):
                 self.cases.append(Case(example.sizes, mixed, outputs, OTHER_VALUES))
 
     def _why_loud_rows_matter(self, tolerance: float) -> str | None:
@@ -172,7 +172,7 @@ class Survey:
         for sizes in sizes_to_sweep(self.dims, self._project.spec.seed):
             fixed, elements = self._cost
             cost = fixed + elements * math.prod(size / self.example.sizes[dim] for dim, size in sizes.items())
-            if cost <= left and self._add("sweep", sizes):
+            if cost <= left and self._add(SWEEP, sizes):
                 left -= cost
 
     @functools.cached_property
@@ -189,3 +189,7 @@ class Survey:
             )
             elements += seen.elements
         return fixed, elements
+
+
+def _has_nan(arrays: Arrays) -> bool:
+    return any(np.isnan(array).any() for array in arrays.values())

@@ -1,7 +1,6 @@
 """Where a model's example inputs come from: random numbers, the user's function, or the user's files."""
 
 import inspect
-import random
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +11,7 @@ import torch
 
 from triton_builder.cases import Array, Arrays
 from triton_builder.contract import BATCH, Dim, Sizes, describe
-from triton_builder.eager.sources import find_callable
+from triton_builder.eager.sources import find_callable, seed_generators
 from triton_builder.eager.user_code import reported_as
 from triton_builder.errors import InputError, at, suggest
 from triton_builder.spec.project import Project
@@ -76,8 +75,7 @@ class FromFunction(Examples):
             self._function = find_callable(project, function)
 
     def _real(self, sizes: Sizes, draw: int) -> Arrays:
-        for seed in (random.seed, np.random.seed, torch.manual_seed):
-            seed(zlib.crc32(repr([self._seed, draw, sorted(sizes.items())]).encode()))
+        seed_generators(zlib.crc32(repr([self._seed, draw, sorted(sizes.items())]).encode()))
         with at(self._name), reported_as(InputError, f"it fails at {describe(sizes)}"):
             parameters = inspect.signature(self._function).parameters
             takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())

@@ -21,8 +21,7 @@ def load_source(project: Project, name: str, device: str) -> torch.nn.Module:
     source = project.spec.sources[name]
     with at(f"sources.{name}.factory"):
         factory = find_callable(project, source.factory)
-        for seed in (random.seed, np.random.seed, torch.manual_seed):
-            seed(project.spec.seed)
+        seed_generators(project.spec.seed)
         with reported_as(InputError, f"{source.factory} failed"):
             module = factory(**source.args)
         if not isinstance(module, torch.nn.Module):
@@ -33,6 +32,13 @@ def load_source(project: Project, name: str, device: str) -> torch.nn.Module:
             load_strictly(module, read_checkpoint(project.path(source.checkpoint)))
     with reported_as(InputError, f"sources.{name}: the module cannot be moved to the {device} device"):
         return ready(module.to(device))
+
+
+def seed_generators(seed: int) -> None:
+    """All that the user's code is likely to draw from."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
 
 
 def ready(module: torch.nn.Module) -> torch.nn.Module:

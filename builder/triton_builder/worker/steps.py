@@ -14,7 +14,7 @@ from triton_builder import __version__
 from triton_builder.cache.facts import World
 from triton_builder.cache.store import ARTIFACT, CASES, WARMUP, Cache
 from triton_builder.cache.watcher import Watcher
-from triton_builder.cases import Case, read_cases, within_limit, write_cases
+from triton_builder.cases import SWEEP, Case, read_cases, within_limit, write_cases
 from triton_builder.check.artifact import WrongAnswer, check_cases
 from triton_builder.check.compare import usual_scales
 from triton_builder.check.discovery import discover_contract
@@ -81,7 +81,7 @@ class Workshop:
             route, artifact = first_route_that_holds(job, survey.example_at, trace_last=bool(survey.blind_spots))
         except NoRouteHolds as outcome:
             raise self._explained(name, survey, outcome.failures) from next(iter(outcome.failures.values()))
-        write_cases(folder / CASES, within_limit([case for case in survey.cases if case.why != "sweep"]))
+        write_cases(folder / CASES, within_limit([case for case in survey.cases if case.why != SWEEP]))
         write_cases(folder / WARMUP, [dataclasses.replace(case, outputs={}) for case in usual])
         return Record(
             format=model.format,
@@ -103,8 +103,7 @@ class Workshop:
 
     def _explained(self, name: str, survey: Survey, failures: Mapping[str, CheckError]) -> CheckError:
         """A wrong answer says more than a route that would not even export."""
-        ranked = sorted(failures, key=lambda route: (not isinstance(failures[route], WrongAnswer), route != "trace"))
-        route = ranked[0]
+        route = min(failures, key=lambda route: (not isinstance(failures[route], WrongAnswer), route != "trace"))
         error = failures[route]
         if isinstance(error, WrongAnswer):
             log.info("%s: looking for the cause", name)
