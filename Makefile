@@ -1,7 +1,7 @@
 # Every target makes the virtual environment that it needs.
 PYTHON ?= python3
 VENV ?= .venv
-EXTRAS ?= dev,whisper
+EXTRAS ?= dev,huggingface,s3
 ARGS ?=
 # The image to build or publish, such as registry.example.com/speech:1
 export TAG ?= triton-builder-models:latest
@@ -14,7 +14,7 @@ IN_CONTAINER ?= $(shell { nvidia-smi -L && $(ENGINE_ANSWERS); } >/dev/null 2>&1 
 
 .DEFAULT_GOAL := help
 .PHONY: help install build-repo build-in-container image publish validate serve
-.PHONY: test test-slow test-containers test-gpu lint lint-workflows format schema
+.PHONY: test test-slow test-hub test-containers test-gpu benchmarks lint lint-workflows format schema
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-19s %s\n", $$1, $$2}' Makefile
@@ -50,12 +50,18 @@ test: $(READY) ## Run the tests, on a real Triton and TensorRT-RTX
 test-slow: $(READY) ## Build Whisper and transcribe speech (needs espeak-ng); fill a disk; install from a wheel and from git
 	$(BIN)/pytest -m slow $(ARGS)
 
+test-hub: $(READY) ## Run init and build on four real models from the Hugging Face Hub
+	$(BIN)/pytest -m hub $(ARGS)
+
 test-containers: $(READY) ## Test on private Podman and Docker engines and a registry (root, Debian; installs them)
 	tests/containers/setup.sh
 	$(BIN)/pytest -m containers $(ARGS)
 
 test-gpu: $(READY) ## Run the tests that need a GPU; add EXTRAS=dev,tensorrt
 	$(BIN)/pytest -m gpu $(ARGS)
+
+benchmarks: $(READY) ## Measure the project's own speed and memory targets
+	$(BIN)/python benchmarks/checkpoint_memory.py
 
 lint: $(READY) ## Check style and types
 	$(BIN)/ruff check .

@@ -2,12 +2,9 @@
 # The default job: Whisper, split into the two halves that a speech-to-text client calls.
 version: 1
 triton: "26.08"
-requirements: [transformers>=5]  # for the builder image
 
 sources:
-  whisper:
-    factory: examples/whisper/model.py:Whisper
-    args: {name: openai/whisper-tiny}
+  whisper: {huggingface: openai/whisper-tiny}
 
 dims:
   batch: {min: 1, opt: 2, max: 4}
@@ -19,16 +16,16 @@ models:
     method: encode
     format: torchscript
     inputs:
-      features: {dtype: float32, shape: [batch, 80, 3000], range: [-1, 1.5]}  # 30 s of log-mel frames
-    outputs: [audio]
+      input_features: {dtype: float32, shape: [batch, 80, 3000], range: [-1, 1.5]}  # 30 s of log-mel frames
+    outputs: [last_hidden_state]
 
   whisper_decoder:
     source: whisper
     method: next_token
     format: torchscript
     inputs:
-      tokens: {dtype: int64, shape: [batch, tokens], range: [0, 51864]}
-      audio: {from: whisper_encoder.audio}
+      decoder_input_ids: {dtype: int64, shape: [batch, tokens], range: [0, 51864]}
+      encoder_hidden_states: {from: whisper_encoder.last_hidden_state}
     outputs: [logits]
 
   whisper_encoder_fp16:

@@ -1,6 +1,7 @@
 import os
 import shutil
 import sys
+import uuid
 
 import pytest
 
@@ -59,3 +60,34 @@ def spec(_masked, tmp_path):
 @pytest.fixture
 def repository(spec):
     return spec.parent / "model_repository"
+
+
+@pytest.fixture(scope="session")
+def _s3_server():
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    yield "http://{}:{}".format(*server.get_host_and_port())
+    server.stop()
+
+
+@pytest.fixture
+def bucket(_s3_server, monkeypatch, tmp_path):
+    """An empty bucket on loopback, which AWS's variables lead to."""
+    import boto3
+
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    settings = {
+        "ENDPOINT_URL": _s3_server,
+        "ACCESS_KEY_ID": "testing",
+        "SECRET_ACCESS_KEY": "a-secret",
+        "DEFAULT_REGION": "us-east-1",
+        "EC2_METADATA_DISABLED": "true",
+        "CONFIG_FILE": str(tmp_path / "aws-config"),
+        "SHARED_CREDENTIALS_FILE": str(tmp_path / "aws-credentials"),
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    return boto3.Session().resource("s3").create_bucket(Bucket=f"models-{uuid.uuid4().hex}")

@@ -19,9 +19,13 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as pb
 
 import zoo
-from triton_builder.cache.store import Cache, Entry
+from triton_builder.cache.store import Cache, Entry, cache_folder
 from triton_builder.cache.watcher import Watcher
+from triton_builder.checkpoints.formats import open_checkpoint
+from triton_builder.checkpoints.matching import load_strictly
 from triton_builder.spec.reader import read_project
+from triton_builder.spec.schema import S3, Source
+from triton_builder.storage.fetching import Fetcher, with_files
 from triton_builder.worker.launch import Order, search_path
 from triton_builder.worker.steps import Workshop
 
@@ -70,7 +74,7 @@ def write_spec(folder, factory="Plain", models=None, **top):
 def export(spec, name="m", gpu=None):
     """What a worker does, in this process, which has imported torch already."""
     project, cache = read_project(spec), Cache(spec.parent / "cache")
-    sources = project.sources(name)
+    project, sources = with_files(project, [name], cache), project.sources(name)
     with cache.scratch() as scratch, contextlib.chdir(project.folder):
         order = Order(project, sources, {name: "key"}, gpu, cache.folder, scratch, search_path(project, sources))
         return Entry.read(Workshop(order, Unwatched(cache.folder, [])).build(name))
@@ -135,3 +139,23 @@ def write_readme_example(folder):
     ):
         (folder / name).write_text(text)
     torch.save(runpy.run_path(str(folder / "model.py"))["Classifier"](classes=10).state_dict(), folder / "weights.pt")
+
+
+def locate(place, base=None, freshness="check", cache=None, **s3):
+    fetcher = Fetcher(Path(base or "."), S3(**s3), Cache(cache or cache_folder()), freshness)
+    return fetcher.locate(str(place))
+
+
+def load_into(module, path, **keys):
+    """Load a checkpoint as a source with these keys would."""
+    source = Source(factory="unused.py:Net", checkpoint=str(path), **keys)
+    return load_strictly(module, open_checkpoint(locate(path), allow_pickle=source.allow_pickle), source)
+
+
+def same_weights(one, other):
+    pairs = zip(one.state_dict().values(), other.state_dict().values(), strict=True)
+    return all(torch.equal(*pair) for pair in pairs)
+
+
+def prefixed(prefix, module):
+    return {prefix + key: value for key, value in module.state_dict().items()}

@@ -4,10 +4,11 @@ import json
 import subprocess
 import sys
 
+import huggingface_hub
 import pytest
 
 import triton_builder
-from helpers import ROOT, statuses
+from helpers import ROOT, statuses, write_spec
 
 pytestmark = pytest.mark.slow
 
@@ -30,11 +31,23 @@ def test_three_models_are_validated_and_a_second_build_has_nothing_to_do(report)
     assert statuses(build(report.repository)) == dict.fromkeys(MODELS, "unchanged")
 
 
-def test_the_hub_revision_is_recorded_and_watched(report, cache):
-    manifest = json.loads((report.repository / "whisper_encoder/manifest.json").read_text())
-    commit = manifest["weights"][0]["hub"]["openai/whisper-tiny"]
+def test_the_hub_revision_is_recorded(report):
+    (weights,) = json.loads((report.repository / "whisper_encoder/manifest.json").read_text())["weights"]
+    assert (
+        weights["huggingface"] == f"hf://openai/whisper-tiny@{weights['hub']['openai/whisper-tiny']}/model.safetensors"
+    )
+
+
+def test_the_hub_revision_that_a_factory_reads_is_watched(tmp_path, cache):
+    spec = write_spec(tmp_path)
+    with (tmp_path / "model.py").open("a") as code:
+        code.write(
+            "import huggingface_hub; open(huggingface_hub.hf_hub_download('openai/whisper-tiny', 'config.json'))"
+        )
+    triton_builder.build(spec, server="none")
     facts = [json.loads(path.read_text()) for path in cache.glob("models/*/*/facts.json")]
-    assert [seen.get("hub:models/openai/whisper-tiny@main") for seen in facts].count(commit) == 3
+    commit = huggingface_hub.model_info("openai/whisper-tiny").sha
+    assert commit in [seen.get("hub:models/openai/whisper-tiny@main") for seen in facts]
 
 
 def test_speech_comes_back_as_its_words(report, tmp_path):

@@ -12,11 +12,25 @@ if TYPE_CHECKING:
     from triton_builder.jobs.build import build
     from triton_builder.jobs.doctor import doctor
     from triton_builder.jobs.image import image
+    from triton_builder.jobs.init import init
+    from triton_builder.jobs.inspect import inspect
     from triton_builder.jobs.serve import serve
     from triton_builder.jobs.validate import validate
 
 __version__ = "0.1.0"
-__all__ = ["BuilderError", "CheckError", "InputError", "MachineError", "build", "doctor", "image", "serve", "validate"]
+__all__ = [
+    "BuilderError",
+    "CheckError",
+    "InputError",
+    "MachineError",
+    "build",
+    "doctor",
+    "image",
+    "init",
+    "inspect",
+    "serve",
+    "validate",
+]
 
 
 def __getattr__(name: str) -> object:

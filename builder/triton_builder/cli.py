@@ -11,6 +11,7 @@ import triton_builder
 from triton_builder import terminal
 from triton_builder.cache import upkeep
 from triton_builder.cache.store import Cache, cache_folder
+from triton_builder.contract import Format
 from triton_builder.errors import InputError
 from triton_builder.hardware import Target
 from triton_builder.jobs.arguments import ImageRuntime
@@ -18,6 +19,7 @@ from triton_builder.jobs.build import BuildServer
 from triton_builder.processes import adopt_orphans
 from triton_builder.serving.launchers import ServerChoice
 from triton_builder.serving.server import DEFAULT_TIMEOUT, LOOPBACK, Protocol
+from triton_builder.spec.overrides import read_value
 from triton_builder.spec.schema import Spec
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -30,6 +32,11 @@ Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show the models'
 Timeout = Annotated[float, typer.Option(min=0.001, help="Seconds for Triton to get ready, and for each request.")]
 ServerOption = Annotated[ServerChoice, typer.Option(help="How to launch Triton.")]
 ImageOption = Annotated[str | None, typer.Option(help="The Triton image. Default: NVIDIA's, of the spec's release.")]
+Offline = Annotated[bool, typer.Option("--offline", help="Use downloaded checkpoints without asking the Hub or S3.")]
+Refresh = Annotated[bool, typer.Option("--refresh", help="Download checkpoints again.")]
+S3Options = Annotated[
+    list[str] | None, typer.Option("--s3", metavar="KEY=VALUE", help="endpoint, profile, credentials...; repeatable.")
+]
 
 
 def _print_version(wanted: bool) -> None:
@@ -43,6 +50,42 @@ def _options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """From PyTorch checkpoints to a validated NVIDIA Triton model repository."""
+
+
+@app.command()
+def init(
+    source: Annotated[
+        str, typer.Argument(help="A Hub id, a model's folder, an ONNX or TorchScript file, or a factory.")
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The spec to write.")] = Path("builder.yaml"),
+    format: Annotated[Format | None, typer.Option(help="Default: onnx, or torchscript for a PyTorch source.")] = None,
+    checkpoint: Annotated[str | None, typer.Option(help="The weights to load into it.")] = None,
+    arg: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="For the factory; repeatable.")] = None,
+    s3: S3Options = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Write a commented spec for a model. Never overwrites one."""
+    with terminal.running(as_json=as_json, verbose=verbose):
+        args = {key: read_value(text) for key, text in _pairs(arg).items()}
+        report = triton_builder.init(source, output, format=format, checkpoint=checkpoint, args=args, s3=_pairs(s3))
+    terminal.show_draft(report, as_json=as_json)
+
+
+@app.command()
+def inspect(
+    checkpoint: Annotated[str, typer.Argument(help="A file, a folder, or an hf:// or s3:// URL.")],
+    keys: Annotated[bool, typer.Option("--keys", help="List every key.")] = False,
+    s3: S3Options = None,
+    offline: Offline = False,
+    refresh: Refresh = False,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Show a checkpoint's layout, prefixes and dtypes, and whether it has an EMA."""
+    with terminal.running(as_json=as_json, verbose=verbose):
+        inspection = triton_builder.inspect(checkpoint, s3=_pairs(s3), offline=offline, refresh=refresh)
+    terminal.show_inspection(inspection, every_key=keys, as_json=as_json)
 
 
 @app.command()
@@ -61,6 +104,8 @@ def build(
     builder_base: Annotated[str | None, typer.Option(help="Its base. Default: NVIDIA's PyTorch image.")] = None,
     only: Annotated[list[str] | None, typer.Option(metavar="MODEL", help="Build this model alone; repeatable.")] = None,
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Export, check and validate everything anew.")] = False,
+    offline: Offline = False,
+    refresh: Refresh = False,
     timeout: Timeout = DEFAULT_TIMEOUT,
     as_json: Json = False,
     verbose: Verbose = False,
@@ -81,6 +126,8 @@ def build(
             builder_base=builder_base,
             only=only or (),
             cache=not no_cache,
+            offline=offline,
+            refresh=refresh,
             timeout=timeout,
         )
     terminal.show_report(report, as_json=as_json)
@@ -144,18 +191,20 @@ def image(
 ) -> None:
     """Build a serving image with one layer per model, validate it, and optionally push it."""
     with terminal.running(as_json=as_json, verbose=verbose):
-        labels = dict(map(_key_and_value, label or ()))
+        labels = _pairs(label)
         report = triton_builder.image(
             repository, tag, push=push, runtime=runtime, base=base, target=target, labels=labels, timeout=timeout
         )
     terminal.show_report(report, as_json=as_json)
 
 
-def _key_and_value(label: str) -> tuple[str, str]:
-    key, equals, value = label.partition("=")
-    if not (key and equals):
-        raise InputError(f"'{label}' is not a label", "Write KEY=VALUE.")
-    return key, value
+def _pairs(texts: list[str] | None) -> dict[str, str]:
+    pairs = {}
+    for text in texts or ():
+        key, equals, pairs[key] = text.partition("=")
+        if not (key and equals):
+            raise InputError(f"'{text}' is not KEY=VALUE")
+    return pairs
 
 
 @app.command()

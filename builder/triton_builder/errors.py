@@ -45,12 +45,23 @@ def at(place: str) -> Iterator[None]:
         raise
 
 
-def suggest(wrong: str, available: Iterable[str]) -> str:
+@contextmanager
+def needs_extra(extra: str, who: str) -> Iterator[None]:
+    """Around the import of a library that is not installed by default."""
+    try:
+        yield
+    except ImportError as error:
+        raise MachineError(
+            f"{who} needs the extra '{extra}': {error}", f"pip install 'triton-builder[{extra}]'"
+        ) from error
+
+
+def suggest(wrong: str, available: Iterable[str], limit: int = 40) -> str:
     """The likely meaning of a wrong name, or else the names to choose from."""
     names = list(available)
     if close := difflib.get_close_matches(wrong, names, n=1):
         return f"did you mean '{close[0]}'?"
-    return f"choose from: {', '.join(names)}" if names else "none is defined"
+    return f"choose from: {abridge(names, limit)}" if names else "none is defined"
 
 
 def abridge(names: Iterable[str], limit: int = 8) -> str:

@@ -26,10 +26,13 @@ class Plan(Frozen):
 
 
 class Weights(Frozen):
-    factory: str
+    factory: str | None = None
+    huggingface: str | None = None
     checkpoint: str | None = None
-    sha256: str | None = None
-    hub: dict[str, str] = {}  # the commit of each Hub repository that the factory read
+    sha256: str | None = None  # of the checkpoint, or else of the Hugging Face model
+    kind: Literal["ema", "regular"] | None = None
+    prefix: str | None = None
+    hub: dict[str, str] = {}  # the commit of each Hub repository that was read
 
 
 class Step(Frozen):

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shlex
 import signal
 import time
 import traceback
@@ -24,6 +25,8 @@ from triton_builder.serving.server import Server
 
 if TYPE_CHECKING:
     from triton_builder.jobs.doctor import Finding
+    from triton_builder.jobs.init import InitReport
+    from triton_builder.jobs.inspect import Inspection
 
 INTERRUPTED = 130
 SECONDS_BETWEEN_UPDATES = 10
@@ -175,6 +178,37 @@ def _proofs(models: Sequence[ModelReport]) -> Iterator[str]:
         for statement in said:
             statements.setdefault(statement, []).append(model.name)
     return (f"{', '.join(names)}: {statement}" for statement, names in statements.items())
+
+
+def show_draft(report: "InitReport", *, as_json: bool) -> None:
+    if as_json:
+        _print_json(report.model_dump(mode="json"))
+        return
+    command = shlex.join(["triton-builder", "build", *[str(report.spec)] * (report.spec != Path("builder.yaml"))])
+    for line in (f"Wrote {report.spec}, with {', '.join(report.models)}.", *report.notes, f"Next: {command}"):
+        _console().print(line, soft_wrap=True)
+
+
+def show_inspection(found: "Inspection", *, every_key: bool, as_json: bool) -> None:
+    if as_json:
+        _print_json(found.model_dump(mode="json"))
+        return
+    console, files = _console(), f" in {found.files} files" * (found.files > 1)
+    console.print(f"{found.checkpoint}: {found.layout}; {filesize.decimal(found.bytes)}{files}", soft_wrap=True)
+    if every_key:
+        table = _table("key", "shape", "dtype")
+        for key in found.keys:
+            table.add_row(key.name, str(key.shape), key.dtype)
+    else:
+        table = _table("prefix", "tensors", "elements", "dtypes", "")
+        for group in found.groups:
+            counts = f"{group.tensors:,}", f"{group.elements:,}"
+            table.add_row(group.prefix or "(none)", *counts, ", ".join(group.dtypes), "EMA" * group.ema)
+    console.print(table)
+    where = ", ".join(repr(prefix) for prefix in found.ema)
+    console.print(f"EMA: yes, under {where}" if found.ema else "EMA: no", soft_wrap=True)
+    if found.not_run:
+        console.print(f"Objects in it that were not loaded: {', '.join(found.not_run)}", soft_wrap=True)
 
 
 def show_server(server: Server, *, as_json: bool) -> None:

@@ -37,9 +37,11 @@ def transcribe(samples: np.ndarray, url: str, encoder: str, language: str) -> st
     tokenizer = WhisperTokenizer.from_pretrained(MODEL, language=language, task="transcribe")
     tokens, end = list(tokenizer.prefix_tokens), tokenizer.eos_token_id
     with triton.InferenceServerClient(url) as client:
-        audio = infer(client, encoder, "audio", features=features.input_features)
+        audio = infer(client, encoder, "last_hidden_state", input_features=features.input_features)
         while tokens[-1] != end and len(tokens) < MOST_TOKENS:
-            logits = infer(client, "whisper_decoder", "logits", tokens=np.array([tokens]), audio=audio)
+            logits = infer(
+                client, "whisper_decoder", "logits", decoder_input_ids=np.array([tokens]), encoder_hidden_states=audio
+            )
             tokens.append(int(logits[0, : end + 1].argmax()))  # the ids above `end` are control tokens
     return tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False).strip()
 

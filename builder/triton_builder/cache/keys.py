@@ -7,7 +7,7 @@ from triton_builder.cache.store import Cache
 from triton_builder.errors import InputError
 from triton_builder.hardware import Gpu
 from triton_builder.spec.project import Project
-from triton_builder.spec.schema import SERVING_KEYS, Model
+from triton_builder.spec.schema import LOADING_KEYS, SERVING_KEYS, Model
 
 EAGER_KEYS = {"module", "method", "inputs", "constants", "outputs", "examples", "batch_axis"}
 
@@ -32,15 +32,13 @@ def _eager(project: Project, name: str, cache: Cache) -> object:
 
 
 def _source(project: Project, name: str, cache: Cache) -> object:
-    source = project.spec.sources[name]
-    files = [("checkpoint", source.checkpoint)] if source.checkpoint else []
-    files += [("depends_on", path) for path in source.depends_on]
-    digests = []
-    for key, written in files:
+    source, digests = project.spec.sources[name], []
+    for written in source.depends_on:
         if (digest := cache.digests.tree(project.path(written))) is None:
             raise InputError(
-                f"sources.{name}.{key}: {written} does not exist or cannot be read",
+                f"sources.{name}.depends_on: {written} does not exist or cannot be read",
                 f"Paths are relative to {project.folder}.",
             )
         digests.append(digest)
-    return [source.factory, source.args, digests]
+    files = {key: [found.origin, found.sha256] for (owner, key), found in project.located.items() if owner == name}
+    return [source.model_dump(include={"factory", "args", *LOADING_KEYS}), files, digests]

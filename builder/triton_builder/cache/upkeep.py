@@ -10,7 +10,10 @@ from triton_builder.cache.store import Cache
 from triton_builder.contract import Frozen
 
 DAY = 24 * 3600
-PARTS = {"models": "models/*/*", **{part: f"{part}/*" for part in ("failures", "timings", "scratch", "server")}}
+PARTS = {
+    "models": "models/*/*",
+    **{part: f"{part}/*" for part in ("downloads", "failures", "timings", "scratch", "server")},
+}
 
 
 class Item(Frozen):

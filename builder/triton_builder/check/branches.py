@@ -67,6 +67,9 @@ def other_values(
     """One input at a time is pushed to its extremes, and past the numbers that the model compares data with."""
     marks = [mark for mark in dict.fromkeys(thresholds) if math.isfinite(mark)][:MOST_THRESHOLDS]
     for name, array in inputs.items():
+        if mask := declared[name].mask:
+            yield inputs | {name: np.full_like(array, mask == "attention")}
+            continue
         is_float = array.dtype.kind == "f"
         bounds = declared[name].range_at(sizes) or (None if is_float or declared[name].link else (0, 1))
         if bounds is None and not is_float:

@@ -20,7 +20,10 @@ OUTERMOST = "none; it is in the outermost module's own code"
 
 def explain(survey: Survey, wrong: WrongAnswer) -> tuple[CheckError, Case]:
     """Returns the error, and the smallest case that shows it."""
-    if narrow := _too_narrow(survey, wrong.case):
+    if survey.is_program:
+        wrong, lines = _narrow_down(survey, wrong)
+        fix = "Try precision: fp32 or keep_fp32." if survey.model.precision != "fp32" else "Try another format."
+    elif narrow := _too_narrow(survey, wrong.case):
         lines, fix = narrow
     else:
         wrong, lines = _narrow_down(survey, wrong)
@@ -41,7 +44,8 @@ def explain(survey: Survey, wrong: WrongAnswer) -> tuple[CheckError, Case]:
                 "a plain trace is right, so an operation is converted wrongly, or the model is now and then random"
             )
             fix = "Try another format or opset, and look for random numbers."
-    headline = f"the {survey.model.precision} export differs from PyTorch {wrong.message}"
+    reference = "its source file" if survey.is_program else "PyTorch"
+    headline = f"the {survey.model.precision} export differs from {reference} {wrong.message}"
     return CheckError("\n  ".join([headline, *lines]), fix), wrong.case
 
 

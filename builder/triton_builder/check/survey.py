@@ -29,6 +29,7 @@ LOUD = 1000
 # The sweep's budget is counted in tensor elements, not in seconds, so that every machine checks the same sizes.
 SWEEP_BUDGET = 1e8
 ELEMENTS_PER_OPERATION = 5000
+ELEMENTS_PER_PROGRAM_BYTE = 2  # a TorchScript or ONNX file hides its operations, so its size stands in for them
 REPEAT_TOLERANCE = 1e-5  # a GPU's atomic additions come in any order
 
 
@@ -37,6 +38,7 @@ class Survey:
         self._project, self._reference, self._name = project, reference, name
         self.model, self.dims = project.spec.models[name], project.dims(name)
         self.call, self.device = reference.call(name), reference.device
+        self.is_program = project.spec.sources[self.model.source].is_program  # with no Python to watch
         self.cases: list[Case] = []
         self._tried: list[Sizes] = []
         log.info("%s: running PyTorch", name)
@@ -54,9 +56,10 @@ class Survey:
         discover_contract(self.dims, self.cases)  # its refusals are clearer than those of what follows
         self.observed = self._observe_repeat()
         # Where data, or a size that varies, leaves for Python: no sampling can be sure to find what happens there.
-        self.blind_spots = [freeze.site for freeze in self.observed.data_freezes]
-        self._add_comparisons()
-        self._add_other_values()
+        self.blind_spots: list[Site] = []
+        if not self.is_program:
+            self._add_comparisons()
+            self._add_other_values()
         self._add_sweep()
         self.contract = discover_contract(self.dims, [*self.cases, self.example])
         self.limit = Limit(project.tolerance(name), usual_scales(self.cases))
@@ -119,6 +122,8 @@ class Survey:
 
         def trace_at(sizes: Sizes) -> Observation:
             seen = self.trace(self._reference.inputs(self._name, self._reference.nearest(self._name, sizes), draw=0))
+            # As seen in a trace: libraries often take their short cuts in eager runs only.
+            self.blind_spots += [freeze.site for freeze in seen.data_freezes]
             numbers = [
                 freeze for freeze in seen.freezes if freeze.origin == "size" and not isinstance(freeze.value, bool)
             ]
@@ -158,7 +163,7 @@ class Survey:
         example, rows = self.example, slice(self.dims[BATCH].min)
         inputs = {name: array.copy() for name, array in example.inputs.items()}
         for name, array in inputs.items():
-            if array.dtype.kind == "f":
+            if array.dtype.kind == "f" and not self.model.inputs[name].mask:
                 bounds = self.model.inputs[name].range_at(example.sizes) or (-LOUD, LOUD)
                 array[rows.stop :] = np.clip(array[rows.stop :].astype(np.float64) * LOUD, *bounds)
         try:
@@ -188,6 +193,9 @@ class Survey:
                 + sum(weight.numel() for weight in call.module.parameters()) / 4
             )
             elements += seen.elements
+            if self._project.spec.sources[source := self._project.spec.models[name].source].is_program:
+                files = self._project.located[source, "checkpoint"].files.values()
+                elements += ELEMENTS_PER_PROGRAM_BYTE * sum(file.stat().st_size for file in files)
         return fixed, elements
 
 

@@ -36,9 +36,7 @@ class Examples:
     def make(self, sizes: Sizes, draw: int) -> Arrays:
         real, arrays = self._real(sizes, draw), {}
         for name, declared in self._declared.items():
-            array = (
-                real[name] if name in real else _random(declared, sizes, [self._seed, draw, zlib.crc32(name.encode())])
-            )
+            array = real[name] if name in real else synthetic(name, declared, sizes, self._seed, draw)
             axis = self._model.batch_axis.get(name)
             arrays[name] = np.ascontiguousarray(np.moveaxis(array, axis, 0)) if axis else array
         return arrays
@@ -72,7 +70,7 @@ class FromFunction(Examples):
         super().__init__(project, name)
         self._name = function
         with at("examples"):
-            self._function = find_callable(project, function)
+            self._function = find_callable(project.folder, function)
 
     def _real(self, sizes: Sizes, draw: int) -> Arrays:
         seed_generators(zlib.crc32(repr([self._seed, draw, sorted(sizes.items())]).encode()))
@@ -160,6 +158,22 @@ def _read(path: Path) -> Mapping[str, object]:
         return safetensors.torch.load_file(path)
     with np.load(path, allow_pickle=False) as archive:
         return dict(archive)
+
+
+def synthetic(name: str, declared: Input, sizes: Sizes, seed: int, draw: int) -> Array:
+    if declared.mask:
+        return _mask(declared, sizes, seed, draw)
+    return _random(declared, sizes, [seed, draw, zlib.crc32(name.encode())])
+
+
+def _mask(declared: Input, sizes: Sizes, seed: int, draw: int) -> Array:
+    """No sequence is empty, and masks of one shape agree, in every model."""
+    *rows, length = shape = declared.shape_at(sizes)
+    generator = np.random.default_rng([seed, draw, *shape])
+    # Models skip the mask when nothing is padded, so that must come up too, though never in what is exported.
+    unpadded = generator.random() < 0.25 and draw == 0
+    lengths = generator.integers(length if unpadded else 1, length, [*rows, 1], endpoint=True)
+    return np.asarray((np.arange(length) < lengths) == (declared.mask == "attention"), declared.served_dtype)
 
 
 def _random(declared: Input, sizes: Sizes, seed: list[int]) -> Array:

@@ -27,10 +27,10 @@ class Reference:
     def __init__(self, project: Project, sources: tuple[str, ...], device: str) -> None:
         self._project = project
         self.device = device
-        self._modules = {}
+        self.sources = {}
         for source in sources:
             log.info("%s: loading", source)
-            self._modules[source] = load_source(project, source, device)
+            self.sources[source] = load_source(project, source, device)
         self._examples = functools.cache(functools.partial(examples_for, project))
         self._calls: dict[str, Call] = {}
         self._producers = {producer for model in project.spec.models.values() for producer, _ in model.links.values()}
@@ -39,7 +39,7 @@ class Reference:
     def call(self, name: str) -> Call:
         if name not in self._calls:
             model = self._project.spec.models[name]
-            self._calls[name] = Call(select_module(self._modules[model.source], model.module), model)
+            self._calls[name] = Call(select_module(self.sources[model.source].module, model.module), model)
         return self._calls[name]
 
     def case(self, name: str, sizes: Sizes, draw: int = 0) -> Case:

@@ -3,35 +3,83 @@
 import importlib
 import os
 import random
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
-from triton_builder.checkpoints import read_checkpoint
-from triton_builder.checkpoints.matching import load_strictly
+from triton_builder.checkpoints.formats import is_program, open_checkpoint
+from triton_builder.checkpoints.matching import Loaded, load_strictly
 from triton_builder.eager.user_code import import_file, reported_as
-from triton_builder.errors import InputError, at, suggest
+from triton_builder.errors import InputError, at, needs_extra, suggest
 from triton_builder.spec.project import Project
 from triton_builder.spec.schema import file_of
+from triton_builder.storage.located import Located
 
 
-def load_source(project: Project, name: str, device: str) -> torch.nn.Module:
-    source = project.spec.sources[name]
-    with at(f"sources.{name}.factory"):
-        factory = find_callable(project, source.factory)
-        seed_generators(project.spec.seed)
-        with reported_as(InputError, f"{source.factory} failed"):
-            module = factory(**source.args)
-        if not isinstance(module, torch.nn.Module):
-            raise InputError(f"{source.factory} returned a {type(module).__name__}, not a torch.nn.Module")
+@dataclass(frozen=True)
+class LoadedSource:
+    module: torch.nn.Module
+    checkpoint: Loaded | None = None  # how the weights were found in it
+
+
+def load_source(project: Project, name: str, device: str) -> LoadedSource:
+    source, located = project.spec.sources[name], project.located.get((name, "checkpoint"))
+    module, loaded = _construct(project, name), None
     _widen(module)  # ahead of loading, which would round fp32 weights to the module's dtype
-    if source.checkpoint:
-        with at(source.checkpoint), reported_as(InputError, "it could not be loaded"):
-            load_strictly(module, read_checkpoint(project.path(source.checkpoint)))
+    if located and not source.is_program:
+        with at(f"sources.{name}.load_into"):
+            owner = module.model if source.huggingface else module
+            owner = select_module(cast(torch.nn.Module, owner), source.load_into)
+        with at(located.origin), reported_as(InputError, "it could not be loaded"):
+            loaded = load_strictly(owner, open_checkpoint(located, allow_pickle=source.allow_pickle), source)
     with reported_as(InputError, f"sources.{name}: the module cannot be moved to the {device} device"):
-        return ready(module.to(device))
+        return LoadedSource(ready(module.to(device)), loaded)
+
+
+def _construct(project: Project, name: str) -> torch.nn.Module:
+    source = project.spec.sources[name]
+    if source.factory:
+        with at(f"sources.{name}.factory"):
+            return call_factory(project.folder, source.factory, source.args, project.spec.seed)
+    if source.huggingface:
+        with at(f"sources.{name}.huggingface"):
+            with needs_extra("huggingface", "it"):
+                from triton_builder.adapters import huggingface
+            with reported_as(InputError, "transformers could not load it"):
+                located = project.located[name, "huggingface"]
+                seed_generators(project.spec.seed)
+                return huggingface.load(located, overwritten=bool(source.checkpoint), **source.args)
+    return load_program(project.located[name, "checkpoint"])
+
+
+def call_factory(folder: Path, function: str, args: Mapping[str, Any], seed: int) -> torch.nn.Module:
+    factory = find_callable(folder, function)
+    seed_generators(seed)  # after the import, which may draw numbers the first time only
+    with reported_as(InputError, f"{function} failed"):
+        module = factory(**args)
+    if not isinstance(module, torch.nn.Module):
+        raise InputError(f"{function} returned a {type(module).__name__}, not a torch.nn.Module")
+    return module
+
+
+def load_program(located: Located) -> torch.nn.Module:
+    with at(located.origin), reported_as(InputError, "it could not be loaded"):
+        if not is_program(located):
+            open_checkpoint(located)  # if it is damaged, that is the news
+            raise InputError(
+                "it holds weights only, not a TorchScript or ONNX model",
+                "Name the model's code with 'factory', or a transformers model with 'huggingface'.",
+            )
+        if located.main.endswith(".onnx"):
+            from triton_builder.adapters.onnx_program import OnnxProgram  # other sources have no need of ONNX
+
+            return OnnxProgram(located)
+        module: torch.nn.Module = torch.jit.load(located.path, map_location="cpu")
+        return module
 
 
 def seed_generators(seed: int) -> None:
@@ -74,15 +122,13 @@ def attribute(owner: Any, name: str) -> Any:
         raise InputError(f"{label} has no '{name}'; {suggest(name, names)}") from None
 
 
-def find_callable(project: Project, function: str) -> Any:
+def find_callable(folder: Path, function: str) -> Any:
     location, _, path = function.rpartition(":")
-    if file_of(function) and not project.path(location).is_file():
-        raise InputError(f"{location} does not exist", f"Paths are relative to {project.folder}.")
+    file = Path(os.path.abspath(folder / os.path.expanduser(location)))
+    if file_of(function) and not file.is_file():
+        raise InputError(f"{location} does not exist", f"Paths are relative to {folder}.")
     with reported_as(InputError, f"importing {location} failed"):
-        if file_of(function):
-            found: Any = import_file(Path(os.path.abspath(project.path(location))))
-        else:
-            found = importlib.import_module(location)
+        found: Any = import_file(file) if file_of(function) else importlib.import_module(location)
     for name in path.split("."):
         found = attribute(found, name)
     return found

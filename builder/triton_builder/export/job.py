@@ -9,6 +9,7 @@ import torch
 from triton_builder.cases import Case
 from triton_builder.check.artifact import Runner
 from triton_builder.contract import Contract
+from triton_builder.eager.call import Call
 from triton_builder.eager.reference import to_tensors
 from triton_builder.hardware import Gpu
 from triton_builder.record import Check, Plan
@@ -22,6 +23,8 @@ Profile = dict[str, list[list[int]]]  # by input: the min, opt and max shapes
 class Job:
     name: str
     model: Model
+    call: Call
+    from_onnx: bool
     module: torch.nn.Module
     scripted: Callable[[], torch.nn.Module]
     example: Case

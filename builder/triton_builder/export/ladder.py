@@ -49,7 +49,7 @@ def _attempts(
         yield name, routes[name], job
     # Code that skips a step at some sizes, or grows a table, is often right for all when traced at another.
     wrong = next((error for error in failures.values() if isinstance(error, WrongAnswer)), None)
-    if wrong and wrong.case.sizes != job.example.sizes:
+    if wrong and wrong.case.sizes != job.example.sizes and not job.from_onnx:
         name, tried = next(iter(routes)), [job.example.sizes]
         cases = [wrong.case.sizes, corners(job.contract.dims)[2]]
         for sizes in cases:
@@ -63,5 +63,5 @@ def _attempts(
 
 def _fix(job: Job) -> str:
     changes = ["precision: fp32"] * (job.model.precision != "fp32")
-    changes += ["format: torchscript"] * (job.model.format != "torchscript")
+    changes += ["format: torchscript"] * (job.model.format != "torchscript" and not job.from_onnx)
     return "--verbose shows the traceback." + (f" Or try {' or '.join(changes)}." if changes else "")

@@ -15,6 +15,7 @@ import torch
 from triton_builder.contract import Contract, Tensor
 from triton_builder.errors import CheckError
 from triton_builder.export.job import Artifact, Job, Route
+from triton_builder.export.onnx_copy import copy_graph
 from triton_builder.export.onnx_runner import OnnxRunner, choose_providers
 
 LAST_TRACING_OPSET = 20
@@ -31,6 +32,8 @@ def routes(job: Job) -> dict[str, Route]:
 
 def exporters(job: Job) -> dict[str, Exporter]:
     """Tracing comes first: it is several times faster."""
+    if job.from_onnx:
+        return {"copy": copy_graph}
     opset = job.model.opset
     available: list[tuple[str, Exporter, bool]] = [
         ("trace", _export_by_tracing, opset <= LAST_TRACING_OPSET),
@@ -63,7 +66,10 @@ def write_graph(job: Job, exporter: Exporter, folder: Path) -> None:
     model = onnx.load(exported / "model.onnx")
     shutil.rmtree(exported)
     opset = max(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
-    if opset != job.model.opset:
+    if opset > job.release.onnx_opset:
+        limit = f"Triton {job.release.tag} loads opsets up to {job.release.onnx_opset}"
+        raise CheckError(f"the graph has opset {opset}, and {limit}", "Set 'triton' to a later release.")
+    if opset != job.model.opset and not job.from_onnx:
         raise CheckError(f"the exporter wrote opset {opset}, not {job.model.opset}", f"Set opset: {opset}.")
     model.ir_version = min(model.ir_version, job.release.onnx_ir)
     _declare(model.graph, job.contract)

@@ -1,9 +1,12 @@
 """Checks on the arguments of Python callers, which no command-line parser has seen."""
 
 import typing
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+import pydantic
 
 from triton_builder.errors import InputError, suggest
+from triton_builder.spec.schema import S3
 
 ImageRuntime = typing.Literal["auto", "triton", "slim"]
 
@@ -16,3 +19,13 @@ def as_list(values: Sequence[str]) -> list[str]:
 def require_choice(name: str, value: object, choices: object) -> None:
     if value not in (allowed := typing.get_args(choices)):
         raise InputError(f"{name} cannot be {value!r}; {suggest(str(value), allowed)}")
+
+
+def s3_settings(fields: Mapping[str, object] | None) -> S3:
+    try:
+        return S3.model_validate(fields or {})
+    except pydantic.ValidationError as error:
+        detail = error.errors()[0]
+        key = str(detail["loc"][0])
+        problem = detail["msg"] if key in S3.model_fields else f"unknown key; {suggest(key, S3.model_fields)}"
+        raise InputError(f"s3.{key}: {problem}") from None

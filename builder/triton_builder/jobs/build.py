@@ -17,6 +17,7 @@ from triton_builder.repository.publish import Repository
 from triton_builder.serving.launchers import ServerChoice, choose_launcher
 from triton_builder.serving.server import DEFAULT_TIMEOUT
 from triton_builder.spec.reader import read_project
+from triton_builder.storage.fetching import freshness_of, with_files
 from triton_builder.worker.schedule import obtain_entries
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,8 @@ def build(
     builder_base: str | None = None,
     only: Sequence[str] = (),
     cache: bool = True,
+    offline: bool = False,
+    refresh: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> BuildReport:
     """Build a spec's models and publish them. If any fails, this raises a BuilderError and publishes nothing."""
@@ -43,6 +46,7 @@ def build(
     require_choice("target", target or "auto", Target)
     if (image and server == "none") or (builder_base and not in_container):
         raise InputError("--image goes with --server docker, and --builder-base with --in-container")
+    freshness = freshness_of(offline=offline, refresh=refresh)
     project = read_project(Path(spec), as_list(overrides))
     names = project.select(as_list(only))
     target = target or project.spec.target
@@ -60,6 +64,7 @@ def build(
     with destination.locked():
         published = guards.replaceable(destination, names, may_drop_plans=not fell_back)
         try:
+            project = with_files(project, names, store, freshness)
             if in_container:
                 from triton_builder.worker.in_container import obtain_entries_in_container
 

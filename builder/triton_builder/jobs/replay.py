@@ -7,6 +7,7 @@ from triton_builder.check.failures import read_failure
 from triton_builder.hardware import choose_gpu
 from triton_builder.record import Record
 from triton_builder.spec.reader import read_project
+from triton_builder.storage.fetching import with_files
 from triton_builder.worker.launch import run_worker
 
 
@@ -16,5 +17,6 @@ def replay(folder: Path) -> tuple[str, Record]:
     project = read_project(Path(failure.spec), failure.overrides)
     (name,) = project.select([failure.model])
     gpu, cache = choose_gpu(failure.target), Cache(cache_folder())
+    project = with_files(project, [name], cache)
     entries = run_worker(project, project.sources(name), {name: "replayed"}, gpu, cache, replay=folder.resolve())
     return name, entries[name].record

@@ -73,7 +73,7 @@ def _notes(record: Record) -> list[str]:
             f"Built without a GPU, so Triton serves the plan's ONNX graph. {record.plan.file} shows that the graph "
             "parses and the profiles are sound; Triton does not load it, and it has not been run."
         )
-    if record.route not in (None, "trace"):
+    if record.route not in (None, "trace", "copy"):
         notes.append(f"Exported by the route '{record.route}'.")
     if record.unbatchable and BATCH in record.contract.dims:
         notes.append(f"Batching is off: {record.unbatchable}.")

@@ -14,9 +14,16 @@ def apply_override(document: Any, override: str) -> Any:
         raise InputError(f"'{override}' is not an override", "Write KEY=VALUE, such as dims.batch.max=16.")
     try:
         _require_known_name(document, key)
-        return _with_value(document, key.split("."), yaml.load(text, SpecLoader))
+        return _with_value(document, key.split("."), read_value(text))
+    except (InputError, ValueError) as error:
+        raise InputError(f"override '{override}': {error}") from error
+
+
+def read_value(text: str) -> Any:
+    try:
+        return yaml.load(text, SpecLoader)
     except (yaml.YAMLError, ValueError) as error:
-        raise InputError(f"override '{override}': {getattr(error, 'problem', error)}") from error
+        raise InputError(f"'{text}' is not a YAML value: {getattr(error, 'problem', error)}") from error
 
 
 def _require_known_name(document: Any, key: str) -> None:

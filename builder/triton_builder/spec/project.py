@@ -3,13 +3,14 @@
 import graphlib
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from triton_builder.contract import Dim
 from triton_builder.errors import InputError, suggest
 from triton_builder.releases import Release, find_release
 from triton_builder.spec.schema import DimRange, Ensemble, Model, Spec, file_of
+from triton_builder.storage.located import Located
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Project:
     spec: Spec
     file: Path  # in a folder without symbolic links, so that relative paths mean what they say
     overrides: tuple[str, ...] = ()
+    located: Mapping[tuple[str, str], Located] = field(default_factory=dict)  # by source and key, once fetched
 
     @property
     def folder(self) -> Path:
@@ -61,6 +63,10 @@ class Project:
 
     def sources(self, name: str) -> tuple[str, ...]:
         return tuple(sorted({self.spec.models[model].source for model in self.lineage(name)}))
+
+    def is_onnx_file(self, model: str) -> bool:
+        source = self.spec.models[model].source
+        return self.spec.sources[source].is_program and self.located[source, "checkpoint"].main.endswith(".onnx")
 
     def code_folders(self, sources: tuple[str, ...]) -> list[Path]:
         """The folders that these sources import from, ahead of the installed packages."""

@@ -20,10 +20,12 @@ from triton_builder.releases import DEFAULT_RELEASE
 from triton_builder.spec.values import (
     DTYPE_ALIASES,
     PRECISION_ALIASES,
+    AttributePath,
     Count,
     ExampleSource,
     Function,
     Identifier,
+    KeyParts,
     Line,
     ModelName,
     Passthrough,
@@ -38,6 +40,7 @@ DEFAULT_TOLERANCE = {"fp32": 1e-3, "tf32": 1e-2, "fp16": 2e-2, "bf16": 5e-2}
 
 
 InputDType = Literal[DType, "bfloat16"]
+WeightsKind = Literal["ema", "regular"]
 Bound = int | FiniteFloat | Identifier
 
 
@@ -80,20 +83,69 @@ AnyDim = Annotated[DimRange, shorthand(int, DimRange, "min", "opt", "max")]
 Dims = dict[Identifier, AnyDim]
 
 
-class Source(Section):
-    """A PyTorch module and its weights."""
+class S3(Section):
+    """How to reach an s3:// checkpoint. What is left out comes from AWS's usual variables and files."""
 
-    factory: Function = Field(
-        description="FILE.py:NAME or package.module:NAME of a class or function that returns the module."
+    endpoint: Annotated[str, matching(r"https?://\S+", "an http:// or https:// URL")] | None = Field(
+        None, description="The server, if it is not AWS."
     )
-    args: dict[str, Any] = Field({}, description="Keyword arguments of the factory.")
-    checkpoint: Line | None = Field(None, description="A .safetensors or .pt file. Omit if the factory loads weights.")
+    region: Line | None = None
+    profile: Line | None = Field(None, description="A profile of AWS's config and credentials files.")
+    credentials: Line | None = Field(None, description="A credentials file: AWS's INI format, or JSON.")
+    anonymous: bool = Field(False, description="Send no credentials, for a public bucket.")
+    verify_etag: bool = Field(True, description="Compare a download with its ETag, where that is an MD5 digest.")
+
+
+class Source(Section):
+    """A model and its weights: from a factory, from Hugging Face, or a TorchScript or ONNX checkpoint alone."""
+
+    factory: Function | None = Field(
+        None, description="FILE.py:NAME or package.module:NAME of a class or function that returns the module."
+    )
+    huggingface: Line | None = Field(None, description="A transformers model: ORG/NAME[@REVISION], a folder or a URL.")
+    args: dict[str, Any] = Field({}, description="Keyword arguments of the factory, or of the Hugging Face model.")
+    checkpoint: Line | None = Field(
+        None, description="A file, a folder, or an hf:// or s3:// URL. Omit it if the factory loads the weights."
+    )
+    weights: Annotated[WeightsKind, one_of(WeightsKind)] | None = Field(
+        None, description="Which of the checkpoint's weights to take. Default: ema, if it has any."
+    )
+    prefix: str | None = Field(None, description="Where the weights stand in the checkpoint. Default: found out.")
+    rename: dict[KeyParts, KeyParts] = Field({}, description="Parts of the checkpoint's keys, and the module's names.")
+    load_into: AttributePath | None = Field(None, description="The sub-module that the checkpoint was saved from.")
+    allow_missing: list[Line] = Field([], description="Keys that the checkpoint may lack, by name or pattern.")
+    allow_unexpected: list[Line] = Field([], description="Keys that the module may lack, by name or pattern.")
+    allow_pickle: bool = Field(False, description="Let the checkpoint run its own code as it loads.")
+    s3: S3 = Field(default_factory=S3)
     depends_on: list[Line] = Field([], description="Further files and folders whose change must cause a rebuild.")
 
+    @property
+    def is_program(self) -> bool:
+        """Whether its checkpoint must hold the model's code too."""
+        return not (self.factory or self.huggingface)
 
-def file_of(function: str) -> str | None:
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        given = {key for key in self.model_fields_set if getattr(self, key) not in (None, False, [], {})}
+        if self.factory and self.huggingface:
+            raise ValueError("give 'factory' or 'huggingface', not both")
+        if self.is_program and not self.checkpoint:
+            raise ValueError("give 'factory', 'huggingface', or a 'checkpoint' that is a TorchScript or ONNX file")
+        if self.is_program and (idle := given & {"args", *LOADING_KEYS}):
+            raise ValueError(f"'{min(idle)}' needs a 'factory'")
+        if not self.checkpoint and (idle := given & LOADING_KEYS):
+            raise ValueError(f"'{min(idle)}' needs a 'checkpoint'")
+        if uneven := [old for old, new in self.rename.items() if new.count("*") > old.count("*")]:
+            raise ValueError(f"rename: the new name of '{uneven[0]}' has more wildcards than it has")
+        return self
+
+
+LOADING_KEYS = {"weights", "prefix", "rename", "load_into", "allow_missing", "allow_unexpected", "allow_pickle"}
+
+
+def file_of(function: str | None) -> str | None:
     """The file in FILE.py:NAME, or None for package.module:NAME."""
-    location = function.rpartition(":")[0]
+    location = (function or "").rpartition(":")[0]
     return location if location.endswith(".py") else None
 
 
@@ -105,6 +157,9 @@ class Input(Section):
     range: tuple[Bound, Bound] | None = Field(
         None,
         description="Lowest and highest example value, each a number or a dim. Default: standard normal, or 0 and 1.",
+    )
+    mask: Literal["attention", "padding"] | None = Field(
+        None, description="Its examples are masks of sequences: true on each one's tokens, or on the padding after it."
     )
     from_: Annotated[str, matching(r".+\.\w+", "MODEL.OUTPUT")] | None = Field(
         None, alias="from", description="MODEL.OUTPUT that supplies this input's examples and shapes."
@@ -144,10 +199,12 @@ class Input(Section):
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
         if self.from_:
-            if (self.dtype, self.shape, self.range) != (None, None, None):
+            if any(value is not None for value in (self.dtype, self.shape, self.range, self.mask)):
                 raise ValueError("'from' supplies dtype, shape and range; remove them")
         elif self.dtype is None or self.shape is None:
             raise ValueError("give 'dtype' and 'shape', or 'from'")
+        elif self.mask and (self.range or not self.shape):
+            raise ValueError("a mask has no range, and at least one axis")
         elif self.range:
             _check_range(self.served_dtype, [bound for bound in self.range if not isinstance(bound, str)])
         return self
@@ -196,8 +253,8 @@ class Model(Section):
     """One Triton model."""
 
     source: str = Field(description="The source that holds the module.")
-    module: Annotated[str, matching(r"\w+(\(\))?(\.\w+(\(\))?)*", "a path such as a.b or encoder_jit()")] | None = (
-        Field(None, description="Attribute path or call, such as encoder or encoder_jit(). Default: the whole module.")
+    module: AttributePath | None = Field(
+        None, description="Attribute path or call, such as encoder or encoder_jit(). Default: the whole module."
     )
     method: Identifier = Field("forward", description="The method to export.")
     format: Annotated[Format, one_of(Format, {"trt": "tensorrt"})]

@@ -71,6 +71,8 @@ def _function_or_files(value: object) -> object:
 Identifier = Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]{0,127}", "letters, digits and '_', not led by a digit")]
 ModelName = Annotated[str, matching(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}", "letters and digits, then also '_', '.', '-'")]
 Line = Annotated[str, matching(r"[^\0\r\n]+", "one line of text")]
+AttributePath = Annotated[str, matching(r"\w+(\(\))?(\.\w+(\(\))?)*", "a path such as a.b or encoder_jit()")]
+KeyParts = Annotated[str, matching(r"[^.]+(\.[^.]+)*", "whole parts of a key, such as blocks.*.attn")]
 Function = Annotated[str, matching(r"[^\0]+:[\w.]+", "FILE.py:NAME or package.module:NAME")]
 ExampleFile = Annotated[str, matching(r"[^\0]+\.(npz|safetensors)", "a .safetensors or .npz file")]
 ExampleSource = Annotated[Function | list[ExampleFile], BeforeValidator(_function_or_files)]

@@ -12,6 +12,7 @@ from triton_builder.errors import MachineError
 from triton_builder.hardware import choose_gpu
 from triton_builder.spec.project import Project
 from triton_builder.spec.schema import Spec
+from triton_builder.storage.located import Located
 from triton_builder.worker.events import reporting_to
 from triton_builder.worker.schedule import obtain_entries
 
@@ -26,10 +27,9 @@ def main() -> None:
         if not (path := Path(sys.argv[1])).exists():
             raise MachineError(NOT_SHARED, NOT_SHARED_FIX)
         order = pickle.loads(path.read_bytes())
-        project, cache = (
-            Project(Spec.model_validate(order["spec"]), Path(order["file"]), order["overrides"]),
-            Cache(Path(order["cache"])),
-        )
+        located = {key: Located.model_validate(fields) for key, fields in order["located"].items()}
+        project = Project(Spec.model_validate(order["spec"]), Path(order["file"]), order["overrides"], located)
+        cache = Cache(Path(order["cache"]))
         entries, built = obtain_entries(
             project, order["names"], choose_gpu(order["target"]), cache, reuse=order["reuse"]
         )

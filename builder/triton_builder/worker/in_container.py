@@ -28,12 +28,14 @@ def obtain_entries_in_container(
     project: Project, names: Sequence[str], gpu: Gpu | None, cache: Cache, *, reuse: bool, base: str | None
 ) -> tuple[dict[str, Entry], set[str]]:
     engine = connect()
-    image = builder_image(engine, base or project.release.builder_base, project.spec.requirements)
+    adapters = ["transformers>=5"] * any(source.huggingface for source in project.spec.sources.values())
+    image = builder_image(engine, base or project.release.builder_base, [*adapters, *project.spec.requirements])
     # Plain data only: the container has its own versions of Python and of every library.
     order = {
         "spec": _plain_spec(project),
         "file": str(project.file),
         "overrides": project.overrides,
+        "located": {key: located.model_dump(mode="json") for key, located in project.located.items()},
         "cache": str(cache.folder),
         "names": list(names),
         "target": "gpu" if gpu else "cpu",
@@ -64,7 +66,7 @@ def _plain_spec(project: Project) -> dict[str, Any]:
     spec = project.spec.model_dump(by_alias=True, exclude_unset=True)
     for source in spec["sources"].values():  # the container has another home
         source["depends_on"] = [os.path.expanduser(path) for path in source.get("depends_on", ())]
-        source.update({key: os.path.expanduser(source[key]) for key in ("factory", "checkpoint") if source.get(key)})
+        source["factory"] = source.get("factory") and os.path.expanduser(source["factory"])
     return spec
 
 
@@ -74,8 +76,9 @@ def _mounts(project: Project, cache: Cache) -> list[Mount]:
     for folder in writable:
         folder.mkdir(parents=True, exist_ok=True)
     read = project.code_folders(tuple(project.spec.sources))
+    read += [file for located in project.located.values() for file in located.files.values()]
     for source in project.spec.sources.values():
-        read += [project.path(path) for path in (source.checkpoint, *source.depends_on) if path]
+        read += map(project.path, source.depends_on)
     for model in project.spec.models.values():
         read += map(project.path, model.example_files)
         if isinstance(model.examples, str) and (file := file_of(model.examples)):

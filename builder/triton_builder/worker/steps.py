@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import os
 import platform
 import tempfile
 from collections.abc import Mapping
@@ -22,16 +21,18 @@ from triton_builder.check.explain import explain
 from triton_builder.check.failures import INPUT, Failure, read_failure, save_failure
 from triton_builder.check.sizes import sizes_to_check
 from triton_builder.check.survey import Survey
-from triton_builder.contract import Dim, corners
 from triton_builder.eager.call import Boundary
 from triton_builder.eager.ensemble import ensemble_case, wire
 from triton_builder.eager.reference import Reference
 from triton_builder.eager.user_code import reported_as
-from triton_builder.errors import CheckError, MachineError, at
-from triton_builder.export.job import Job, Profile
+from triton_builder.errors import CheckError, InputError, MachineError, at
+from triton_builder.export.job import Job
 from triton_builder.export.ladder import NoRouteHolds, first_route_that_holds
+from triton_builder.export.profiles import profile_shapes, usual_case
 from triton_builder.record import Record, Weights
+from triton_builder.spec.schema import Model
 from triton_builder.worker.launch import Order
+from triton_builder.worker.provenance import notes_on, weights_of
 
 log = logging.getLogger(__name__)
 
@@ -55,21 +56,25 @@ class Workshop:
         return entry
 
     def _model(self, name: str, folder: Path) -> Record:
-        project = self._project
+        project, from_onnx = self._project, self._project.is_onnx_file(name)
+        if from_onnx:
+            _require_onnx_settings(project.spec.models[name])
         survey = Survey(project, self._reference, name, _replayed(self._order.replay))
         model, profiles = survey.model, project.profiles(name)
         with reported_as(CheckError, f"it cannot be converted to {model.precision}"):
-            module = Boundary(survey.call.in_precision(), survey.contract)
-        usual = [_usual_case(survey, profile) for profile in profiles]
+            module = Boundary(survey.call if from_onnx else survey.call.in_precision(), survey.contract)
+        usual = [usual_case(survey, profile) for profile in profiles]
         job = Job(
             name=name,
             model=model,
+            call=survey.call,
+            from_onnx=from_onnx,
             module=module,
             scripted=lambda: Boundary(survey.call.scripted(), survey.contract),
             example=survey.example,
             device=survey.device,
             contract=survey.contract,
-            profiles=[_profile_shapes(survey, profile, case) for profile, case in zip(profiles, usual, strict=True)],
+            profiles=[profile_shapes(survey, profile, case) for profile, case in zip(profiles, usual, strict=True)],
             check=lambda runners: check_cases(runners, survey.cases, survey.limit),
             release=project.release,
             gpu=self._order.gpu,
@@ -96,7 +101,7 @@ class Workshop:
             checks=artifact.checks,
             plan=artifact.plan,
             weights=self._weights(),
-            notes=self._notes(survey, route),
+            notes=notes_on(project, survey, self._reference.sources[model.source], route, self._watcher),
             tools=_tools() | artifact.tools,
             gpu=self._order.gpu,
         )
@@ -142,37 +147,16 @@ class Workshop:
             tools=_tools(),
         )
 
-    def _notes(self, survey: Survey, route: str) -> list[str]:
-        """What is allowed, and yet worth a second look."""
-        call, source = survey.call, self._project.spec.sources[survey.model.source]
-        notes = []
-        if len(call.binding.by_order) > 1:
-            pairs = ", ".join(f"{parameter}={tensor}" for parameter, tensor in call.binding.by_order.items())
-            notes.append(f"These inputs name no parameter, so they are passed by order: {pairs}.")
-        loads = source.checkpoint or source.depends_on or self._watcher.saw_data()
-        if not loads and any(True for _ in call.module.parameters()):
-            notes.append("Its source has no checkpoint and its factory read no file, so the weights may be untrained.")
-        if survey.blind_spots and route.startswith("trace"):
-            site = survey.blind_spots[0]
-            notes.append(
-                f"{site} turns data or a size into a Python value, which the trace froze. No input tried was hurt."
-            )
-        if wide := [name for name, tensor in survey.model.inputs.items() if tensor.dtype == "bfloat16"]:
-            notes.append(
-                f"Not every back end and client carries bfloat16, so these are sent as float32: {', '.join(wide)}."
-            )
-        return notes
-
     def _weights(self) -> list[Weights]:
-        weights = []
-        for source in (self._project.spec.sources[name] for name in self._order.sources):
-            factory = _portable(source.factory)
-            if source.checkpoint:
-                digest = self._cache.digests.file(self._project.path(source.checkpoint))
-                weights.append(Weights(factory=factory, checkpoint=_portable(source.checkpoint), sha256=digest))
-            else:
-                weights.append(Weights(factory=factory, hub=self._watcher.hub_commits()))
-        return weights
+        sources = self._reference.sources.items()
+        return [weights_of(self._project, name, loaded, self._watcher) for name, loaded in sources]
+
+
+def _require_onnx_settings(model: Model) -> None:
+    if model.format == "torchscript" or model.precision == "bf16":
+        raise InputError("an ONNX file can become the formats onnx and tensorrt, in fp32 or fp16")
+    if idle := model.model_fields_set & {"module", "method", "constants", "batch_axis", "opset"}:
+        raise InputError(f"'{min(idle)}' needs a PyTorch module, and its source is an ONNX file", "Remove the key.")
 
 
 def _replayed(folder: Path | None) -> Case | None:
@@ -181,29 +165,6 @@ def _replayed(folder: Path | None) -> Case | None:
     (case,) = read_cases(folder / INPUT)
     scalars = {name: case.inputs[name].reshape(()) for name in read_failure(folder).scalars}
     return dataclasses.replace(case, inputs=case.inputs | scalars)
-
-
-def _usual_case(survey: Survey, profile: Mapping[str, Dim]) -> Case:
-    opt = corners(profile)[1]
-    return next((case for case in survey.cases if case.sizes == opt), None) or survey.case_at(opt)
-
-
-def _profile_shapes(survey: Survey, profile: Mapping[str, Dim], usual: Case) -> Profile:
-    """An axis that follows no dim is measured, since only running an encoder tells what its decoder will be given."""
-    inside = [case for case in survey.cases if all(size in profile[dim].sizes for dim, size in case.sizes.items())]
-    shapes = {}
-    for tensor in survey.contract.inputs:
-        axes = []
-        for index, axis in enumerate(tensor.served_shape):
-            if isinstance(axis, int):
-                axes.append((axis, axis, axis))
-            elif dim := profile.get(axis):
-                axes.append((dim.min, dim.opt, dim.max))
-            else:
-                seen = [case.inputs[tensor.name].shape[index] for case in (usual, *inside)]
-                axes.append((min(seen), seen[0], max(seen)))
-        shapes[tensor.name] = [list(shape) for shape in zip(*axes, strict=True)]
-    return shapes
 
 
 def _prepare_torch(*, on_gpu: bool) -> str:
@@ -222,7 +183,3 @@ def _prepare_torch(*, on_gpu: bool) -> str:
 
 def _tools() -> dict[str, str]:
     return {"triton-builder": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
-
-
-def _portable(written: str) -> str:
-    return os.path.basename(written) if os.path.isabs(written) or written.startswith("~") else written

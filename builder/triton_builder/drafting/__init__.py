@@ -1,0 +1,1 @@
+"""The first spec for a model, as `triton-builder init` writes it."""

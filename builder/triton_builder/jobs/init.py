@@ -1,0 +1,118 @@
+"""Writes the first spec for a model."""
+
+import contextlib
+import logging
+import os
+import posixpath
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from triton_builder.cache.store import Cache, cache_folder
+from triton_builder.contract import Format, Frozen
+from triton_builder.drafting.draft import Block, Draft, model_name
+from triton_builder.errors import InputError, at, needs_extra
+from triton_builder.jobs.arguments import require_choice, s3_settings
+from triton_builder.spec.schema import file_of
+from triton_builder.storage.fetching import Fetcher
+
+log = logging.getLogger(__name__)
+
+FACTORY = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):[A-Za-z_][\w.]*")
+
+
+class InitReport(Frozen):
+    spec: Path
+    models: list[str]
+    notes: list[str]
+
+
+def init(
+    source: str | os.PathLike[str],
+    output: str | os.PathLike[str] = "builder.yaml",
+    *,
+    format: Format | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    args: Mapping[str, Any] | None = None,
+    s3: Mapping[str, Any] | None = None,
+) -> InitReport:
+    """Write a spec for a Hub id, a model's file or folder, or a factory. An existing file is never replaced."""
+    require_choice("format", format or "onnx", Format)
+    written, spec = os.fspath(source), Path(output)
+    if os.path.lexists(spec):
+        raise _exists(spec)
+    fetcher = Fetcher(Path.cwd(), s3_settings(s3), Cache(cache_folder()))
+    log.info("looking at %s", written)
+    with at(written), contextlib.redirect_stdout(sys.stderr):  # the user's code may print
+        draft = _draft(written, fetcher, spec.parent, format, dict(args or {}))
+    if checkpoint:
+        if "checkpoint" in draft.source:
+            raise InputError(f"{written} holds its own weights", "Leave out --checkpoint.")
+        fetcher.locate(os.fspath(checkpoint))
+        draft.source["checkpoint"] = _seen_from(spec.parent, os.fspath(checkpoint))
+    if settings := fetcher.s3.model_dump(exclude_defaults=True):
+        paths = {key: _seen_from(spec.parent, value) for key, value in settings.items() if key == "credentials"}
+        draft.source["s3"] = settings | paths
+    text = draft.text()
+    spec.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with spec.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError:
+        raise _exists(spec) from None
+    return InitReport(spec=spec, models=list(draft.models), notes=draft.notes)
+
+
+def _exists(spec: Path) -> InputError:
+    return InputError(f"{spec} exists already, and is left as it is", "Name another file with --output.")
+
+
+def _draft(written: str, fetcher: Fetcher, folder: Path, form: Format | None, args: dict[str, Any]) -> Draft:
+    if FACTORY.fullmatch(written):
+        return _from_factory(written, folder, form or "torchscript", args)
+    if written.endswith(".py"):
+        raise InputError("a factory is a file and a name in it", f"Write {written}:NAME.")
+    if args:
+        raise InputError("--arg goes with a factory")
+    place = fetcher.hub_unless_local(written)
+    store, path = fetcher.open(place)
+    kept = written if place != written else _seen_from(folder, written)
+    stem = posixpath.basename(path or place.partition("@")[0].rstrip("/"))
+    if "config.json" in store.names(path):
+        with needs_extra("huggingface", "a transformers model"):
+            from triton_builder.drafting import from_huggingface
+        name = model_name(Path(path).resolve().name if stem in (".", "..") else stem)
+        return from_huggingface.draft(store, path, kept, name, form or "onnx")
+    located = fetcher.locate(place)
+    from triton_builder.drafting import from_module  # late, like all that imports torch
+    from triton_builder.eager.sources import load_program, ready
+
+    is_onnx = located.main.endswith(".onnx")
+    if is_onnx and form == "torchscript":
+        raise InputError("an ONNX file can become the formats onnx and tensorrt")
+    source, name = Block(checkpoint=kept if place == written else place), model_name(Path(located.main).stem)
+    return from_module.draft(ready(load_program(located)), source, name, form or ("onnx" if is_onnx else "torchscript"))
+
+
+def _from_factory(function: str, folder: Path, form: Format, args: dict[str, Any]) -> Draft:
+    from triton_builder.drafting import from_module
+    from triton_builder.eager.sources import call_factory, ready
+
+    location, _, attribute = function.rpartition(":")
+    source = Block(factory=f"{_seen_from(folder, location)}:{attribute}" if file_of(function) else function)
+    if args:
+        source["args"] = args
+    import_path = list(sys.path)
+    sys.path.insert(0, str(folder.resolve()))  # as in a build
+    try:
+        module = ready(call_factory(Path.cwd(), function, args, seed=0).float())
+        return from_module.draft(module, source, model_name(attribute), form)
+    finally:
+        sys.path[:] = import_path
+
+
+def _seen_from(folder: Path, written: str) -> str:
+    """A spec's paths are relative to the spec."""
+    return written if "://" in written or written.startswith(("/", "~")) else os.path.relpath(written, folder.resolve())

@@ -1,0 +1,98 @@
+"""`init`, then a build with no edit: tiny models from folders, and in the slow tests real ones from the Hub."""
+
+import json
+
+import pytest
+import torch
+import transformers
+
+import triton_builder
+from helpers import export, load, prefixed
+from triton_builder import InputError
+
+TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+TEXT = TINY | {"vocab_size": 40, "max_position_embeddings": 18}
+IDS, MASK = torch.tensor([[5, 6, 7, 8], [9, 10, 1, 1]]), torch.tensor([[1, 1, 1, 1], [1, 1, 0, 0]])
+
+
+def saved(folder, kind, **settings):
+    kind = getattr(transformers, kind)
+    model = kind(kind.config_class(**settings)).eval()
+    model.save_pretrained(folder / "net")
+    return model
+
+
+def built(folder, name="net", **options):
+    if not (folder / "builder.yaml").exists():
+        triton_builder.init(folder / "net", folder / "builder.yaml", **options)
+    return load(export(folder / "builder.yaml", name))
+
+
+def test_a_text_classifier_whose_first_positions_are_padding(tmp_path):
+    model = saved(tmp_path, "RobertaForSequenceClassification", **TEXT, type_vocab_size=1, initializer_range=0.5)
+    assert torch.allclose(built(tmp_path)(IDS, MASK)[0], model(IDS, MASK).logits, atol=1e-5)
+
+
+def test_a_sentence_encoder_saved_with_a_pretraining_head(tmp_path):
+    model = saved(tmp_path, "BertForMaskedLM", **TEXT, type_vocab_size=1)
+    steps = [{"type": f"sentence_transformers.models.{kind}", "path": kind} for kind in ("Transformer", "Pooling")]
+    (tmp_path / "net/modules.json").write_text(json.dumps(steps))
+    (tmp_path / "net/Pooling").mkdir()
+    (tmp_path / "net/Pooling/config.json").write_text('{"pooling_mode_mean_tokens": true}')
+    (got,) = built(tmp_path)(IDS, MASK)
+    assert torch.allclose(got[1], model.bert(IDS[1:, :2]).last_hidden_state[0].mean(0), atol=1e-5)
+    (tmp_path / "net/modules.json").write_text(json.dumps([*steps, {"type": "models.Dense", "path": "Dense"}]))
+    with pytest.raises(InputError, match="has a Dense step"):
+        triton_builder.init(tmp_path / "net", tmp_path / "other.yaml")
+
+
+def test_an_image_classifier_with_fine_tuned_weights(tmp_path):
+    model = saved(tmp_path, "ViTForImageClassification", **TINY, image_size=16, patch_size=8)
+    model.classifier.bias.data.normal_()
+    torch.save({"state_dict": prefixed("backbone.", model)}, tmp_path / "last.ckpt")
+    pixels = torch.randn(2, 3, 16, 16)
+    (got,) = built(tmp_path, checkpoint=tmp_path / "last.ckpt", format="torchscript")(pixels)
+    assert torch.allclose(got, model(pixels).logits, atol=1e-5)
+
+
+def test_an_encoder_decoder_in_two_halves(tmp_path):
+    settings = {"vocab_size": 40, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    model = saved(tmp_path, "T5ForConditionalGeneration", **settings, max_position_embeddings=16)
+    (states,) = built(tmp_path, "net_encoder")(IDS, MASK)
+    decoder = built(tmp_path, "net_decoder")
+    for decoded in (IDS[:, :1], IDS):
+        want = model(IDS, MASK, decoder_input_ids=decoded).logits[:, -1]
+        assert torch.allclose(decoder(decoded, states, MASK)[0], want, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ("\n\ndims", "\n    args: {architecture: BertForSequenceClassification}\ndims", "lack: classifier.bias"),
+        ("attention_mask:", "atention_mask:", "did you mean 'attention_mask'"),
+    ],
+)
+def test_what_transformers_would_let_pass(tmp_path, old, new, said):
+    saved(tmp_path, "BertModel", **TEXT)
+    spec = triton_builder.init(tmp_path / "net", tmp_path / "builder.yaml").spec
+    spec.write_text(spec.read_text().replace(old, new))
+    with pytest.raises(InputError, match=said):
+        built(tmp_path)
+
+
+def test_a_language_model_gets_no_spec(tmp_path):
+    saved(tmp_path, "GPT2LMHeadModel", vocab_size=40, n_embd=8, n_layer=1, n_head=2)
+    with pytest.raises(InputError, match="not an encoder, a classifier or an encoder-decoder"):
+        built(tmp_path)
+    assert not (tmp_path / "builder.yaml").exists()
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    "name",
+    ["openai/whisper-tiny", "google-t5/t5-small", "sentence-transformers/all-MiniLM-L6-v2", "microsoft/resnet-50"],
+)
+def test_a_model_from_the_hub_is_validated_on_triton(tmp_path, name):
+    drafted = triton_builder.init(name, tmp_path / "builder.yaml")
+    report = triton_builder.build(drafted.spec, target="cpu", server="embedded")
+    assert {model.name: model.level for model in report.models} == dict.fromkeys(drafted.models, "served")

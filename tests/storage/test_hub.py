@@ -1,0 +1,118 @@
+"""The real Hub client, against a small stand-in for the Hub on loopback."""
+
+import hashlib
+import http.server
+import json
+import re
+import threading
+
+import huggingface_hub
+import pytest
+
+from helpers import locate
+from triton_builder import InputError, MachineError
+
+OLD, NEW = "1" * 40, "2" * 40
+
+
+class Hub(http.server.ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Answer)
+        self.revisions = {"main": OLD, "v2": NEW, OLD: OLD, NEW: NEW}
+        self.files = {
+            OLD: {"model.safetensors": b"old", "pytorch_model.bin": b"unused"},
+            NEW: {"model.safetensors": b"new", "vae/diffusion_pytorch_model.safetensors": b"vae"},
+        }
+        self.downloads, self.tamper = [], lambda body: body
+
+
+class Answer(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        found = re.match(r"(?:/api/models)?/org/net/(?:revision|resolve)/(\w+)/?([^?]*)", self.path)
+        commit = found and self.server.revisions.get(found[1])
+        if not commit:
+            return self.answer(404, b"{}", {"X-Error-Code": "RevisionNotFound" if found else "RepoNotFound"})
+        files = self.server.files[commit]
+        if not found[2]:
+            listing = {"id": "org/net", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            return self.answer(200, json.dumps(listing).encode(), {})
+        self.server.downloads += [found[2]] * (self.command == "GET")
+        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(files[found[2]]).hexdigest()}
+        return self.answer(200, self.server.tamper(files[found[2]]), headers)
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body, headers):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body * (self.command == "GET"))
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with Hub() as server:
+        url, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(huggingface_hub.model_info.__self__, "endpoint", url)
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def test_revisions_and_paths(hub):
+    assert locate("hf://org/net").path.read_bytes() == b"old"
+    assert locate(f"hf://org/net@{NEW}/model.safetensors").path.read_bytes() == b"new"
+    located = locate("hf://org/net@v2/vae")
+    assert located.origin == f"hf://org/net@{NEW}/vae/diffusion_pytorch_model.safetensors"
+    assert (located.path.read_bytes(), located.hub) == (b"vae", {"org/net": NEW})
+    assert "pytorch_model.bin" not in hub.downloads
+
+
+def test_one_download_until_the_branch_moves_or_a_refresh(hub):
+    assert locate("hf://org/net") == locate("hf://org/net")
+    assert len(hub.downloads) == 1
+    locate("hf://org/net", freshness="refresh")
+    assert len(hub.downloads) == 2
+    hub.revisions["main"] = NEW
+    assert locate("hf://org/net", freshness="offline").path.read_bytes() == b"old"
+    assert locate("hf://org/net").path.read_bytes() == b"new"
+
+
+def test_damage_is_noticed_on_arrival_and_repaired_later(hub):
+    hub.tamper = bytes.upper
+    with pytest.raises(MachineError, match="arrived damaged"):
+        locate("hf://org/net")
+    hub.tamper = bytes
+    assert locate("hf://org/net").path.read_bytes() == b"old"
+
+
+def test_without_the_hub_the_download_counts(hub, caplog):
+    first = locate("hf://org/net")
+    hub.shutdown()
+    hub.server_close()
+    assert locate("hf://org/net") == first
+    assert "as it was last downloaded" in caplog.messages[-1]
+    with pytest.raises(MachineError, match="has not been downloaded"):
+        locate("hf://org/net@v2")
+
+
+@pytest.mark.parametrize(
+    ("url", "said"),
+    [
+        ("hf://org/other", "does not have org/other"),
+        ("hf://org/net@v3", "no revision 'v3'"),
+        ("hf://org/net/model.safetensor", "did you mean 'model.safetensors'"),
+        ("hf://net", "not a place on the Hub"),
+        ("gs://bucket/key", "gs:// is not supported"),
+    ],
+)
+def test_wrong_places(hub, url, said):
+    with pytest.raises(InputError, match=said):
+        locate(url)
