@@ -14,7 +14,7 @@ IN_CONTAINER ?= $(shell { nvidia-smi -L && $(ENGINE_ANSWERS); } >/dev/null 2>&1 
 
 .DEFAULT_GOAL := help
 .PHONY: help install build-repo build-in-container image publish validate serve
-.PHONY: test test-slow test-hub test-containers test-gpu benchmarks lint lint-workflows format schema
+.PHONY: test test-slow test-hub test-examples test-containers test-gpu benchmarks lint lint-workflows format schema
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-19s %s\n", $$1, $$2}' Makefile
@@ -52,6 +52,10 @@ test-slow: $(READY) ## Build Whisper and transcribe speech (needs espeak-ng); fi
 
 test-hub: $(READY) ## Run init and build on four real models from the Hugging Face Hub
 	$(BIN)/pytest -m hub $(ARGS)
+
+test-examples: ## Build every example with its real libraries, in an environment of its own (NeMo takes 1 GB)
+	$(MAKE) VENV=$(VENV)-examples EXTRAS=dev,examples,huggingface,nemo,s3 install
+	$(VENV)-examples/bin/pytest -m examples -n 2 --dist loadfile $(ARGS)
 
 test-containers: $(READY) ## Test on private Podman and Docker engines and a registry (root, Debian; installs them)
 	tests/containers/setup.sh

@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import onnxruntime
 import psutil
 import safetensors.torch
@@ -23,6 +24,7 @@ from triton_builder.cache.store import Cache, Entry, cache_folder
 from triton_builder.cache.watcher import Watcher
 from triton_builder.checkpoints.formats import open_checkpoint
 from triton_builder.checkpoints.matching import load_strictly
+from triton_builder.serving.client import GrpcClient
 from triton_builder.spec.reader import read_project
 from triton_builder.spec.schema import S3, Source
 from triton_builder.storage.fetching import Fetcher, with_files
@@ -89,7 +91,8 @@ def load(entry):
     """An entry's artifact as a function of tensors, with none of the package's code."""
     folder = entry.folder / "artifact"
     if (folder / "model.pt").exists():
-        return torch.jit.load(folder / "model.pt")
+        module = torch.jit.load(folder / "model.pt")
+        return lambda *xs: result if isinstance(result := module(*xs), tuple) else (result,)
     session = onnxruntime.InferenceSession(folder / "model.onnx")
     names = [value.name for value in session.get_inputs()]
     return lambda *xs: [
@@ -159,3 +162,15 @@ def same_weights(one, other):
 
 def prefixed(prefix, module):
     return {prefix + key: value for key, value in module.state_dict().items()}
+
+
+def levels(report):
+    return {model.name: model.level for model in report.models}
+
+
+def ask(server, model, *outputs, **inputs):
+    """A served model's answers, as tensors where they are numbers."""
+    arrays = {name: np.asarray(value) for name, value in inputs.items()}
+    with contextlib.closing(GrpcClient(server.grpc_url, 120)) as client:
+        answers = client.infer(model, 1, arrays, list(outputs))
+    return [answers[name] if answers[name].dtype == object else torch.tensor(answers[name]) for name in outputs]

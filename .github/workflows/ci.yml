@@ -31,6 +31,20 @@ jobs:
       - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: make lint test test-slow
 
+  examples:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    env:
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+          cache: pip
+          cache-dependency-path: constraints.txt
+      - run: make test-hub test-examples
+
   publish:
     if: github.ref_type == 'tag'
     needs: test

@@ -11,6 +11,7 @@ from triton_builder.errors import BuilderError, CheckError, InputError, MachineE
 if TYPE_CHECKING:
     from triton_builder.jobs.build import build
     from triton_builder.jobs.doctor import doctor
+    from triton_builder.jobs.export import export
     from triton_builder.jobs.image import image
     from triton_builder.jobs.init import init
     from triton_builder.jobs.inspect import inspect
@@ -25,6 +26,7 @@ __all__ = [
     "MachineError",
     "build",
     "doctor",
+    "export",
     "image",
     "init",
     "inspect",

@@ -39,6 +39,17 @@ def at_least_1d(arrays: Arrays) -> Arrays:
     return {name: np.atleast_1d(array) for name, array in arrays.items()}
 
 
+def as_bytes(texts: object) -> Array:
+    """Strings as Triton has them: an array of bytes objects."""
+    given = np.asarray(texts, object)
+    encoded = (text if isinstance(text, bytes) else str(text).encode() for text in given.flat)
+    return np.fromiter(encoded, object).reshape(given.shape)
+
+
+def dtype_name(array: Array) -> str:
+    return "string" if array.dtype.kind == "O" else array.dtype.name
+
+
 def rows_of(arrays: Arrays, rows: slice) -> Arrays:
     return {name: array[rows] for name, array in arrays.items()}
 
@@ -54,19 +65,31 @@ def within_limit(cases: Sequence[Case], limit: int = RECORDING_LIMIT) -> list[Ca
 
 
 def write_cases(path: Path, cases: Sequence[Case]) -> None:
-    arrays = {
-        f"{index}/{side}/{name}": np.ascontiguousarray(array)
-        for index, case in enumerate(cases)
-        for side, tensors in (("inputs", case.inputs), ("outputs", case.outputs))
-        for name, array in tensors.items()
-    }
-    path.write_bytes(safetensors.numpy.save(arrays, {"sizes": json.dumps([case.sizes for case in cases])}))
+    """safetensors has no strings, so those go into its metadata, one letter for each byte."""
+    arrays, strings = {}, {}
+    for index, case in enumerate(cases):
+        for side, tensors in (("inputs", case.inputs), ("outputs", case.outputs)):
+            for name, array in at_least_1d(tensors).items():
+                if array.dtype.kind == "O":
+                    strings[f"{index}/{side}/{name}"] = [array.shape, [text.decode("latin1") for text in array.flat]]
+                else:
+                    arrays[f"{index}/{side}/{name}"] = np.ascontiguousarray(array)
+    metadata = {"sizes": json.dumps([case.sizes for case in cases])}
+    if strings:
+        # One key only: safetensors writes several in any order, and a repository must come out the same every time.
+        metadata = {"cases": json.dumps({"sizes": [case.sizes for case in cases], "strings": strings})}
+    path.write_bytes(safetensors.numpy.save(arrays, metadata))
 
 
 def read_cases(path: Path) -> list[Case]:
     with safetensors.safe_open(path, framework="numpy") as file:
-        cases = [Case(sizes, {}, {}) for sizes in json.loads(file.metadata()["sizes"])]
-        for key in list(file.keys()):
-            index, side, name = key.split("/")
-            getattr(cases[int(index)], side)[name] = file.get_tensor(key)
+        metadata = {key: json.loads(text) for key, text in file.metadata().items()}
+        arrays = {key: file.get_tensor(key) for key in list(file.keys())}
+    metadata = metadata.get("cases", metadata)
+    for key, (shape, texts) in metadata.get("strings", {}).items():
+        arrays[key] = as_bytes([text.encode("latin1") for text in texts]).reshape(shape)
+    cases = [Case(sizes, {}, {}) for sizes in metadata["sizes"]]
+    for key, array in arrays.items():
+        index, side, name = key.split("/")
+        getattr(cases[int(index)], side)[name] = array
     return cases

@@ -11,7 +11,7 @@ import triton_builder
 from triton_builder import terminal
 from triton_builder.cache import upkeep
 from triton_builder.cache.store import Cache, cache_folder
-from triton_builder.contract import Format
+from triton_builder.contract import ExportFormat
 from triton_builder.errors import InputError
 from triton_builder.hardware import Target
 from triton_builder.jobs.arguments import ImageRuntime
@@ -26,6 +26,13 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 cache_app = typer.Typer(no_args_is_help=True, help="Show or prune the build cache.")
 app.add_typer(cache_app, name="cache")
 
+SpecArguments = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[SPEC] [KEY=VALUE]...", help="The spec (default: builder.yaml), and changes to it."),
+]
+TargetOption = Annotated[Target | None, typer.Option(help="What to build for. Default: the spec's, or auto.")]
+Only = Annotated[list[str] | None, typer.Option(metavar="MODEL", help="This model alone; repeatable.")]
+NoCache = Annotated[bool, typer.Option("--no-cache", help="Export and check everything anew.")]
 RepositoryArgument = Annotated[Path, typer.Argument(help="A model repository.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout, and nothing else.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show the models' and Triton's output, and tracebacks.")]
@@ -55,12 +62,16 @@ def _options(
 @app.command()
 def init(
     source: Annotated[
-        str, typer.Argument(help="A Hub id, a model's folder, an ONNX or TorchScript file, or a factory.")
+        str, typer.Argument(help="A Hub id or folder, an ONNX, TorchScript or .nemo file, or a factory.")
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The spec to write.")] = Path("builder.yaml"),
-    format: Annotated[Format | None, typer.Option(help="Default: onnx, or torchscript for a PyTorch source.")] = None,
+    format: Annotated[
+        ExportFormat | None, typer.Option(help="Default: onnx, or torchscript for a PyTorch source.")
+    ] = None,
     checkpoint: Annotated[str | None, typer.Option(help="The weights to load into it.")] = None,
-    arg: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="For the factory; repeatable.")] = None,
+    arg: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="For the factory or NeMo; repeatable.")
+    ] = None,
     s3: S3Options = None,
     as_json: Json = False,
     verbose: Verbose = False,
@@ -90,20 +101,17 @@ def inspect(
 
 @app.command()
 def build(
-    arguments: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[SPEC] [KEY=VALUE]...", help="The spec (default: builder.yaml), and changes to it."),
-    ] = None,
+    arguments: SpecArguments = None,
     repository: Annotated[Path | None, typer.Option(help="Publish here, not where the spec says.")] = None,
-    target: Annotated[Target | None, typer.Option(help="What to build for. Default: the spec's, or auto.")] = None,
+    target: TargetOption = None,
     server: Annotated[BuildServer, typer.Option(help="Where to validate.")] = "auto",
     image: ImageOption = None,
     in_container: Annotated[
         bool, typer.Option("--in-container", help="Export and check in the builder image.")
     ] = False,
     builder_base: Annotated[str | None, typer.Option(help="Its base. Default: NVIDIA's PyTorch image.")] = None,
-    only: Annotated[list[str] | None, typer.Option(metavar="MODEL", help="Build this model alone; repeatable.")] = None,
-    no_cache: Annotated[bool, typer.Option("--no-cache", help="Export, check and validate everything anew.")] = False,
+    only: Only = None,
+    no_cache: NoCache = False,
     offline: Offline = False,
     refresh: Refresh = False,
     timeout: Timeout = DEFAULT_TIMEOUT,
@@ -111,13 +119,9 @@ def build(
     verbose: Verbose = False,
 ) -> None:
     """Export a spec's models, check them against PyTorch, validate them on Triton and publish them."""
-    overrides = list(arguments or [])
-    names_spec = overrides and ("=" not in overrides[0] or Path(overrides[0]).is_file())
-    spec = overrides.pop(0) if names_spec else "builder.yaml"
     with terminal.running(as_json=as_json, verbose=verbose):
         report = triton_builder.build(
-            spec,
-            overrides,
+            *_spec_and_overrides(arguments),
             repository=repository,
             target=target,
             server=server,
@@ -131,6 +135,40 @@ def build(
             timeout=timeout,
         )
     terminal.show_report(report, as_json=as_json)
+
+
+def _spec_and_overrides(arguments: list[str] | None) -> tuple[str, list[str]]:
+    overrides = list(arguments or [])
+    names_spec = overrides and ("=" not in overrides[0] or Path(overrides[0]).is_file())
+    return overrides.pop(0) if names_spec else "builder.yaml", overrides
+
+
+@app.command()
+def export(
+    arguments: SpecArguments = None,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write into.")] = Path("exported"),
+    target: TargetOption = None,
+    only: Only = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace files that have other content.")] = False,
+    no_cache: NoCache = False,
+    offline: Offline = False,
+    refresh: Refresh = False,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Export and check a spec's models, and write them as loose files, with no repository."""
+    with terminal.running(as_json=as_json, verbose=verbose):
+        report = triton_builder.export(
+            *_spec_and_overrides(arguments),
+            output=output,
+            target=target,
+            only=only or (),
+            force=force,
+            cache=not no_cache,
+            offline=offline,
+            refresh=refresh,
+        )
+    terminal.show_export(report, as_json=as_json)
 
 
 @app.command()

@@ -7,8 +7,9 @@ from pydantic import BaseModel, ConfigDict
 
 BATCH = "batch"
 
-DType = Literal["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"]
-Format = Literal["torchscript", "onnx", "tensorrt"]
+DType = Literal["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "string"]
+ExportFormat = Literal["torchscript", "onnx", "tensorrt"]
+Format = Literal[ExportFormat, "python"]
 Precision = Literal["fp32", "fp16", "bf16"]
 Sizes = dict[str, int]
 
@@ -60,6 +61,10 @@ def corners(dims: Mapping[str, Dim]) -> tuple[Sizes, Sizes, Sizes]:
         {name: dim.opt for name, dim in dims.items()},
         {name: dim.max for name, dim in dims.items()},
     )
+
+
+def triton_type(dtype: str) -> str:
+    return f"TYPE_{dtype.upper().replace('FLOAT', 'FP')}"
 
 
 def describe(sizes: Mapping[str, int]) -> str:

@@ -28,8 +28,9 @@ class Plan(Frozen):
 class Weights(Frozen):
     factory: str | None = None
     huggingface: str | None = None
+    nemo: str | None = None
     checkpoint: str | None = None
-    sha256: str | None = None  # of the checkpoint, or else of the Hugging Face model
+    sha256: str | None = None  # of the checkpoint, or else of the Hugging Face or NeMo model
     kind: Literal["ema", "regular"] | None = None
     prefix: str | None = None
     hub: dict[str, str] = {}  # the commit of each Hub repository that was read
@@ -56,8 +57,15 @@ class Record(Frozen):
     checks: list[Check] = []
     plan: Plan | None = None
     steps: list[Step] = []
+    calls: list[str] = []  # the models that a Python model calls
+    requirements: list[str] = []  # what it needs from pip
     weights: list[Weights]
     tools: dict[str, str]
     gpu: Gpu | None = None
     notes: list[str] = []
     files: dict[str, str] = {}  # SHA-256 by relative path
+
+    @property
+    def needs(self) -> list[str]:
+        """The models that must be loaded for this one to answer."""
+        return [*(step.model for step in self.steps), *self.calls]

@@ -25,6 +25,7 @@ from triton_builder.serving.server import Server
 
 if TYPE_CHECKING:
     from triton_builder.jobs.doctor import Finding
+    from triton_builder.jobs.export import ExportReport
     from triton_builder.jobs.init import InitReport
     from triton_builder.jobs.inspect import Inspection
 
@@ -178,6 +179,20 @@ def _proofs(models: Sequence[ModelReport]) -> Iterator[str]:
         for statement in said:
             statements.setdefault(statement, []).append(model.name)
     return (f"{', '.join(names)}: {statement}" for statement, names in statements.items())
+
+
+def show_export(report: "ExportReport", *, as_json: bool) -> None:
+    if as_json:
+        _print_json(report.model_dump(mode="json"))
+        return
+    console, table = _console(), _table("model", "format", "error / limit", "files")
+    for model in report.models:
+        kind, error = f"{model.format} {model.precision}", f"{model.error:.1e} / {model.tolerance:g}"
+        table.add_row(Text(model.name, "bold"), kind, error, "\n".join(map(str, model.files)))
+    console.print(table)
+    notes = [f"{model.name}: {note}" for model in report.models for note in model.notes]
+    for line in (*notes, *report.notes, f"Checked against PyTorch (target {report.target}), and not run on Triton."):
+        console.print(line, soft_wrap=True)
 
 
 def show_draft(report: "InitReport", *, as_json: bool) -> None:

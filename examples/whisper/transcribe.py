@@ -5,24 +5,11 @@ import wave
 
 import numpy as np
 import tritonclient.grpc as triton
-from transformers import WhisperFeatureExtractor, WhisperTokenizer
+from speech import RATE, read_wav
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 MODEL = "openai/whisper-tiny"
-RATE, MOST_SECONDS, MOST_TOKENS = 16_000, 30, 448
-
-
-def read_wav(path: str) -> np.ndarray:
-    """Mono samples at Whisper's rate."""
-    with wave.open(path) as file:
-        if file.getsampwidth() != 2:
-            raise wave.Error("expected 16-bit samples")
-        frames = np.frombuffer(file.readframes(file.getnframes()), "<i2").reshape(-1, file.getnchannels())
-        length = round(len(frames) * RATE / file.getframerate())
-    if not 0 < length <= MOST_SECONDS * RATE:
-        raise wave.Error(f"expected up to {MOST_SECONDS} s of sound, got {length / RATE:.0f} s")
-    # Resampling by cutting the spectrum does not alias.
-    return np.fft.irfft(np.fft.rfft(frames.mean(axis=1) / 2**15), length) * length / len(frames)
+MOST_TOKENS = 448
 
 
 def infer(client: triton.InferenceServerClient, model: str, output: str, **inputs: np.ndarray) -> np.ndarray:
@@ -33,6 +20,9 @@ def infer(client: triton.InferenceServerClient, model: str, output: str, **input
 
 
 def transcribe(samples: np.ndarray, url: str, encoder: str, language: str) -> str:
+    """The decoding loop runs here, with a request for each token."""
+    from transformers import WhisperFeatureExtractor, WhisperTokenizer
+
     features = WhisperFeatureExtractor.from_pretrained(MODEL)(samples, sampling_rate=RATE, return_tensors="np")
     tokenizer = WhisperTokenizer.from_pretrained(MODEL, language=language, task="transcribe")
     tokens, end = list(tokenizer.prefix_tokens), tokenizer.eos_token_id
@@ -46,15 +36,25 @@ def transcribe(samples: np.ndarray, url: str, encoder: str, language: str) -> st
     return tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False).strip()
 
 
+def transcribe_on_server(samples: np.ndarray, url: str, language: str) -> str:
+    with triton.InferenceServerClient(url) as client:
+        return infer(client, "speech_to_text", "text", audio=samples, language=np.array([language], object))[0].decode()
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("wav")
     parser.add_argument("--url", default="127.0.0.1:8001", help="Triton's gRPC address")
     parser.add_argument("--encoder", default="whisper_encoder_fp16", help="or whisper_encoder")
     parser.add_argument("--language", default="en")
+    parser.add_argument("--one-request", action="store_true", help="leave it all to the speech_to_text model")
     options = parser.parse_args()
     try:
-        print(transcribe(read_wav(options.wav), options.url, options.encoder, options.language))
+        samples = read_wav(options.wav)
+        if options.one_request:
+            print(transcribe_on_server(samples, options.url, options.language))
+        else:
+            print(transcribe(samples, options.url, options.encoder, options.language))
     except (OSError, EOFError, wave.Error) as error:
         parser.exit(2, f"{options.wav}: {str(error) or 'not a WAV file'}\n")
     except InferenceServerException as error:

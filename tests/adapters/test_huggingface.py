@@ -69,6 +69,7 @@ def test_an_encoder_decoder_in_two_halves(tmp_path):
     ("old", "new", "said"),
     [
         ("\n\ndims", "\n    args: {architecture: BertForSequenceClassification}\ndims", "lack: classifier.bias"),
+        ("[last_hidden_state]", "[embedding, pooled]", "returns no 'embedding'"),
         ("attention_mask:", "atention_mask:", "did you mean 'attention_mask'"),
     ],
 )

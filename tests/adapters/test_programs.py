@@ -80,6 +80,12 @@ def test_a_torchscript_file(tmp_path, traced, changes):
     assert "Compared with its source file" in entry.record.notes[0]
 
 
+def test_a_trace_from_training_mode_is_refused(tmp_path):
+    torch.jit.trace(torch.nn.BatchNorm1d(8), torch.randn(3, 8)).save(tmp_path / "net.pt")
+    with pytest.raises(InputError, match="traced in training mode"):
+        drafted(tmp_path, "net.pt")
+
+
 def test_weights_alone_are_no_source(tmp_path):
     spec = write_spec(tmp_path, sources={"Plain": {"checkpoint": "Plain.safetensors"}})
     with pytest.raises(InputError, match="holds weights only"):

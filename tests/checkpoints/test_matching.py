@@ -6,7 +6,7 @@ from torch.optim.swa_utils import AveragedModel
 
 import triton_builder
 import zoo
-from helpers import load_into, prefixed, same_weights
+from helpers import CODEC_MODELS, export, load_into, prefixed, same_weights, write_spec
 from triton_builder import InputError
 
 
@@ -37,6 +37,11 @@ EMA_LAYOUTS = {
     "AveragedModel": lambda regular, ema: {"model": regular.state_dict(), "averaged": AveragedModel(ema).state_dict()},
     "beside the top level": lambda regular, ema: regular.state_dict() | {"ema": ema.state_dict()},
     "timm": lambda regular, ema: {"state_dict": regular.state_dict(), "state_dict_ema": prefixed("module.", ema)},
+    "mmengine": lambda regular, ema: {
+        "state_dict": ema.state_dict(),
+        "ema_state_dict": prefixed("module.", regular) | {"steps": torch.tensor(3)},
+    },
+    "ema-pytorch": lambda regular, ema: prefixed("ema.online_model.", regular) | prefixed("ema.ema_model.", ema),
     "lightning": lambda regular, ema: {
         "state_dict": prefixed("net.", ema),
         "current_model_state": prefixed("net.", regular),
@@ -89,7 +94,7 @@ def test_ema_that_is_not_there_is_never_replaced_quietly(load):
     with pytest.raises(InputError, match="it has no EMA"):
         load(zoo.Plain(), saved.state_dict(), weights="ema")
     listed = {"model": saved.state_dict(), "ema": {"shadow_params": [weight.data for weight in saved.parameters()]}}
-    with pytest.raises(InputError, match="has other keys than the module"):
+    with pytest.raises(InputError, match="does not go with these weights"):
         load(zoo.Plain(), listed, weights="ema")
     assert "Took the regular weights" in load(zoo.Plain(), listed).notes[0]
 
@@ -190,3 +195,30 @@ def test_weights_that_the_module_ties_must_agree(load):
         load(zoo.Tied(), {"embed.weight": torch.zeros(50, 8), "head.weight": torch.ones(50, 8)})
     with pytest.raises(InputError, match="missing"):
         load(zoo.Tied(), {})
+
+
+def test_an_ema_of_another_network_is_not_taken(load):
+    content = {name: zoo.Plain().state_dict() for name in ("G_A", "G_B", "G_A_ema")}
+    assert load(zoo.Plain(), content, prefix="G_A", weights="ema").prefix == "G_A_ema."
+    with pytest.raises(InputError, match="does not go with these weights"):
+        load(zoo.Plain(), content, prefix="G_B", weights="ema")
+
+
+def test_names_that_deny_an_ema_or_hide_one(load):
+    state = zoo.Plain().state_dict()
+    with pytest.raises(InputError, match="several prefixes"):
+        load(zoo.Plain(), {"model": state, "model_no_ema": state})
+    (note,) = load(zoo.Plain(), {"state_dict": state, "optimizer_states": [{"ema": list(state.values())}]}).notes
+    assert "optimizer_states.0.ema." in note
+
+
+def test_a_module_on_the_meta_device(load):
+    with pytest.raises(InputError, match="meta device"):
+        load(zoo.Plain().to("meta"), zoo.Plain().state_dict())
+
+
+def test_load_into_names_what_it_leaves_untrained(tmp_path):
+    spec = write_spec(tmp_path, "Codec", {"m": CODEC_MODELS["encoder"]})
+    torch.save(zoo.Codec().encoder.state_dict(), tmp_path / "part.pt")
+    spec.write_text(spec.read_text().replace("Codec.safetensors", "part.pt\n    load_into: encoder"))
+    assert export(spec).record.notes[0].startswith("Outside 'encoder', so as the factory made them: decoder")

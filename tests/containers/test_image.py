@@ -127,3 +127,27 @@ def test_an_unproven_image_does_not_outlive_a_killed_command(engine, repository,
     wait_for(lambda: not running(watchdogs))  # Podman cannot list images while one is being removed
     assert not engine.api.containers(all=True)
     assert not [image for image in engine.api.images() if "candidate" in str(image["RepoTags"])]
+
+
+PUNYCODE = """
+import idna
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+
+class TritonPythonModel:
+    def execute(self, requests):
+        names = (request.inputs()[0].as_numpy()[0].decode() for request in requests)
+        encoded = (np.array([idna.encode(name)], object) for name in names)
+        return [pb_utils.InferenceResponse([pb_utils.Tensor("ascii", array)]) for array in encoded]
+"""
+
+
+def test_a_python_model_gets_its_packages_and_numpy_1(engine, triton_image, tmp_path, name):
+    inputs = {"host": {"dtype": "string", "shape": [1], "values": ["bücher.example"]}}
+    model = {"format": "python", "code": "m.py", "inputs": inputs, "outputs": {"ascii": {"dtype": "string"}}}
+    (tmp_path / "m.py").write_text(PUNYCODE)
+    (tmp_path / "builder.yaml").write_text(json.dumps({"models": {"m": model | {"requirements": ["idna"]}}}))
+    repository = triton_builder.build(tmp_path / "builder.yaml", server="none", target="cpu").repository
+    report = triton_builder.image(repository, f"localhost/{name}:1", runtime="triton", base=triton_image)
+    assert [model.level for model in report.models] == ["served"]

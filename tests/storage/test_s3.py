@@ -180,7 +180,7 @@ def test_a_build_from_a_runs_folder(bucket, relay, tmp_path):
     ema = upload("iter_2")
     assert statuses(build(offline=True)) == {"m": "unchanged"}
     model = build().repository / "m"
-    assert torch.allclose(torch.jit.load(model / "1/model.pt")(x)[0], ema(x))
+    assert torch.allclose(torch.jit.load(model / "1/model.pt")(x), ema(x))
     manifest = (model / "manifest.json").read_text()
     (weights,) = json.loads(manifest)["weights"]
     assert (weights["checkpoint"], weights["kind"]) == (f"s3://{bucket.name}/run/iter_2/model", "ema")

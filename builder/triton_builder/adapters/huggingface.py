@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 
+from triton_builder.eager.outputs import Named
 from triton_builder.errors import InputError, abridge, suggest
 from triton_builder.storage.located import Located
 
@@ -83,7 +84,7 @@ class Encoder(torch.nn.Module):
         self.model, self._pooling, self._normalize = model, pooling, normalize
 
     def forward(self, **inputs: Any) -> dict[str, Any]:
-        outputs = dict(_call(self.model, inputs))
+        outputs = Named(_call(self.model, inputs))
         if self._pooling:
             if "last_hidden_state" not in outputs:
                 raise InputError(f"args.pooling needs hidden states, and the model gives only {abridge(outputs)}")

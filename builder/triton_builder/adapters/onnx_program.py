@@ -63,7 +63,8 @@ class OnnxProgram(torch.nn.Module):
         files = {name: located.files.get(name, self.file.parent / name) for name in names}
         for name, file in files.items():
             if Path(name).is_absolute() or ".." in Path(name).parts or not file.is_file():
-                raise InputError(f"its external data, {name}, is not in its folder", "Copy the whole folder again.")
+                fix = f"Copy the whole folder. From a URL, only data named like {located.main}.data is downloaded."
+                raise InputError(f"its external data, {name}, is not beside it", fix)
             file.open("rb").close()  # tells the cache's watcher, which cannot see ONNX Runtime read it
         if any(file.is_symlink() or file != self.file.parent / name for name, file in files.items()):
             # ONNX refuses external data behind a link, which is how downloads are kept.

@@ -6,6 +6,7 @@ from triton_builder.cache.digests import digest_of
 from triton_builder.cache.store import Cache
 from triton_builder.errors import InputError
 from triton_builder.hardware import Gpu
+from triton_builder.python_models.files import files_of
 from triton_builder.spec.project import Project
 from triton_builder.spec.schema import LOADING_KEYS, SERVING_KEYS, Model
 
@@ -15,7 +16,7 @@ EAGER_KEYS = {"module", "method", "inputs", "constants", "outputs", "examples", 
 def key_of(project: Project, name: str, gpu: Gpu | None, cache: Cache) -> str:
     section = project.section(name)
     if isinstance(section, Model):
-        settings = section.model_dump(exclude=SERVING_KEYS | {"source", "dims", "profiles"})
+        settings = section.model_dump(exclude=SERVING_KEYS | {"source", "dims", "profiles", "export_as"})
         onnx_ir = None if section.format == "torchscript" else project.release.onnx_ir
         what: object = [_eager(project, name, cache), settings, onnx_ir]
     else:
@@ -28,7 +29,13 @@ def _eager(project: Project, name: str, cache: Cache) -> object:
     """What decides a model's answers in PyTorch. A decoder depends on this much of its encoder, and no more."""
     model = project.spec.models[name]
     producers = [_eager(project, producer, cache) for producer, _ in model.links.values()]
-    return [_source(project, model.source, cache), model.model_dump(include=EAGER_KEYS), producers]
+    what = [model.source and _source(project, model.source, cache), model.model_dump(include=EAGER_KEYS), producers]
+    if model.format == "python":
+        files = {file: cache.digests.file(path) for file, path in files_of(project, name).items()}
+        called = {other: [_eager(project, other, cache), project.dims(other)] for other in model.calls}
+        batching = [project.spec.models[other].batching.enabled for other in (name, *model.calls)]
+        what += [name, files, model.config, called, batching]  # its code sees all of these
+    return what
 
 
 def _source(project: Project, name: str, cache: Cache) -> object:
@@ -40,5 +47,6 @@ def _source(project: Project, name: str, cache: Cache) -> object:
                 f"Paths are relative to {project.folder}.",
             )
         digests.append(digest)
-    files = {key: [found.origin, found.sha256] for (owner, key), found in project.located.items() if owner == name}
+    located = {key: project.located.get((name, key)) for key in ("huggingface", "nemo", "checkpoint")}
+    files = {key: [found.origin, found.sha256] for key, found in located.items() if found}
     return [source.model_dump(include={"factory", "args", *LOADING_KEYS}), files, digests]

@@ -50,6 +50,11 @@ def compare(
                 raise Mismatch(f"output '{name}' has NaN or infinite values")
             floor = (scales or {}).get(name, 0) if want.size < FEW_ELEMENTS else 0
             error = _relative_error(have[finite], want[finite], floor)
+        elif want.dtype.kind == "O":
+            for text, wanted in zip(have.flat, want.flat, strict=True):
+                if text != wanted:
+                    raise Mismatch(f"output '{name}' has {text!r:.200}, not {wanted!r:.200}")
+            error = 0.0
         else:
             error = float(np.count_nonzero(have != want) / max(want.size, 1))
         if not error <= tolerance:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from triton_builder.cases import OTHER_VALUES, SWEEP, Array, Arrays, Case, rows_of
+from triton_builder.cases import OTHER_VALUES, SWEEP, Array, Arrays, Case, dtype_name, rows_of
 from triton_builder.check.compare import Mismatch, compare
 from triton_builder.contract import BATCH, Contract, Dim, DType, Sizes, Tensor, describe
 from triton_builder.errors import CheckError, InputError
@@ -42,7 +42,7 @@ def _kinds(arrays: Arrays) -> str:
 
 
 def _tensor(name: str, arrays: Sequence[Array], sizes: Sequence[Sizes]) -> Tensor:
-    if (dtype := arrays[0].dtype.name) not in typing.get_args(DType):
+    if (dtype := dtype_name(arrays[0])) not in typing.get_args(DType):
         raise InputError(f"'{name}' is {dtype}, which Triton cannot carry")
     shape: list[int | str] = []
     for axis in range(arrays[0].ndim):

@@ -14,9 +14,11 @@ from triton_builder.check.branches import other_values, sizes_at_comparisons
 from triton_builder.check.compare import Limit, Mismatch, compare, usual_scales
 from triton_builder.check.discovery import discover_contract, why_rows_differ, why_unbatchable
 from triton_builder.check.observer import Observation, Site, observe
+from triton_builder.check.repetition import require_repeat
 from triton_builder.check.sizes import sizes_to_check, sizes_to_export, sizes_to_sweep
 from triton_builder.contract import BATCH, Sizes, describe
-from triton_builder.eager.reference import Reference
+from triton_builder.eager.call import Call
+from triton_builder.eager.reference import Reference, to_arrays, to_tensors
 from triton_builder.eager.user_code import reported_as
 from triton_builder.errors import CheckError, InputError
 from triton_builder.spec.project import Project
@@ -30,15 +32,14 @@ LOUD = 1000
 SWEEP_BUDGET = 1e8
 ELEMENTS_PER_OPERATION = 5000
 ELEMENTS_PER_PROGRAM_BYTE = 2  # a TorchScript or ONNX file hides its operations, so its size stands in for them
-REPEAT_TOLERANCE = 1e-5  # a GPU's atomic additions come in any order
 
 
 class Survey:
     def __init__(self, project: Project, reference: Reference, name: str, replayed: Case | None = None) -> None:
         self._project, self._reference, self._name = project, reference, name
         self.model, self.dims = project.spec.models[name], project.dims(name)
-        self.call, self.device = reference.call(name), reference.device
-        self.is_program = project.spec.sources[self.model.source].is_program  # with no Python to watch
+        self._original, self.call, self.device = reference.call(name), reference.prepared(name), reference.device
+        self.is_program = project.program_of(name) is not None  # with no Python to watch
         self.cases: list[Case] = []
         self._tried: list[Sizes] = []
         log.info("%s: running PyTorch", name)
@@ -55,10 +56,14 @@ class Survey:
         self.example = self.example_at(sizes_to_export(self.dims))
         discover_contract(self.dims, self.cases)  # its refusals are clearer than those of what follows
         self.observed = self._observe_repeat()
+        if self.call is not self._original:
+            self._require_same_when_prepared()
         # Where data, or a size that varies, leaves for Python: no sampling can be sure to find what happens there.
         self.blind_spots: list[Site] = []
         if not self.is_program:
-            self._add_comparisons()
+            self.blind_spots = self._add_comparisons(self.call)
+            if self.call is not self._original:
+                self._add_comparisons(self._original)  # the hook may have dropped a branch
             self._add_other_values()
         self._add_sweep()
         self.contract = discover_contract(self.dims, [*self.cases, self.example])
@@ -75,9 +80,9 @@ class Survey:
         """With other values than any case has, so that one baked into an export is noticed."""
         return self._reference.case(self._name, sizes, draw=1)
 
-    def trace(self, inputs: Arrays) -> Observation:
+    def trace(self, inputs: Arrays, call: Call | None = None) -> Observation:
         try:
-            return observe(self.call, inputs, self.device, tracing=True)
+            return observe(call or self.call, inputs, self.device, tracing=True)
         except Exception as error:  # the export will report it, if no other route holds
             log.debug("%s cannot be traced: %s", self._name, error)
             return Observation()
@@ -105,25 +110,33 @@ class Survey:
     def _observe_repeat(self) -> Observation:
         """The example again, now watched. The first case too, since all the others have run in between."""
         with reported_as(CheckError, "it fails on an input that it took before"):
-            observed = observe(self.call, self.example.inputs, self.device)
+            observed = observe(self._original, self.example.inputs, self.device)
         first = self.cases[0]
-        for case, again in ((self.example, observed.outputs), (first, self._run(first.inputs, first.sizes))):
-            try:
-                compare(again, case.outputs, REPEAT_TOLERANCE)
-            except Mismatch as mismatch:
-                raise CheckError(
-                    f"the model does not repeat itself: on a second run at {describe(case.sizes)}, {mismatch}",
-                    "It draws random numbers or keeps state, even in eval mode. Make the noise or the state an input.",
-                ) from None
+        require_repeat(self.example, observed.outputs)
+        require_repeat(first, self._run(first.inputs, first.sizes))
         return observed
 
-    def _add_comparisons(self) -> None:
+    def _require_same_when_prepared(self) -> None:
+        with reported_as(CheckError, f"the module fails after {self.model.prepare}"):
+            outputs = to_arrays(self.call(to_tensors(self.example.inputs, self.device)))
+        try:
+            compare(outputs, self.example.outputs, self._project.tolerance(self._name))
+        except Mismatch as mismatch:
+            raise CheckError(
+                f"{self.model.prepare} changes the module's answers: at {describe(self.example.sizes)}, {mismatch}",
+                "A hook may change how they are computed. To change what they are, do that in the factory.",
+            ) from None
+
+    def _add_comparisons(self, call: Call) -> list[Site]:
+        """Returns the blind spots."""
         values: dict[Site, set[object]] = {}
+        blind_spots: list[Site] = []
 
         def trace_at(sizes: Sizes) -> Observation:
-            seen = self.trace(self._reference.inputs(self._name, self._reference.nearest(self._name, sizes), draw=0))
+            inputs = self._reference.inputs(self._name, self._reference.nearest(self._name, sizes), draw=0)
+            seen = self.trace(inputs, call)
             # As seen in a trace: libraries often take their short cuts in eager runs only.
-            self.blind_spots += [freeze.site for freeze in seen.data_freezes]
+            blind_spots.extend(freeze.site for freeze in seen.data_freezes)
             numbers = [
                 freeze for freeze in seen.freezes if freeze.origin == "size" and not isinstance(freeze.value, bool)
             ]
@@ -133,7 +146,7 @@ class Survey:
 
         for site, sizes in sizes_at_comparisons(self.dims, self.example.sizes, trace_at):
             self._add(f"comparison at {site.line}", sizes)
-        self.blind_spots += [site for site, seen in values.items() if len(seen) > 1]
+        return blind_spots + [site for site, seen in values.items() if len(seen) > 1]
 
     def _add_other_values(self) -> None:
         """Only values that do take another branch become cases: extremes alone would test nothing but rounding."""
@@ -143,7 +156,7 @@ class Survey:
         variants = other_values(example.inputs, self.model.inputs, example.sizes, self.observed.thresholds)
         for inputs in itertools.islice(variants, MOST_OTHER_VALUES):
             with suppress(Exception):  # a branch that raises is the model refusing such values
-                seen = observe(self.call, inputs, self.device)
+                seen = observe(self._original, inputs, self.device)
                 if seen.path not in paths and not _has_nan(seen.outputs):
                     paths.add(seen.path)
                     self.cases.append(Case(example.sizes, inputs, seen.outputs, OTHER_VALUES))
@@ -185,6 +198,8 @@ class Survey:
         """Of one case at the example's sizes, producers included: what any size costs, and what grows with it."""
         fixed, elements = 0.0, float(self.example.bytes)  # making and comparing them costs too
         for name in self._project.lineage(self._name):
+            if self._project.spec.models[name].format == "python":
+                return math.inf, 0  # there is no telling what it costs
             call, seen = self._reference.call(name), self.observed
             if name != self._name:
                 seen = observe(call, self._reference.case(name, self.example.sizes, draw=1).inputs, self.device)
@@ -193,9 +208,8 @@ class Survey:
                 + sum(weight.numel() for weight in call.module.parameters()) / 4
             )
             elements += seen.elements
-            if self._project.spec.sources[source := self._project.spec.models[name].source].is_program:
-                files = self._project.located[source, "checkpoint"].files.values()
-                elements += ELEMENTS_PER_PROGRAM_BYTE * sum(file.stat().st_size for file in files)
+            if program := self._project.program_of(name):
+                elements += ELEMENTS_PER_PROGRAM_BYTE * sum(file.stat().st_size for file in program.files.values())
         return fixed, elements
 
 

@@ -8,7 +8,8 @@ from triton_builder.errors import InputError
 # DDP and AveragedModel, torch.compile, activation checkpointing, FSDP, and Lightning Fabric.
 WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module"}
 TRAINING_STATE = re.compile(r"(optim|(\w+_)?optimizers?(_\w+)?|lr_schedulers?|(\w+_)?rng_states?|loops|callbacks)\.")
-EMA_COUNTERS = {"n_averaged", "num_updates", "decay", "initted", "step"}
+EMA_COUNTERS = {"n_averaged", "num_updates", "decay", "initted", "step", "steps"}
+NOT_EMA = re.compile(r"(?<![a-z])(non?|without)[-_]?ema|online")
 EMA_WORD = re.compile(r"(?<![A-Za-z])(ema|EMA|Ema|swa)(?![a-z])|(?<=[a-z])(EMA|Ema)(?![a-z])")
 
 
@@ -31,6 +32,10 @@ def is_ema(prefix: str, keys: Collection[str]) -> bool:
     """By its name, or by the counter that AveragedModel keeps beside it."""
     if prefix.startswith("state_dict.") and "averaging_state.n_averaged" in keys:
         return True  # Lightning's WeightAveraging, which moves the regular weights to current_model_state
+    if "ema_state_dict.steps" in keys:
+        return prefix.startswith("state_dict.")  # MMEngine swaps the two as it saves
+    if NOT_EMA.search(prefix.lower()):
+        return False
     averaged = (outer for outer, rest in splits(prefix + "module.") if rest.startswith("module."))
     return bool(EMA_WORD.search(prefix)) or any(f"{outer}n_averaged" in keys for outer in averaged)
 
@@ -40,7 +45,7 @@ def ema_prefixes(keys: Collection[str]) -> list[str]:
     groups: dict[str, list[str]] = {}
     for key in keys:
         found = next(((prefix, rest) for prefix, rest in splits(key) if is_ema(prefix, keys)), None)
-        if found and found[1] not in EMA_COUNTERS:
+        if found and found[1] not in EMA_COUNTERS and not NOT_EMA.search(key):
             groups.setdefault(found[0], []).append(found[1])
     inside = tuple(groups)
     others = [key for key in keys if not key.startswith(inside) and not is_training_state(key)]
@@ -48,7 +53,7 @@ def ema_prefixes(keys: Collection[str]) -> list[str]:
     return [
         prefix
         for prefix, rests in groups.items()
-        if not others or prefix.count(".") <= 1 or all(plain(rest) in ends for rest in rests)
+        if not others or prefix.count(".") <= 1 or all(rest.isdigit() or plain(rest) in ends for rest in rests)
     ]
 
 

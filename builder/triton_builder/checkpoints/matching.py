@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 
 from triton_builder.checkpoints.contents import EXTRA_STATE, Checkpoint
-from triton_builder.checkpoints.keys import EMA_COUNTERS, ema_prefixes, is_training_state, plain, renamed
+from triton_builder.checkpoints.keys import EMA_COUNTERS, EMA_WORD, ema_prefixes, is_training_state, plain, renamed
 from triton_builder.checkpoints.selection import Selection, select
 from triton_builder.checkpoints.torch_file import OPT_IN
 from triton_builder.errors import InputError, abridge
@@ -32,6 +32,8 @@ class Loaded:
 
 def load_strictly(module: torch.nn.Module, checkpoint: Checkpoint, source: Source) -> Loaded:
     wanted = module.state_dict(keep_vars=True)
+    if any(isinstance(tensor, torch.Tensor) and tensor.is_meta for tensor in wanted.values()):
+        raise InputError("the module is on the meta device, where it cannot take weights", "Build it on the CPU.")
     names = renamed(checkpoint.tensors, source.rename)
     selection = select(names, wanted, source.weights, source.prefix)
     chosen, base = selection.chosen, selection.base
@@ -81,7 +83,7 @@ def _spare_keys(names: Collection[str], selection: Selection) -> dict[str, str]:
         for name in names:
             if name.startswith(copy.prefix) and not name.startswith(inner) and name not in taken:
                 rest = name.removeprefix(copy.prefix)
-                counts = rest in EMA_COUNTERS if copy.is_ema else False
+                counts = rest in EMA_COUNTERS and (copy.is_ema or bool(EMA_WORD.search(copy.prefix)))
                 if not (counts or is_training_state(name) or rest.endswith(EXTRA_STATE)):
                     spare[plain(rest)] = name
     return spare

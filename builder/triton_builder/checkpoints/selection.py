@@ -43,11 +43,13 @@ def select(
     others = [*regular, *ema]
     if prefix is not None:
         named = _named(copies, prefix, stored)
+        if len(regular) > 1:  # the EMA may be another network's
+            ema = [copy for copy in ema if plain(named.prefix).rstrip(".").rpartition(".")[2] in copy.prefix]
         regular, ema = (regular, [named]) if named.is_ema else ([named], ema if weights == "ema" else [])
     if weights == "ema" and not ema:
         found = ema_prefixes(stored)
-        why = f"the EMA under {abridge(map(repr, found))} has other keys than the module" if found else "it has no EMA"
-        raise InputError(f"'weights' is ema, but {why}", f"Remove 'weights', or use 'rename'. {INSPECT}")
+        why = f"the EMA under {abridge(map(repr, found))} does not go with these weights" if found else "it has no EMA"
+        raise InputError(f"'weights' is ema, but {why}", f"Remove 'weights', or use 'prefix' or 'rename'. {INSPECT}")
     if weights == "regular" and ema and (not regular or prefix is not None):
         raise InputError(f"'weights' is regular, but the weights under {ema[0]} are an EMA", "Remove 'weights'.")
     if ema and weights != "regular":

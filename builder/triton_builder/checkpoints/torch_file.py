@@ -21,14 +21,23 @@ MOST_VALUES = 2_000_000  # a small pickle can refer to one dict any number of ti
 
 
 def is_torchscript(path: Path) -> bool:
+    return "constants.pkl" in _records(path)
+
+
+def _records(path: Path) -> set[str]:
     try:
         with zipfile.ZipFile(path) as archive:
-            return any(name.partition("/")[2] == "constants.pkl" for name in archive.namelist())
+            return {name.partition("/")[2] for name in archive.namelist()}
     except zipfile.BadZipFile:
-        return False
+        return set()
 
 
 def read(path: Path, *, allow_pickle: bool) -> Checkpoint:
+    if zipfile.is_zipfile(path) and "data.pkl" not in _records(path):
+        raise InputError(
+            "it is an archive, but not from torch.save or torch.jit.save",
+            "A .pt2 file from torch.export is not supported: name the model's factory and its state dict.",
+        )
     not_run: list[str] = []
     unpickling, scripted = restricted(not_run), is_torchscript(path)
     try:

@@ -25,6 +25,10 @@ def slim_image(engine: Engine, base: str, *, torch: str | None, onnxruntime: str
     return _made(engine, "slim", base, {"TORCH": torch or "none", "ONNXRUNTIME": onnxruntime or "none"}, {})
 
 
+def image_with_packages(engine: Engine, base: str, requirements: Sequence[str]) -> str:
+    return _made(engine, "packages", base, {}, {"requirements.txt": "\n".join(requirements).encode()})
+
+
 def _made(engine: Engine, kind: str, base: str, arguments: Mapping[str, str], files: Mapping[str, bytes]) -> str:
     """The image's tag is a digest of what it is made from, so one that exists is current."""
     code = {

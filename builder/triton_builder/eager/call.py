@@ -30,7 +30,7 @@ class Call:
         positional, keywords = self.binding.arguments(cast(moved, self._dtype))
         # Calling the module itself runs its hooks too.
         function = self.module if self._model.method == "forward" else getattr(self.module, self._model.method)
-        outputs = name_outputs(function(*positional, **keywords), self._model.outputs)
+        outputs = name_outputs(function(*positional, **keywords), self._model.selected_outputs)
         for name in axes.keys() - inputs.keys() - outputs.keys():
             raise InputError(f"batch_axis: there is no tensor '{name}'; {suggest(name, [*inputs, *outputs])}")
         return {name: _move(tensor, axes.get(name, 0), 0) for name, tensor in outputs.items()}
@@ -68,7 +68,7 @@ class Boundary(torch.nn.Module):
         self.model = call.module
         self.training = False
 
-    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def forward(self, *tensors: torch.Tensor) -> torch.Tensor | tuple[torch.Tensor, ...]:
         inputs = {
             declared.name: tensor if declared.shape else tensor.reshape(())
             for declared, tensor in zip(self._contract.inputs, tensors, strict=True)
@@ -79,7 +79,7 @@ class Boundary(torch.nn.Module):
             tensor, dtype = outputs[declared.name], getattr(torch, declared.dtype)
             tensor = tensor if tensor.dtype == dtype else tensor.to(dtype)
             served.append(tensor if declared.shape else tensor.reshape(1))
-        return tuple(served)
+        return tuple(served) if len(served) > 1 else served[0]
 
 
 def _move(tensor: torch.Tensor, source: int, destination: int) -> torch.Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from triton_builder.cases import Array, Arrays
+from triton_builder.cases import Array, Arrays, as_bytes
 from triton_builder.contract import BATCH, Dim, Sizes, describe
 from triton_builder.eager.sources import find_callable, seed_generators
 from triton_builder.eager.user_code import reported_as
@@ -53,6 +53,9 @@ class Examples:
                 raise InputError(f"'{name}' is not an input with a shape; {suggest(str(name), self._declared)}")
             if isinstance(value, torch.Tensor):
                 value = (value.float() if value.dtype == torch.bfloat16 else value).detach().cpu().numpy()
+            if self._declared[name].dtype == "string":
+                arrays[name] = as_bytes(value)
+                continue
             array, dtype = np.asarray(value), self._declared[name].served_dtype
             if not np.can_cast(array.dtype, dtype, "same_kind"):
                 raise InputError(f"'{name}' is {array.dtype}, but is declared as {dtype}")
@@ -163,7 +166,17 @@ def _read(path: Path) -> Mapping[str, object]:
 def synthetic(name: str, declared: Input, sizes: Sizes, seed: int, draw: int) -> Array:
     if declared.mask:
         return _mask(declared, sizes, seed, draw)
+    if declared.dtype == "string":
+        return _strings(name, declared, sizes, seed + draw)
     return _random(declared, sizes, [seed, draw, zlib.crc32(name.encode())])
+
+
+def _strings(name: str, declared: Input, sizes: Sizes, seed: int) -> Array:
+    """In turn rather than at random, so that a batch's rows differ and every value comes up."""
+    if not declared.values:
+        raise InputError(f"'{name}' is a string, and neither 'values' nor 'examples' supplies it")
+    shape = declared.shape_at(sizes)
+    return np.resize(np.roll(as_bytes(declared.values), seed + sum(shape)), shape)
 
 
 def _mask(declared: Input, sizes: Sizes, seed: int, draw: int) -> Array:

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 
@@ -11,7 +12,13 @@ from triton_builder.errors import InputError, suggest
 Wanted = list[str] | dict[str, int | str] | None
 
 
+class Named(dict[str, Any]):
+    """Outputs whose names a library has fixed: a list selects among them, and never renames them by position."""
+
+
 def name_outputs(result: object, wanted: Wanted) -> dict[str, torch.Tensor]:
+    if isinstance(result, Named) and isinstance(wanted, list):
+        wanted = {name: name for name in wanted}
     leaves = dict(_leaves(result, ()))
     if not leaves:
         raise InputError("the model returns no tensor")

@@ -1,17 +1,21 @@
 """Examples at given sizes, and eager PyTorch's answers to them."""
 
+import copy
 import functools
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TypeVar
 
 import torch
 
 from triton_builder.cases import Array, Arrays, Case
-from triton_builder.contract import Sizes, describe
+from triton_builder.check.artifact import Runner
+from triton_builder.check.sizes import sizes_to_check
+from triton_builder.contract import Sizes, corners, describe
 from triton_builder.eager.call import Call
 from triton_builder.eager.examples import examples_for
-from triton_builder.eager.sources import load_source, select_module
+from triton_builder.eager.sources import find_callable, load_source, ready, select_module
 from triton_builder.eager.user_code import reported_as
 from triton_builder.errors import InputError, at, suggest
 from triton_builder.spec.project import Project
@@ -24,8 +28,9 @@ Key = TypeVar("Key")
 class Reference:
     """The models of some sources, each source loaded once."""
 
-    def __init__(self, project: Project, sources: tuple[str, ...], device: str) -> None:
+    def __init__(self, project: Project, sources: tuple[str, ...], device: str, scratch: Path) -> None:
         self._project = project
+        self._scratch = scratch
         self.device = device
         self.sources = {}
         for source in sources:
@@ -33,14 +38,44 @@ class Reference:
             self.sources[source] = load_source(project, source, device)
         self._examples = functools.cache(functools.partial(examples_for, project))
         self._calls: dict[str, Call] = {}
+        self._python_models: dict[str, Runner] = {}
         self._producers = {producer for model in project.spec.models.values() for producer, _ in model.links.values()}
         self._produced: dict[object, Case] = {}
 
     def call(self, name: str) -> Call:
         if name not in self._calls:
             model = self._project.spec.models[name]
-            self._calls[name] = Call(select_module(self.sources[model.source].module, model.module), model)
+            self._calls[name] = Call(select_module(self.sources[str(model.source)].module, model.module), model)
         return self._calls[name]
+
+    def prepared(self, name: str) -> Call:
+        """What gets exported. The hook works on a copy, so the answers to match remain the untouched module's."""
+        model, call = self._project.spec.models[name], self.call(name)
+        if not model.prepare:
+            return call
+        with at("prepare"):
+            hook = find_callable(self._project.folder, model.prepare)
+            with reported_as(InputError, f"{model.prepare} failed"):
+                result = hook(twin := copy.deepcopy(call.module))
+            if not isinstance(module := twin if result is None else result, torch.nn.Module):
+                raise InputError(f"{model.prepare} returned a {type(result).__name__}, not a torch.nn.Module or None")
+            return Call(ready(module), model)
+
+    def python_model(self, name: str) -> Runner:
+        if name not in self._python_models:
+            from triton_builder.python_models.runner import PythonRunner  # gRPC is slow to import
+
+            self._python_models[name] = PythonRunner(self._project, name, self._scratch, self.run)
+        return self._python_models[name]
+
+    def usual_sizes(self, name: str) -> list[tuple[str, Sizes]]:
+        """For a model that is not surveyed: the sizes that any model is checked at, each once, with its reason."""
+        dims, found = self._project.dims(name), dict[str, tuple[str, Sizes]]()
+        stored = [("file", corners(dims)[1] | sizes) for sizes in self.stored_sizes(name)]
+        for why, wanted in (*sizes_to_check(dims, [], self._project.spec.seed), *stored):
+            sizes = self.nearest(name, wanted)
+            found.setdefault(repr(sorted(sizes.items())), (why, sizes))
+        return list(found.values())
 
     def case(self, name: str, sizes: Sizes, draw: int = 0) -> Case:
         """The same arguments give the same case. Another `draw` gives other values."""
@@ -74,6 +109,9 @@ class Reference:
         return {tensor: inputs[tensor] for tensor in model.inputs}
 
     def run(self, name: str, inputs: Arrays, sizes: Sizes) -> Arrays:
+        if self._project.spec.models[name].source is None:
+            with at(f"at {describe(sizes)}"):
+                return self.python_model(name).infer(inputs)
         call = self.call(name)
         fix = "Make the inputs, their ranges and the dims describe only what the model accepts, or give it 'examples'."
         with reported_as(InputError, f"PyTorch itself fails at {describe(sizes)}", fix), torch.no_grad():

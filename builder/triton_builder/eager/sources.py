@@ -6,7 +6,7 @@ import random
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -14,10 +14,15 @@ import torch
 from triton_builder.checkpoints.formats import is_program, open_checkpoint
 from triton_builder.checkpoints.matching import Loaded, load_strictly
 from triton_builder.eager.user_code import import_file, reported_as
-from triton_builder.errors import InputError, at, needs_extra, suggest
+from triton_builder.errors import InputError, abridge, at, needs_extra, suggest
 from triton_builder.spec.project import Project
 from triton_builder.spec.schema import file_of
 from triton_builder.storage.located import Located
+
+if TYPE_CHECKING:
+    from triton_builder.adapters.nemo import Subnets
+
+TRAINING_FLAGS = {"batch_norm": 5, "dropout": 2, "feature_dropout": 2}  # the argument of each operator
 
 
 @dataclass(frozen=True)
@@ -32,10 +37,13 @@ def load_source(project: Project, name: str, device: str) -> LoadedSource:
     _widen(module)  # ahead of loading, which would round fp32 weights to the module's dtype
     if located and not source.is_program:
         with at(f"sources.{name}.load_into"):
-            owner = module.model if source.huggingface else module
+            owner = module if source.factory else module.model
             owner = select_module(cast(torch.nn.Module, owner), source.load_into)
         with at(located.origin), reported_as(InputError, "it could not be loaded"):
             loaded = load_strictly(owner, open_checkpoint(located, allow_pickle=source.allow_pickle), source)
+        inside = set(owner.parameters())
+        if outside := [key for key, weight in module.named_parameters() if weight not in inside]:
+            loaded.notes.append(f"Outside '{source.load_into}', so as the factory made them: {abridge(outside, 4)}.")
     with reported_as(InputError, f"sources.{name}: the module cannot be moved to the {device} device"):
         return LoadedSource(ready(module.to(device)), loaded)
 
@@ -53,6 +61,8 @@ def _construct(project: Project, name: str) -> torch.nn.Module:
                 located = project.located[name, "huggingface"]
                 seed_generators(project.spec.seed)
                 return huggingface.load(located, overwritten=bool(source.checkpoint), **source.args)
+    if source.nemo:
+        return load_nemo(project.located[name, "nemo"], source.args)
     return load_program(project.located[name, "checkpoint"])
 
 
@@ -66,20 +76,40 @@ def call_factory(folder: Path, function: str, args: Mapping[str, Any], seed: int
     return module
 
 
+def load_nemo(located: Located, export_config: Mapping[str, Any]) -> "Subnets":
+    with at(located.origin):
+        with needs_extra("nemo", "it"):
+            from triton_builder.adapters import nemo
+        with reported_as(InputError, "NeMo could not load it"):
+            return nemo.load(located, export_config)
+
+
 def load_program(located: Located) -> torch.nn.Module:
     with at(located.origin), reported_as(InputError, "it could not be loaded"):
+        if located.main.endswith(".nemo"):
+            raise InputError("it is a NeMo model", "Name it with the key 'nemo'.")
         if not is_program(located):
             open_checkpoint(located)  # if it is damaged, that is the news
             raise InputError(
                 "it holds weights only, not a TorchScript or ONNX model",
-                "Name the model's code with 'factory', or a transformers model with 'huggingface'.",
+                "Name the model's code too: 'factory' in a spec, or init FILE.py:NAME --checkpoint PATH.",
             )
         if located.main.endswith(".onnx"):
             from triton_builder.adapters.onnx_program import OnnxProgram  # other sources have no need of ONNX
 
             return OnnxProgram(located)
         module: torch.nn.Module = torch.jit.load(located.path, map_location="cpu")
+        _refuse_training_mode(module)
         return module
+
+
+def _refuse_training_mode(module: Any) -> None:
+    """A trace holds the mode as a constant, which eval() cannot change."""
+    for method in module._c._method_names():
+        graph = module._c._get_method(method).inlined_graph
+        for operator, flag in TRAINING_FLAGS.items():
+            if any(node.inputsAt(flag).toIValue() is True for node in graph.findAllNodes(f"aten::{operator}")):
+                raise InputError(f"it was traced in training mode, as its {operator} shows", "Trace it after eval().")
 
 
 def seed_generators(seed: int) -> None:

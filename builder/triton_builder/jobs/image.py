@@ -10,7 +10,7 @@ from triton_builder.containers.archives import write_archive
 from triton_builder.containers.engine import Engine, asking_engine, connect
 from triton_builder.containers.images import Image, build_image, obtain_image, push_image, qualified, require_name
 from triton_builder.containers.lease import leased
-from triton_builder.containers.recipes import DOCKERFILES, PYTHON_IMAGE, slim_image
+from triton_builder.containers.recipes import DOCKERFILES, PYTHON_IMAGE, image_with_packages, slim_image
 from triton_builder.errors import InputError, at
 from triton_builder.hardware import Target
 from triton_builder.jobs.arguments import ImageRuntime, require_choice
@@ -56,6 +56,8 @@ def image(
     name, version = qualified(tag)
     all_labels = image_labels(manifests, name.rpartition("/")[2], version, base) | dict(labels or {})
     server = _slim_server(engine, base, manifests) if slim else base
+    if requirements := sorted({line for manifest in manifests.values() for line in manifest.requirements}):
+        server = image_with_packages(engine, server, requirements)
     with leased(engine) as lease:
         built = _build(engine, lease.image_name, server, published.root, manifests, all_labels, cache)
         launcher = FinishedImage(engine, lease.image_name, gpus=gpus and not slim)

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from triton_builder.cache.store import Cache, cache_folder
-from triton_builder.contract import Format, Frozen
+from triton_builder.contract import ExportFormat, Frozen
 from triton_builder.drafting.draft import Block, Draft, model_name
-from triton_builder.errors import InputError, at, needs_extra
+from triton_builder.errors import InputError, needs_extra
 from triton_builder.jobs.arguments import require_choice, s3_settings
 from triton_builder.spec.schema import file_of
 from triton_builder.storage.fetching import Fetcher
+from triton_builder.storage.layouts import WEIGHTS, final_folder
 
 log = logging.getLogger(__name__)
 
@@ -33,19 +34,19 @@ def init(
     source: str | os.PathLike[str],
     output: str | os.PathLike[str] = "builder.yaml",
     *,
-    format: Format | None = None,
+    format: ExportFormat | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     args: Mapping[str, Any] | None = None,
     s3: Mapping[str, Any] | None = None,
 ) -> InitReport:
     """Write a spec for a Hub id, a model's file or folder, or a factory. An existing file is never replaced."""
-    require_choice("format", format or "onnx", Format)
+    require_choice("format", format or "onnx", ExportFormat)
     written, spec = os.fspath(source), Path(output)
     if os.path.lexists(spec):
         raise _exists(spec)
     fetcher = Fetcher(Path.cwd(), s3_settings(s3), Cache(cache_folder()))
     log.info("looking at %s", written)
-    with at(written), contextlib.redirect_stdout(sys.stderr):  # the user's code may print
+    with contextlib.redirect_stdout(sys.stderr):  # the user's code may print
         draft = _draft(written, fetcher, spec.parent, format, dict(args or {}))
     if checkpoint:
         if "checkpoint" in draft.source:
@@ -69,34 +70,47 @@ def _exists(spec: Path) -> InputError:
     return InputError(f"{spec} exists already, and is left as it is", "Name another file with --output.")
 
 
-def _draft(written: str, fetcher: Fetcher, folder: Path, form: Format | None, args: dict[str, Any]) -> Draft:
+def _draft(written: str, fetcher: Fetcher, folder: Path, form: ExportFormat | None, args: dict[str, Any]) -> Draft:
     if FACTORY.fullmatch(written):
         return _from_factory(written, folder, form or "torchscript", args)
     if written.endswith(".py"):
-        raise InputError("a factory is a file and a name in it", f"Write {written}:NAME.")
-    if args:
-        raise InputError("--arg goes with a factory")
+        raise InputError(f"{written} is a file, and a factory is a name in one", f"Write {written}:NAME.")
     place = fetcher.hub_unless_local(written)
     store, path = fetcher.open(place)
     kept = written if place != written else _seen_from(folder, written)
     stem = posixpath.basename(path or place.partition("@")[0].rstrip("/"))
-    if "config.json" in store.names(path):
+    inner = path if path.endswith(WEIGHTS) else final_folder(store, path)
+    names = [] if path.endswith(WEIGHTS) else store.names(inner)
+    if "config.json" in names and not any(name.endswith(".nemo") for name in names):
+        _refuse(args)
         with needs_extra("huggingface", "a transformers model"):
             from triton_builder.drafting import from_huggingface
         name = model_name(Path(path).resolve().name if stem in (".", "..") else stem)
-        return from_huggingface.draft(store, path, kept, name, form or "onnx")
+        return from_huggingface.draft(store, inner, kept, name, form or "onnx")
     located = fetcher.locate(place)
+    kept, name = kept if place == written else place, model_name(Path(located.main).stem)
     from triton_builder.drafting import from_module  # late, like all that imports torch
-    from triton_builder.eager.sources import load_program, ready
+    from triton_builder.eager.sources import load_nemo, load_program, ready
 
+    if located.main.endswith(".nemo"):
+        subnets = load_nemo(located, args)
+        from triton_builder.drafting import from_nemo
+
+        return from_nemo.draft(subnets, Block({"nemo": kept} | ({"args": args} if args else {})), name, form or "onnx")
+    _refuse(args)
     is_onnx = located.main.endswith(".onnx")
     if is_onnx and form == "torchscript":
         raise InputError("an ONNX file can become the formats onnx and tensorrt")
-    source, name = Block(checkpoint=kept if place == written else place), model_name(Path(located.main).stem)
-    return from_module.draft(ready(load_program(located)), source, name, form or ("onnx" if is_onnx else "torchscript"))
+    form = form or ("onnx" if is_onnx else "torchscript")
+    return from_module.draft(ready(load_program(located)), Block(checkpoint=kept), name, form)
 
 
-def _from_factory(function: str, folder: Path, form: Format, args: dict[str, Any]) -> Draft:
+def _refuse(args: Mapping[str, Any]) -> None:
+    if args:
+        raise InputError("--arg goes with a factory or a .nemo file")
+
+
+def _from_factory(function: str, folder: Path, form: ExportFormat, args: dict[str, Any]) -> Draft:
     from triton_builder.drafting import from_module
     from triton_builder.eager.sources import call_factory, ready
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from triton_builder.cache.digests import digest_of
 from triton_builder.cache.store import Cache, Entry
 from triton_builder.jobs.report import ModelReport, Status
-from triton_builder.repository.guards import keep_ensembles_loadable
+from triton_builder.repository.guards import keep_dependants_working
 from triton_builder.repository.manifest import Manifest, Served
 from triton_builder.repository.publish import Repository
 from triton_builder.serving.server import Launcher
@@ -55,7 +55,7 @@ class Rollout:
 
     def _fingerprint(self, name: str) -> str:
         settings = self.project.section(name).model_dump(include=SERVING_KEYS)
-        steps = [self._fingerprint(step) for step in self.project.steps(name)]
+        steps = [self._fingerprint(step) for step in self.project.needs(name)]
         record, release = self.entries[name].record.model_dump(), self.project.spec.triton
         return digest_of([name, record, settings, steps, release, self._fell_back(name), self.cache.tool_digest])
 
@@ -74,20 +74,20 @@ class Rollout:
 
         stage = self.repository.staged
         staged: dict[str, Manifest] = {}
-        # An ensemble is validated with its steps, changed or not.
+        # A model is validated with those that it needs, changed or not.
         for name in self.project.select(names):
             staged[name] = lay_out(
                 stage / name,
                 self.project,
                 self.entries[name],
                 self._fingerprint(name),
-                {step: staged[step] for step in self.project.steps(name)},
+                {step: staged[step] for step in self.project.needs(name)},
                 on_gpu=self.on_gpu,
                 fell_back=self._fell_back(name),
             )
             if name in self.published:
                 self.repository.keep_users_files(self.published[name])
-        keep_ensembles_loadable(self.published, staged)
+        keep_dependants_working(self.published, staged)
         servable = {name: manifest for name, manifest in staged.items() if not self._obstacle(manifest)}
         if self.launcher and servable:
             for name, served in replay_on_launched(self.launcher, stage, servable, self.timeout).items():

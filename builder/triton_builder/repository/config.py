@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 from tritonclient.grpc import model_config_pb2 as pb
+from tritonclient.utils import serialize_byte_tensor
 
 from triton_builder.cases import Case
-from triton_builder.contract import BATCH, Tensor
+from triton_builder.contract import BATCH, triton_type
 from triton_builder.errors import InputError
 from triton_builder.record import Record
 from triton_builder.spec.passthrough import parse_passthrough
@@ -20,6 +21,8 @@ def model_config(name: str, record: Record, model: Model) -> pb.ModelConfig:
         config.dynamic_batching.max_queue_delay_microseconds = model.batching.max_queue_delay_us
         config.dynamic_batching.preferred_batch_size.extend(model.batching.preferred_sizes)
     kind = "gpu" if model.instances.gpus or record.platform == "tensorrt_plan" else model.instances.kind
+    if record.format == "python" and kind == "auto":
+        kind = "cpu"  # else there would be a process for each GPU
     group = config.instance_group.add(
         count=model.instances.count, kind=f"KIND_{kind.upper()}", gpus=model.instances.gpus
     )
@@ -60,21 +63,20 @@ def add_warmup(config: pb.ModelConfig, examples: Sequence[Case]) -> dict[str, by
             entry.data_type = tensor.data_type
             entry.dims.extend((row.shape[1:] or [1]) if config.max_batch_size else row.shape)
             entry.input_data_file = f"{tensor.name}.{index}.bin"
-            files[f"warmup/{entry.input_data_file}"] = row.tobytes()
+            files[f"warmup/{entry.input_data_file}"] = (
+                serialize_byte_tensor(row).item() if row.dtype.kind == "O" else row.tobytes()
+            )
     return files
 
 
 def _signature(name: str, record: Record, max_batch_size: int) -> pb.ModelConfig:
-    config = pb.ModelConfig(name=name, platform=record.platform, max_batch_size=max_batch_size)
+    runs_on = {"backend" if record.format == "python" else "platform": record.platform}
+    config = pb.ModelConfig(name=name, max_batch_size=max_batch_size, **runs_on)
     for entries, tensors in ((config.input, record.contract.inputs), (config.output, record.contract.outputs)):
         for tensor in tensors:
             dims = [axis if isinstance(axis, int) else -1 for axis in tensor.served_shape[1 if max_batch_size else 0 :]]
-            entry = entries.add(name=tensor.name, data_type=_data_type(tensor), dims=dims or [1])
+            entry = entries.add(name=tensor.name, data_type=triton_type(tensor.dtype), dims=dims or [1])
             # `dims` cannot be empty, so one value per row travels as [batch, 1]. The step reshapes, not its ensemble.
             if not dims and record.format != "ensemble":
                 entry.reshape.SetInParent()
     return config
-
-
-def _data_type(tensor: Tensor) -> str:
-    return f"TYPE_{tensor.dtype.upper().replace('FLOAT', 'FP')}"

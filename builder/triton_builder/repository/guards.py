@@ -40,14 +40,14 @@ def replaceable(repository: Repository, names: Sequence[str], *, may_drop_plans:
     return published
 
 
-def keep_ensembles_loadable(published: Mapping[str, Manifest], staged: Mapping[str, Manifest]) -> None:
-    """An ensemble that is not being rebuilt must still fit its steps, or Triton would not start."""
-    for name, ensemble in published.items():
-        for step in [step.model for step in ensemble.steps if name not in staged]:
+def keep_dependants_working(published: Mapping[str, Manifest], staged: Mapping[str, Manifest]) -> None:
+    """An ensemble or a Python model that is not being rebuilt must still fit the models that it needs."""
+    for name, manifest in published.items():
+        for step in manifest.needs if name not in staged else ():
             old, new = published.get(step), staged.get(step)
             if old and new and (old.contract.tensors, old.max_batch_size) != (new.contract.tensors, new.max_batch_size):
                 raise InputError(
-                    f"{step}'s signature has changed, and the published ensemble {name} relies on the old one",
+                    f"{step}'s signature has changed, and the published {name} relies on the old one",
                     f"Build {name} too, or delete its folder.",
                 )
 
@@ -58,7 +58,7 @@ def notes_on_the_rest(repository: Repository, in_spec: Collection[str], built: C
     for name, manifest in published.items():
         if name not in in_spec:
             notes.append(f"{name} is in the repository but not in this spec; delete its folder to retire it.")
-        elif name not in built and any(step.model in built for step in manifest.steps):
+        elif name not in built and any(step in built for step in manifest.needs):
             notes.append(f"{name} was not built, and may now join new steps with outdated ones: pass --only {name}.")
     return notes + notes_on_strays(repository)
 

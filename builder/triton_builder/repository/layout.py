@@ -57,6 +57,7 @@ def lay_out(
         max_batch_size=config.max_batch_size,
         dynamic_batching=config.HasField("dynamic_batching"),
         needs_gpu=_needs_gpu(record, config) or any(step.needs_gpu for step in steps.values()),
+        needs_python=record.format == "python" or any(step.needs_python for step in steps.values()),
         fingerprint=fingerprint,
     )
 

@@ -34,6 +34,7 @@ class Manifest(Record):
     max_batch_size: int
     dynamic_batching: bool
     needs_gpu: bool
+    needs_python: bool = False  # it is a Python model, or needs one
     served: Served | None = None
     fingerprint: str  # of all that decides this folder's files
 

@@ -27,9 +27,9 @@ class Repository:
         self.staged = self._workspace / "models"
 
     def manifests(self) -> dict[str, Manifest]:
-        """Of the models that this tool wrote, with each ensemble after its steps."""
+        """Of the models that this tool wrote: plain ones, then those that call others, then ensembles."""
         found = {folder.name: manifest for folder in self.folders() if (manifest := read_manifest(folder))}
-        return dict(sorted(found.items(), key=lambda item: bool(item[1].steps)))
+        return dict(sorted(found.items(), key=lambda item: (bool(item[1].steps), bool(item[1].calls))))
 
     def folders(self) -> list[Path]:
         return sorted(path for path in self.root.glob("*") if path.is_dir())

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from triton_builder.processes import describe_exit, supervised
 from triton_builder.repository.manifest import Manifest
-from triton_builder.serving import embedded_install
+from triton_builder.serving import embedded_install, embedded_numpy
 from triton_builder.serving.server import Launcher, Ports, Server, url_of
 
 
@@ -25,6 +25,8 @@ class Embedded(Launcher):
         embedded_install.install(self._cache)
 
     def obstacle(self, manifest: Manifest) -> str | None:
+        if manifest.needs_python and not embedded_numpy.IS_AVAILABLE:
+            return "the embedded server runs Python models on NumPy 1, which needs Python 3.11 or 3.12"
         return "it needs a GPU, and the embedded server runs on the CPU" if manifest.needs_gpu else None
 
     @contextmanager
@@ -48,7 +50,10 @@ class Embedded(Launcher):
             Path(folder, "models").symlink_to(repository)
             Path(folder, "backends").symlink_to(self._home / embedded_install.SERVER / "backends")
             Path(folder, "libraries").symlink_to(self._home / embedded_install.LIBRARIES)
-            running = supervised(command, cwd=Path(folder), env=_environment(Path(folder)), grace=grace)
+            python = Path(sys.executable).parent
+            if embedded_numpy.IS_AVAILABLE and any(repository.glob("*/*/model.py")):
+                python = embedded_numpy.make_environment(Path(folder, "python"), self._cache)
+            running = supervised(command, cwd=Path(folder), env=_environment(Path(folder), python), grace=grace)
             try:
                 with running as (process, output):
                     yield Server(
@@ -63,14 +68,14 @@ class Embedded(Launcher):
                     region.unlink(missing_ok=True)
 
 
-def _environment(folder: Path) -> dict[str, str]:
+def _environment(folder: Path, python: Path) -> dict[str, str]:
     def ahead_of(variable: str, *entries: object) -> str:
         return os.pathsep.join(str(entry) for entry in (*entries, os.environ.get(variable)) if entry)
 
     libpython = embedded_install.find_libpython()
     return os.environ | {
         # A back end's interpreter takes its packages from the first python3 on PATH, and ignores PYTHONPATH.
-        "PATH": ahead_of("PATH", Path(sys.executable).parent),
+        "PATH": ahead_of("PATH", python),
         "LD_LIBRARY_PATH": ahead_of("LD_LIBRARY_PATH", folder / "libraries", libpython and libpython.parent),
         "CUDA_VISIBLE_DEVICES": "",
     }

@@ -80,14 +80,19 @@ def install(cache: Path) -> None:
                 raise
 
 
-def _download(folder: Path) -> Path:
-    command = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:", "--dest=.", REQUIREMENT]
-    with supervised(command, cwd=folder, env=os.environ) as (pip, output):
+def run_pip(folder: Path, verb: str, destination: str, requirement: str) -> None:
+    command = [sys.executable, "-m", "pip", verb, "--no-deps", "--only-binary=:all:", destination, requirement]
+    # The user's constraints are for their own environment.
+    with supervised(command, cwd=folder, env=os.environ | {"PIP_CONSTRAINT": os.devnull}) as (pip, output):
         if pip.wait():
             raise MachineError(
-                f"pip could not download the embedded Triton, {REQUIREMENT}: {' '.join(output.lines()[-1:])}",
+                f"pip could not download {requirement} for the embedded Triton: {' '.join(output.lines()[-1:])}",
                 f"Offline, set PIP_FIND_LINKS to a folder with that wheel. Or: {INSTEAD}",
             )
+
+
+def _download(folder: Path) -> Path:
+    run_pip(folder, "download", "--dest=.", REQUIREMENT)
     wheel = next(folder.glob("*.whl"))
     if digest_file(wheel) != WHEEL_SHA256[platform.machine()]:
         raise MachineError(f"{wheel.name} is not the file that NVIDIA published", "Check the index that pip uses.")

@@ -77,7 +77,9 @@ class Launcher(ABC):
             if obstacle := self.obstacle(manifest):
                 raise MachineError(
                     f"{name} cannot be served here: {obstacle}",
-                    "Build with --target gpu, and use --server docker on a machine with a GPU.",
+                    "Build with --target gpu, and use --server docker on a machine with a GPU."
+                    if manifest.needs_gpu
+                    else "Use --server docker.",
                 )
 
     @contextmanager

@@ -2,7 +2,7 @@
 
 import graphlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,7 +18,7 @@ class Project:
     spec: Spec
     file: Path  # in a folder without symbolic links, so that relative paths mean what they say
     overrides: tuple[str, ...] = ()
-    located: Mapping[tuple[str, str], Located] = field(default_factory=dict)  # by source and key, once fetched
+    located: Mapping[tuple[str, str], Located] = field(default_factory=dict)  # by owner and key, once fetched
 
     @property
     def folder(self) -> Path:
@@ -34,12 +34,18 @@ class Project:
         return [*self.spec.models, *self.spec.ensembles]
 
     def select(self, only: Sequence[str]) -> list[str]:
-        """These models, or all, with the steps of any ensemble among them."""
+        """These models, or all, each after those that it needs on the server."""
         for name in only:
             if name not in self.names:
                 raise InputError(f"the spec has no model '{name}'; {suggest(name, self.names)}")
-        wanted = {*only, *(step for name in only for step in self.steps(name))}
-        return [name for name in self.names if name in wanted or not only]
+        chosen: dict[str, None] = {}
+        for name in [name for name in self.names if name in only or not only]:
+            chosen |= dict.fromkeys([*(self.select(self.needs(name)) if self.needs(name) else ()), name])
+        return list(chosen)
+
+    def needs(self, name: str) -> list[str]:
+        """An ensemble's steps, or what a Python model calls."""
+        return self.steps(name) or self.spec.models[name].calls
 
     def section(self, name: str) -> Model | Ensemble:
         return self.spec.models.get(name) or self.spec.ensembles[name]
@@ -53,20 +59,33 @@ class Project:
 
     def lineage(self, name: str) -> list[str]:
         """The models that run to make one example for `name`, producers first."""
-        producers: dict[str, list[str]] = {}
+        return self._upstream(name, lambda model: [producer for producer, _ in model.links.values()])
+
+    def involved(self, name: str) -> list[str]:
+        """Those, and all that Python models among them call."""
+        return self._upstream(name, lambda model: [*(producer for producer, _ in model.links.values()), *model.calls])
+
+    def _upstream(self, name: str, before: Callable[[Model], list[str]]) -> list[str]:
+        graph: dict[str, list[str]] = {}
         waiting = list(self.steps(name) or [name])
         while waiting:
-            if (model := waiting.pop(0)) not in producers:
-                producers[model] = [producer for producer, _ in self.spec.models[model].links.values()]
-                waiting += producers[model]
-        return list(graphlib.TopologicalSorter(producers).static_order())
+            if (model := waiting.pop(0)) not in graph:
+                graph[model] = before(self.spec.models[model])
+                waiting += graph[model]
+        return list(graphlib.TopologicalSorter(graph).static_order())
 
     def sources(self, name: str) -> tuple[str, ...]:
-        return tuple(sorted({self.spec.models[model].source for model in self.lineage(name)}))
+        return tuple(sorted({source for model in self.involved(name) if (source := self.spec.models[model].source)}))
 
-    def is_onnx_file(self, model: str) -> bool:
+    def extra_files(self, model: str) -> dict[str, Path]:
+        """A Python model's `files`, by name."""
+        located = self.located.get((model, "files"))
+        return located.files if located else {}
+
+    def program_of(self, model: str) -> Located | None:
+        """The TorchScript or ONNX file that is a model's source, if one is."""
         source = self.spec.models[model].source
-        return self.spec.sources[source].is_program and self.located[source, "checkpoint"].main.endswith(".onnx")
+        return self.located[source, "checkpoint"] if source and self.spec.sources[source].is_program else None
 
     def code_folders(self, sources: tuple[str, ...]) -> list[Path]:
         """The folders that these sources import from, ahead of the installed packages."""
@@ -93,9 +112,9 @@ class Project:
 
     def tolerance(self, name: str) -> float:
         section = self.section(name)
-        if isinstance(section, Model):
+        if isinstance(section, Model) and not section.calls:
             return section.allowed_error
-        return section.tolerance or sum(self.tolerance(step) for step in section.steps)
+        return section.tolerance or sum(map(self.tolerance, self.needs(name)))
 
 
 def resolve_dims(changes: Mapping[str, DimRange], base: dict[str, Dim]) -> dict[str, Dim]:

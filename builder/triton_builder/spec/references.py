@@ -14,6 +14,7 @@ def wrong_references(document: dict[str, Any]) -> Iterator[Problem]:
     for name in models:
         model = _mapping(models, name)
         yield from _unknown(("models", name, "source"), "source", [model.get("source")], sources)
+        yield from _unknown(("models", name, "calls"), "model", model.get("calls"), models)
         dims = _mapping(document, "dims") | _mapping(model, "dims")
         for tensor in (inputs := _mapping(model, "inputs")):
             place, declared = ("models", name, "inputs", tensor), _mapping(inputs, tensor)

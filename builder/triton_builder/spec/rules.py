@@ -3,6 +3,7 @@
 import graphlib
 import itertools
 import math
+import posixpath
 import re
 from collections.abc import Iterator
 
@@ -14,6 +15,9 @@ from triton_builder.spec.schema import Model
 
 MOST_EXAMPLE_BYTES = 2 * 2**30
 MOST_PROFILE_CELLS = 100_000
+PYTHON_KEYS = {"code", "files", "calls", "requirements"}
+EXPORT_KEYS = {"precision", "keep_fp32", "prepare", "batch_axis", "export_as"}
+MODULE_KEYS = {"module", "method", "constants"}
 
 
 def wrong_sizes(project: Project) -> Iterator[Problem]:
@@ -21,9 +25,10 @@ def wrong_sizes(project: Project) -> Iterator[Problem]:
         model = project.spec.models.get(name)
         place = ("models" if model else "ensembles", name)
         try:
+            project.involved(name)
             dims = project.dims(name)
         except graphlib.CycleError as cycle:
-            yield place, f"the 'from' links form a circle: {' -> '.join(cycle.args[1])}"
+            yield place, f"the 'from' links and 'calls' form a circle: {' -> '.join(cycle.args[1])}"
         except ValueError as error:
             yield (*place, "dims") if model else place, str(error)
         else:
@@ -96,7 +101,8 @@ def wrong_settings(project: Project) -> Iterator[Problem]:
     release = project.release
     for name, model in project.spec.models.items():
         place = ("models", name)
-        if model.format != "torchscript" and model.opset > release.onnx_opset:
+        yield from (((*place, key), problem) for key, problem in _wrong_for_format(model))
+        if model.format in ("onnx", "tensorrt") and model.opset > release.onnx_opset:
             yield (*place, "opset"), f"Triton {release.tag} loads opsets up to {release.onnx_opset}"
         if model.instances.kind == "cpu" and (model.format == "tensorrt" or model.instances.gpus):
             yield (*place, "instances"), "kind 'cpu' goes with neither a TensorRT plan nor a list of GPUs"
@@ -107,3 +113,34 @@ def wrong_settings(project: Project) -> Iterator[Problem]:
     for name, ensemble in project.spec.ensembles.items():
         if len(set(ensemble.steps)) < len(ensemble.steps):
             yield ("ensembles", name), "a model can be a step only once"
+
+
+def _wrong_for_format(model: Model) -> Iterator[tuple[str, str]]:
+    dtypes = {name: tensor.dtype for name, tensor in model.inputs.items()}
+    dtypes |= {name: output.dtype for name, output in model.declared_outputs.items()}
+    strings = [name for name, dtype in dtypes.items() if dtype == "string"]
+    if model.format != "python":
+        if model.source is None:
+            yield "source", "this is required"
+        for key in sorted(model.model_fields_set & PYTHON_KEYS):
+            yield key, "this goes with format: python"
+        if model.declared_outputs:
+            yield "outputs", "their dtypes are discovered; give names, or a mapping from name to index or key"
+        elif strings:
+            yield "inputs", f"'{strings[0]}' is a string, which only format: python takes"
+        return
+    if model.code is None:
+        yield "code", "a Python model needs its file or folder"
+    if not model.outputs or len(model.declared_outputs) < len(model.outputs):
+        yield "outputs", "a Python model declares each output's dtype, as in {text: {dtype: string}}"
+    if model.source and strings:
+        yield "source", f"a module cannot take or give '{strings[0]}', a string; remove the source"
+    for key in sorted(model.model_fields_set & (EXPORT_KEYS if model.source else EXPORT_KEYS | MODULE_KEYS)):
+        yield key, "a Python model is not exported" if key in EXPORT_KEYS else "this needs a source"
+    for name, tensor in model.inputs.items():
+        if tensor.dtype == "string" and not (tensor.values or model.examples):
+            yield "inputs", f"'{name}' is a string, so it needs 'values', or the model 'examples'"
+    if options := [line for line in model.requirements if line.lstrip().startswith("-")]:
+        yield "requirements", f"'{options[0]}' is an option of pip, not a package"
+    if len({posixpath.basename(file) for file in model.files}) < len(model.files):
+        yield "files", "two have the same name"

@@ -23,6 +23,7 @@ from triton_builder.spec.values import (
     AttributePath,
     Count,
     ExampleSource,
+    FileTemplate,
     Function,
     Identifier,
     KeyParts,
@@ -97,13 +98,14 @@ class S3(Section):
 
 
 class Source(Section):
-    """A model and its weights: from a factory, from Hugging Face, or a TorchScript or ONNX checkpoint alone."""
+    """A model and its weights: from a factory, Hugging Face or NeMo, or a TorchScript or ONNX checkpoint alone."""
 
     factory: Function | None = Field(
         None, description="FILE.py:NAME or package.module:NAME of a class or function that returns the module."
     )
     huggingface: Line | None = Field(None, description="A transformers model: ORG/NAME[@REVISION], a folder or a URL.")
-    args: dict[str, Any] = Field({}, description="Keyword arguments of the factory, or of the Hugging Face model.")
+    nemo: Line | None = Field(None, description="A .nemo file, or its URL.")
+    args: dict[str, Any] = Field({}, description="Arguments of the factory or of transformers; NeMo's export config.")
     checkpoint: Line | None = Field(
         None, description="A file, a folder, or an hf:// or s3:// URL. Omit it if the factory loads the weights."
     )
@@ -122,15 +124,17 @@ class Source(Section):
     @property
     def is_program(self) -> bool:
         """Whether its checkpoint must hold the model's code too."""
-        return not (self.factory or self.huggingface)
+        return not (self.factory or self.huggingface or self.nemo)
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
         given = {key for key in self.model_fields_set if getattr(self, key) not in (None, False, [], {})}
-        if self.factory and self.huggingface:
-            raise ValueError("give 'factory' or 'huggingface', not both")
+        if len(given & {"factory", "huggingface", "nemo"}) > 1:
+            raise ValueError("give only one of 'factory', 'huggingface' and 'nemo'")
         if self.is_program and not self.checkpoint:
-            raise ValueError("give 'factory', 'huggingface', or a 'checkpoint' that is a TorchScript or ONNX file")
+            raise ValueError(
+                "give 'factory', 'huggingface', 'nemo', or a 'checkpoint' that is a TorchScript or ONNX file"
+            )
         if self.is_program and (idle := given & {"args", *LOADING_KEYS}):
             raise ValueError(f"'{min(idle)}' needs a 'factory'")
         if not self.checkpoint and (idle := given & LOADING_KEYS):
@@ -161,6 +165,7 @@ class Input(Section):
     mask: Literal["attention", "padding"] | None = Field(
         None, description="Its examples are masks of sequences: true on each one's tokens, or on the padding after it."
     )
+    values: list[str] = Field([], description="The examples of a string input are drawn from these.")
     from_: Annotated[str, matching(r".+\.\w+", "MODEL.OUTPUT")] | None = Field(
         None, alias="from", description="MODEL.OUTPUT that supplies this input's examples and shapes."
     )
@@ -203,6 +208,8 @@ class Input(Section):
                 raise ValueError("'from' supplies dtype, shape and range; remove them")
         elif self.dtype is None or self.shape is None:
             raise ValueError("give 'dtype' and 'shape', or 'from'")
+        elif bool(self.values or self.range or self.mask) and bool(self.values) != (self.dtype == "string"):
+            raise ValueError("a string takes 'values'; other dtypes take 'range' or 'mask'")
         elif self.mask and (self.range or not self.shape):
             raise ValueError("a mask has no range, and at least one axis")
         elif self.range:
@@ -219,6 +226,15 @@ def _check_range(dtype: str, bounds: list[float]) -> None:
     least = -(2 ** (bits - 1)) if dtype.startswith("int") else 0
     if not all(isinstance(bound, int) and least <= bound < least + 2**bits for bound in bounds):
         raise ValueError(f"range {bounds} does not fit {dtype}")
+
+
+class Output(Section):
+    """One output of a Python model, whose code may ask for the dtype before it has run."""
+
+    dtype: Annotated[DType, one_of(DType, DTYPE_ALIASES)]
+    shape: list[Count | Identifier] | None = Field(
+        None, max_length=16, description="Default: discovered. Any name marks an axis that varies."
+    )
 
 
 class Batching(Section):
@@ -252,11 +268,12 @@ class TensorRT(Section):
 class Model(Section):
     """One Triton model."""
 
-    source: str = Field(description="The source that holds the module.")
+    source: str | None = Field(None, description="The source that holds the module. A Python model may have none.")
     module: AttributePath | None = Field(
         None, description="Attribute path or call, such as encoder or encoder_jit(). Default: the whole module."
     )
     method: Identifier = Field("forward", description="The method to export.")
+    prepare: Function | None = Field(None, description="A function that readies a copy of the module for export.")
     format: Annotated[Format, one_of(Format, {"trt": "tensorrt"})]
     precision: Annotated[Precision, one_of(Precision, PRECISION_ALIASES)] = Field(
         "fp32", description="What the model computes in. Inputs and outputs keep their dtype."
@@ -272,8 +289,15 @@ class Model(Section):
     batch_axis: dict[Identifier, Annotated[int, Field(ge=0, lt=16)]] = Field(
         {}, description="By tensor: where the module has the batch, if not first. It is served with the batch first."
     )
-    outputs: list[Identifier] | dict[Identifier, NonNegativeInt | str] | None = Field(
-        None, description="Names for the outputs, or a mapping from name to index or key that selects some."
+    outputs: list[Identifier] | dict[Identifier, Output | NonNegativeInt | str] | None = Field(
+        None, description="Names for the outputs, or a mapping from name to index or key; for Python, to a dtype."
+    )
+    code: Line | None = Field(None, description="A Python model's file, or its folder with a model.py.")
+    files: list[Line] = Field([], description="Further files or URLs to put beside its model.py.")
+    calls: list[str] = Field([], description="The models that it sends requests to.")
+    requirements: list[Line] = Field([], description="What it needs from pip, for the serving image.")
+    export_as: FileTemplate | None = Field(
+        None, description="The file that `export` writes, with {model}, {checkpoint} and {weights} filled in."
     )
     dims: Dims = Field({}, description="This model's own dims, and changes to the shared ones.")
     tolerance: Tolerance | None = Field(None, description="Largest error, relative to an output's scale.")
@@ -289,6 +313,20 @@ class Model(Section):
     instances: Annotated[Instances, shorthand(int, Instances, "count")] = Field(default_factory=Instances)
     warmup: bool = Field(True, description="Run an example through each instance when it loads.")
     config: Passthrough = Field({}, description="Further fields of Triton's ModelConfig.")
+
+    @property
+    def declared_outputs(self) -> dict[str, Output]:
+        pairs = self.outputs.items() if isinstance(self.outputs, dict) else ()
+        return {name: output for name, output in pairs if isinstance(output, Output)}
+
+    @property
+    def selected_outputs(self) -> list[str] | dict[str, int | str] | None:
+        """Of what the module returns."""
+        if not isinstance(self.outputs, dict):
+            return self.outputs
+        return list(self.declared_outputs) or {
+            name: key for name, key in self.outputs.items() if not isinstance(key, Output)
+        }
 
     @property
     def example_files(self) -> list[str]:
@@ -330,7 +368,7 @@ class Spec(Section):
     requirements: list[Line] = Field(
         [], description="What the factories need from pip, for the builder image of --in-container."
     )
-    sources: dict[str, Source] = Field(min_length=1)
+    sources: dict[str, Source] = {}
     dims: dict[Identifier, Annotated[AnyDim, AfterValidator(_complete)]] = Field(
         {}, description="Named axes. `batch` is Triton's batch."
     )

@@ -18,7 +18,9 @@ FLOAT_NAMES = {
 }
 PRECISION_ALIASES = {alias: short for short, aliases in FLOAT_NAMES.items() for alias in aliases}
 DTYPE_ALIASES = {alias: names[0] for short, names in FLOAT_NAMES.items() for alias in (short, *names)} | {
-    "long": "int64"
+    "long": "int64",
+    "str": "string",
+    "bytes": "string",
 }
 
 
@@ -73,6 +75,12 @@ ModelName = Annotated[str, matching(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}", "letter
 Line = Annotated[str, matching(r"[^\0\r\n]+", "one line of text")]
 AttributePath = Annotated[str, matching(r"\w+(\(\))?(\.\w+(\(\))?)*", "a path such as a.b or encoder_jit()")]
 KeyParts = Annotated[str, matching(r"[^.]+(\.[^.]+)*", "whole parts of a key, such as blocks.*.attn")]
+FileTemplate = Annotated[
+    str,
+    matching(
+        r"(?!\.)([^/\0{}]|\{(model|checkpoint|weights)\})+", "a file's name, with {model}, {checkpoint} or {weights}"
+    ),
+]
 Function = Annotated[str, matching(r"[^\0]+:[\w.]+", "FILE.py:NAME or package.module:NAME")]
 ExampleFile = Annotated[str, matching(r"[^\0]+\.(npz|safetensors)", "a .safetensors or .npz file")]
 ExampleSource = Annotated[Function | list[ExampleFile], BeforeValidator(_function_or_files)]

@@ -3,15 +3,16 @@
 import dataclasses
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from triton_builder.cache.digests import digest_of
 from triton_builder.cache.store import Cache
 from triton_builder.errors import InputError, at, needs_extra
 from triton_builder.spec.project import Project
 from triton_builder.spec.schema import S3
-from triton_builder.storage.layouts import WEIGHTS, locate
+from triton_builder.storage.layouts import WEIGHTS, locate, require_content
 from triton_builder.storage.located import Located
 from triton_builder.storage.store import Disk, Freshness, Store
 
@@ -44,6 +45,18 @@ class Fetcher:
     def locate(self, written: str, beside: Sequence[str] = ()) -> Located:
         return locate(*self.open(written), self.cache.digests, beside=beside)
 
+    def collect(self, places: Sequence[str]) -> Located:
+        """Plain files, from anywhere."""
+        files = {}
+        for written in places:
+            store, path = self.open(written)
+            if (file := store.fetch(path)) is None:
+                raise InputError(f"{written} does not exist, or is not a file")
+            require_content(written, file)
+            files[os.path.basename(path)] = file
+        sums = {name: self.cache.digests.file(file) for name, file in files.items()}
+        return Located(origin=", ".join(files), main=next(iter(files)), files=files, sha256=digest_of(sums))
+
     def hub_unless_local(self, written: str) -> str:
         """Like transformers, this takes ORG/NAME for a folder if there is one."""
         is_local = (self.base / written).exists() or written.endswith(WEIGHTS)
@@ -56,7 +69,7 @@ def freshness_of(*, offline: bool, refresh: bool) -> Freshness:
     return "offline" if offline else "refresh" if refresh else "check"
 
 
-def with_files(project: Project, names: Iterable[str], cache: Cache, freshness: Freshness = "check") -> Project:
+def with_files(project: Project, names: Sequence[str], cache: Cache, freshness: Freshness = "check") -> Project:
     """The project, now with the files that these models' sources name."""
     located = {}
     for name in sorted({source for model in names for source in project.sources(model)}):
@@ -66,7 +79,14 @@ def with_files(project: Project, names: Iterable[str], cache: Cache, freshness: 
             with at(f"sources.{name}.huggingface"):
                 place = fetcher.hub_unless_local(source.huggingface)
                 located[name, "huggingface"] = fetcher.locate(place, beside=["config.json"])
-        if source.checkpoint:
-            with at(f"sources.{name}.checkpoint"):
-                located[name, "checkpoint"] = fetcher.locate(source.checkpoint)
+        for key, written in (("nemo", source.nemo), ("checkpoint", source.checkpoint)):
+            if written:
+                with at(f"sources.{name}.{key}"):
+                    located[name, key] = fetcher.locate(written)
+    for name in sorted({model for chosen in names for model in project.involved(chosen)}):
+        model = project.spec.models[name]
+        if model.files:
+            settings = project.spec.sources[model.source].s3 if model.source else S3()
+            with at(f"models.{name}.files"):
+                located[name, "files"] = Fetcher(project.folder, settings, cache, freshness).collect(model.files)
     return dataclasses.replace(project, located=located)

@@ -1,27 +1,32 @@
 """Which files make up the checkpoint at a path. Only those are downloaded, and only those decide a rebuild."""
 
 import json
+import logging
 import posixpath
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from triton_builder.cache.digests import Digests, digest_of
+from triton_builder.checkpoints.keys import EMA_WORD
 from triton_builder.errors import InputError, abridge, suggest
 from triton_builder.storage.located import Located
 from triton_builder.storage.store import Store
 
+log = logging.getLogger(__name__)
+
 METADATA, INDEX, LATEST = ".metadata", ".index.json", "latest_checkpoint.txt"
-WEIGHTS = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".jit", ".onnx", ".nemo", INDEX)
+WEIGHTS = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".jit", ".onnx", ".nemo", ".pt2", ".pth.tar", INDEX)
 HUB_NAMES = [
     name + index
     for name in ("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.bin")
     for index in ("", INDEX)
 ]
-MODEL_FOLDERS = ("model/", "pytorch_model_fsdp_0/", "checkpoints/")
+MODEL_FOLDERS = ("model/", "pytorch_model_fsdp_0/")
+RUN_FOLDER = re.compile(r"(checkpoints?|lightning_logs|onnx|(checkpoint[-_])?(final|last|latest|best)\w*)/")
 NOT_WEIGHTS = re.compile(r"(training_args|optimizer|scheduler|rng_state|scaler)\b")
 ONE_OF_SEVERAL = re.compile(r"-\d+-of-0*([2-9]|[1-9]\d+)\.\w+$")
-STEP_FOLDER = re.compile(r"(?:iter|iteration|step|global_step|epoch|checkpoint|ckpt)[-_=]?(\d+)/")
+STEP_FOLDER = re.compile(r"(iter|iteration|step|global_step|epoch|checkpoint|ckpt|version)[-_=]?(\d+)/")
 LFS_POINTER = b"version https://git-lfs"
 MOST_STEPS = 8
 
@@ -30,14 +35,17 @@ def locate(store: Store, path: str, digests: Digests, *, beside: Sequence[str] =
     """`beside` names further files to take from the checkpoint's folder, if they are there."""
     main, file = _main_file(store, path)
     folder, name = posixpath.split(main)
+    origin = store.origin(folder if name == METADATA else main)
+    if main != path:
+        log.info("taking %s", origin)
     files = {name: file} | _fetch_all(store, folder, _parts(store, folder, name, file))
     files |= {extra: found for extra in beside if (found := store.fetch(posixpath.join(folder, extra)))}
     sums = {}
     for part, local in files.items():
-        _require_content(store.origin(posixpath.join(folder, part)), local)
+        require_content(store.origin(posixpath.join(folder, part)), local)
         sums[part] = digests.file(local)
     return Located(
-        origin=store.origin(folder if name == METADATA else main),
+        origin=origin,
         main=name,
         files=files,
         sha256=str(sums[name]) if len(sums) == 1 else digest_of(sums),
@@ -54,7 +62,8 @@ def _main_file(store: Store, path: str) -> tuple[str, Path]:
             folder, name = posixpath.split(path)
             others = [other.rstrip("/") for other in store.names(folder)]
             hint = f"; {suggest(name, others, limit=8)}" if others else ""
-            raise InputError(f"{store.origin(path)} does not exist{hint}")
+            fix = "For a model on the Hub, write hf://ORG/NAME." * (path.count("/") == 1 and not others)
+            raise InputError(f"{store.origin(path)} does not exist{hint}", fix)
         path = posixpath.join(path, _step_into(store, path, names).rstrip("/"))
     raise InputError(f"{store.origin(path)}: its {LATEST} leads in a circle")
 
@@ -70,17 +79,8 @@ def _step_into(store: Store, folder: str, names: list[str]) -> str:
         )
     if LATEST in names and (pointer := store.fetch(posixpath.join(folder, LATEST))):
         return posixpath.basename(pointer.read_text(errors="replace").strip().rstrip("/")) or "."
-    indexes = [name for name in names if name.endswith(INDEX)]
     files = [name for name in names if name.endswith(WEIGHTS) and not NOT_WEIGHTS.match(name)]
-    whole = [name for name in files if not ONE_OF_SEVERAL.search(name)]
-    steps = {int(found[1]): name for name in names if (found := STEP_FOLDER.fullmatch(name))}
-    choices = (
-        [name for name in HUB_NAMES if name in names][:1]
-        or indexes
-        or [name for name in MODEL_FOLDERS if name in names][:1]
-        or whole
-        or [steps[step] for step in sorted(steps)][-1:]
-    )
+    choices = _choices(names, [name for name in files if not ONE_OF_SEVERAL.search(name)])
     if len(choices) == 1:
         return choices[0]
     if choices:
@@ -88,6 +88,26 @@ def _step_into(store: Store, folder: str, names: list[str]) -> str:
     if files:
         raise InputError(f"{store.origin(folder)} has shards, but not their index, *{INDEX}", "Copy the whole folder.")
     raise InputError(f"{store.origin(folder)} holds no checkpoint, only: {abridge(names)}", "Name its file or folder.")
+
+
+def _choices(names: list[str], files: list[str]) -> list[str]:
+    """All that could be meant. A guess between them could publish an early checkpoint."""
+    if usual := next((name for name in HUB_NAMES if name in names), None):
+        return [usual, *(name for name in files if EMA_WORD.search(name))]
+    if parts := [name for name in MODEL_FOLDERS if name in names]:
+        return parts
+    steps = [found for name in names if (found := STEP_FOLDER.fullmatch(name))]
+    latest = {found[1]: found[0] for found in sorted(steps, key=lambda found: int(found[2]))}
+    return [*files, *latest.values(), *(name for name in names if RUN_FOLDER.fullmatch(name))]
+
+
+def final_folder(store: Store, path: str) -> str:
+    """The folder that holds the weights, found without downloading them."""
+    for _ in range(MOST_STEPS):
+        if not (names := store.names(path)) or not (step := _step_into(store, path, names)).endswith("/"):
+            break
+        path = posixpath.join(path, step.rstrip("/"))
+    return path
 
 
 def _refuse_lone_shard(store: Store, path: str) -> None:
@@ -107,7 +127,7 @@ def _parts(store: Store, folder: str, name: str, file: Path) -> list[str]:
     if not name.endswith(INDEX):
         return []
     origin = store.origin(posixpath.join(folder, name))
-    _require_content(origin, file)
+    require_content(origin, file)
     shards = sorted(set(read_index(origin, file).values()))
     if strays := [shard for shard in shards if posixpath.isabs(shard) or ".." in shard.split("/")]:
         raise InputError(f"{origin} names a shard outside its folder, {strays[0]}")
@@ -129,7 +149,7 @@ def _fetch_all(store: Store, folder: str, names: Iterable[str]) -> dict[str, Pat
     return {name: file for name, file in files.items() if file}
 
 
-def _require_content(origin: str, file: Path) -> None:
+def require_content(origin: str, file: Path) -> None:
     try:
         with file.open("rb") as stream:
             head = stream.read(len(LFS_POINTER))

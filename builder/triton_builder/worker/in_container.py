@@ -23,13 +23,14 @@ from triton_builder.worker.events import receive
 
 log = logging.getLogger(__name__)
 
+ADAPTERS = {"huggingface": "transformers>=5", "nemo": "nemo-toolkit[asr]>=3"}
+
 
 def obtain_entries_in_container(
     project: Project, names: Sequence[str], gpu: Gpu | None, cache: Cache, *, reuse: bool, base: str | None
 ) -> tuple[dict[str, Entry], set[str]]:
     engine = connect()
-    adapters = ["transformers>=5"] * any(source.huggingface for source in project.spec.sources.values())
-    image = builder_image(engine, base or project.release.builder_base, [*adapters, *project.spec.requirements])
+    image = builder_image(engine, base or project.release.builder_base, _requirements(project))
     # Plain data only: the container has its own versions of Python and of every library.
     order = {
         "spec": _plain_spec(project),
@@ -62,9 +63,15 @@ def obtain_entries_in_container(
         return receive(container.lines(), len(names), lambda: (f"exited with status {container.wait()}", []))
 
 
+def _requirements(project: Project) -> list[str]:
+    sources, models = project.spec.sources.values(), project.spec.models.values()
+    adapters = [needed for key, needed in ADAPTERS.items() if any(getattr(source, key) for source in sources)]
+    return [*adapters, *project.spec.requirements, *(line for model in models for line in model.requirements)]
+
+
 def _plain_spec(project: Project) -> dict[str, Any]:
     spec = project.spec.model_dump(by_alias=True, exclude_unset=True)
-    for source in spec["sources"].values():  # the container has another home
+    for source in spec.get("sources", {}).values():  # the container has another home
         source["depends_on"] = [os.path.expanduser(path) for path in source.get("depends_on", ())]
         source["factory"] = source.get("factory") and os.path.expanduser(source["factory"])
     return spec
@@ -81,8 +88,10 @@ def _mounts(project: Project, cache: Cache) -> list[Mount]:
         read += map(project.path, source.depends_on)
     for model in project.spec.models.values():
         read += map(project.path, model.example_files)
-        if isinstance(model.examples, str) and (file := file_of(model.examples)):
-            read.append(project.path(file).parent)
+        read += [project.path(model.code)] if model.code else []
+        for function in (model.examples, model.prepare):
+            if isinstance(function, str) and (file := file_of(function)):
+                read.append(project.path(file).parent)
     mounted: dict[Path, bool] = {}
     for paths, read_only in ((writable, False), (read, True)):
         # Both a link and what it leads to.

@@ -11,11 +11,12 @@ from triton_builder.spec.project import Project
 
 def weights_of(project: Project, name: str, loaded: LoadedSource, watcher: Watcher) -> Weights:
     factory = project.spec.sources[name].factory
-    model, checkpoint = project.located.get((name, "huggingface")), project.located.get((name, "checkpoint"))
-    files = [located for located in (model, checkpoint) if located]
+    model, nemo, checkpoint = (project.located.get((name, key)) for key in ("huggingface", "nemo", "checkpoint"))
+    files = [located for located in (model, nemo, checkpoint) if located]
     return Weights(
         factory=os.path.basename(factory) if factory and factory.startswith(("/", "~")) else factory,
         huggingface=model.origin if model else None,
+        nemo=nemo.origin if nemo else None,
         checkpoint=checkpoint.origin if checkpoint else None,
         sha256=files[-1].sha256 if files else None,
         kind=loaded.checkpoint.weights if loaded.checkpoint else None,
@@ -25,14 +26,14 @@ def weights_of(project: Project, name: str, loaded: LoadedSource, watcher: Watch
 
 
 def notes_on(project: Project, survey: Survey, loaded: LoadedSource, route: str, watcher: Watcher) -> list[str]:
-    call, source = survey.call, project.spec.sources[survey.model.source]
+    call, source = survey.call, project.spec.sources[str(survey.model.source)]
     notes = list(loaded.checkpoint.notes) if loaded.checkpoint else []
     if len(call.binding.by_order) > 1:
         pairs = ", ".join(f"{parameter}={tensor}" for parameter, tensor in call.binding.by_order.items())
         notes.append(f"These inputs name no parameter, so they are passed by order: {pairs}.")
     if source.is_program:
         notes.append("Compared with its source file, so any fault of the export which made that file is still there.")
-    loads = source.checkpoint or source.huggingface or source.depends_on or watcher.saw_data()
+    loads = source.checkpoint or not source.factory or source.depends_on or watcher.saw_data()
     if not loads and any(True for _ in call.module.parameters()):
         notes.append("Its source has no checkpoint and its factory read no file, so the weights may be untrained.")
     if survey.blind_spots and route.startswith("trace"):

@@ -51,6 +51,6 @@ def obtain_entries(
     for name, key in missing.items():
         groups[project.sources(name)][name] = key
     for sources, group in groups.items():
-        log.info("%s: importing torch", ", ".join(sources))
+        log.info("%s: importing torch", ", ".join(sources or group))
         entries |= run_worker(project, sources, group, gpu, cache)
     return entries, set(missing)

@@ -19,20 +19,20 @@ from triton_builder.check.compare import usual_scales
 from triton_builder.check.discovery import discover_contract
 from triton_builder.check.explain import explain
 from triton_builder.check.failures import INPUT, Failure, read_failure, save_failure
-from triton_builder.check.sizes import sizes_to_check
 from triton_builder.check.survey import Survey
 from triton_builder.eager.call import Boundary
 from triton_builder.eager.ensemble import ensemble_case, wire
 from triton_builder.eager.reference import Reference
 from triton_builder.eager.user_code import reported_as
 from triton_builder.errors import CheckError, InputError, MachineError, at
-from triton_builder.export.job import Job
-from triton_builder.export.ladder import NoRouteHolds, first_route_that_holds
-from triton_builder.export.profiles import profile_shapes, usual_case
+from triton_builder.formats.job import Job
+from triton_builder.formats.ladder import NoRouteHolds, first_route_that_holds
+from triton_builder.formats.profiles import profile_shapes, usual_case
 from triton_builder.record import Record, Weights
 from triton_builder.spec.schema import Model
 from triton_builder.worker.launch import Order
 from triton_builder.worker.provenance import notes_on, weights_of
+from triton_builder.worker.python_model import check_python_model
 
 log = logging.getLogger(__name__)
 
@@ -43,20 +43,28 @@ class Workshop:
         self._project = order.project
         self._watcher = watcher
         self._cache = Cache(order.cache)
-        self._reference = Reference(order.project, order.sources, _prepare_torch(on_gpu=order.gpu is not None))
+        device = _prepare_torch(on_gpu=order.gpu is not None)
+        self._reference = Reference(order.project, order.sources, device, order.scratch / "python")
 
     def build(self, name: str) -> Path:
         folder = Path(tempfile.mkdtemp(dir=self._order.scratch)) / "entry"
         (folder / ARTIFACT).mkdir(parents=True)
         with at(name), torch.no_grad():
-            record = self._ensemble(name, folder) if self._project.steps(name) else self._model(name, folder)
+            if self._project.steps(name):
+                record = self._ensemble(name, folder)
+            elif self._project.spec.models[name].format == "python":
+                fields = check_python_model(self._project, self._reference, name, folder)
+                record = Record(**fields, weights=self._weights(), tools=_tools())
+            else:
+                record = self._model(name, folder)
         world = World(self._project.folder, self._order.import_path, self._cache.digests)
         entry = self._cache.store(self._order.keys[name], folder, record, self._watcher.facts(world))
         self._cache.digests.save()
         return entry
 
     def _model(self, name: str, folder: Path) -> Record:
-        project, from_onnx = self._project, self._project.is_onnx_file(name)
+        project, program = self._project, self._project.program_of(name)
+        from_onnx = program is not None and program.main.endswith(".onnx")
         if from_onnx:
             _require_onnx_settings(project.spec.models[name])
         survey = Survey(project, self._reference, name, _replayed(self._order.replay))
@@ -101,7 +109,7 @@ class Workshop:
             checks=artifact.checks,
             plan=artifact.plan,
             weights=self._weights(),
-            notes=notes_on(project, survey, self._reference.sources[model.source], route, self._watcher),
+            notes=notes_on(project, survey, self._reference.sources[str(model.source)], route, self._watcher),
             tools=_tools() | artifact.tools,
             gpu=self._order.gpu,
         )
@@ -126,11 +134,9 @@ class Workshop:
     def _ensemble(self, name: str, folder: Path) -> Record:
         project, dims = self._project, self._project.dims(name)
         log.info("%s: running its steps in PyTorch", name)
-        chosen = [self._reference.nearest(name, sizes) for _, sizes in sizes_to_check(dims, [], project.spec.seed)]
         runs = [
             (sizes, {step: self._reference.case(step, sizes) for step in project.steps(name)})
-            for index, sizes in enumerate(chosen)
-            if sizes not in chosen[:index]
+            for _, sizes in self._reference.usual_sizes(name)
         ]
         steps = wire(project, name, runs[0][1])
         cases = [ensemble_case(steps, sizes, run) for sizes, run in runs]
@@ -155,7 +161,7 @@ class Workshop:
 def _require_onnx_settings(model: Model) -> None:
     if model.format == "torchscript" or model.precision == "bf16":
         raise InputError("an ONNX file can become the formats onnx and tensorrt, in fp32 or fp16")
-    if idle := model.model_fields_set & {"module", "method", "constants", "batch_axis", "opset"}:
+    if idle := model.model_fields_set & {"module", "method", "constants", "batch_axis", "opset", "prepare"}:
         raise InputError(f"'{min(idle)}' needs a PyTorch module, and its source is an ONNX file", "Remove the key.")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from triton_builder.cases import Case
 from triton_builder.check.survey import Survey
 from triton_builder.contract import Dim, corners
-from triton_builder.export.job import Profile
+from triton_builder.formats.job import Profile
 
 
 def usual_case(survey: Survey, profile: Mapping[str, Dim]) -> Case:

@@ -14,9 +14,9 @@ import torch
 
 from triton_builder.contract import Contract, Tensor
 from triton_builder.errors import CheckError
-from triton_builder.export.job import Artifact, Job, Route
-from triton_builder.export.onnx_copy import copy_graph
-from triton_builder.export.onnx_runner import OnnxRunner, choose_providers
+from triton_builder.formats.job import Artifact, Job, Route
+from triton_builder.formats.onnx_copy import copy_graph
+from triton_builder.formats.onnx_runner import OnnxRunner, choose_providers
 
 LAST_TRACING_OPSET = 20
 FIRST_DYNAMO_OPSET = 18

@@ -7,7 +7,7 @@ import pytest
 
 from helpers import MASKED_INPUTS, X, export, write_spec
 from triton_builder import MachineError
-from triton_builder.export.half_precision import round_after_every_node
+from triton_builder.formats.half_precision import round_after_every_node
 
 
 def exported(tmp_path, factory="Plain", top=None, **model):

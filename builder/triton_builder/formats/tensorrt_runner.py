@@ -12,8 +12,8 @@ from triton_builder.check.artifact import Runner
 from triton_builder.contract import Contract
 from triton_builder.eager.reference import to_arrays, to_tensors
 from triton_builder.errors import CheckError
-from triton_builder.export.job import Profile
-from triton_builder.export.tensorrt_builder import logger_of
+from triton_builder.formats.job import Profile
+from triton_builder.formats.tensorrt_builder import logger_of
 
 TYPE_NAMES = {
     "BOOL": "bool",

@@ -10,7 +10,7 @@ from triton_builder.cases import Arrays
 from triton_builder.check.artifact import Runner
 from triton_builder.contract import Contract, Precision
 from triton_builder.errors import CheckError, MachineError
-from triton_builder.export.half_precision import round_after_every_node
+from triton_builder.formats.half_precision import round_after_every_node
 from triton_builder.hardware import Gpu
 
 CPU = ["CPUExecutionProvider"]

@@ -12,11 +12,11 @@ import onnx
 
 from triton_builder.cache.digests import digest_of
 from triton_builder.errors import MachineError
-from triton_builder.export import onnx_graph
-from triton_builder.export.job import Artifact, Job, Route
-from triton_builder.export.onnx_runner import choose_providers
-from triton_builder.export.tensorrt_builder import compile_plan
-from triton_builder.export.tensorrt_runner import load_plan
+from triton_builder.formats import onnx_graph
+from triton_builder.formats.job import Artifact, Job, Route
+from triton_builder.formats.onnx_runner import choose_providers
+from triton_builder.formats.tensorrt_builder import compile_plan
+from triton_builder.formats.tensorrt_runner import load_plan
 from triton_builder.record import Level, Plan
 
 log = logging.getLogger(__name__)

@@ -2,13 +2,13 @@
 
 import importlib
 
-from triton_builder.export.job import Job, Route
+from triton_builder.formats.job import Job, Route
 
 # Imported on use: a TorchScript model has no need of ONNX, nor should its cache entry depend on it.
 FORMATS = {
-    "torchscript": "triton_builder.export.torchscript",
-    "onnx": "triton_builder.export.onnx_graph",
-    "tensorrt": "triton_builder.export.tensorrt_plan",
+    "torchscript": "triton_builder.formats.torchscript",
+    "onnx": "triton_builder.formats.onnx_graph",
+    "tensorrt": "triton_builder.formats.tensorrt_plan",
 }
 
 

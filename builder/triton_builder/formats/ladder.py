@@ -11,8 +11,8 @@ from triton_builder.check.artifact import WrongAnswer
 from triton_builder.contract import Sizes, corners, describe
 from triton_builder.eager.user_code import reported_as
 from triton_builder.errors import CheckError
-from triton_builder.export import routes_for
-from triton_builder.export.job import Artifact, Job, Route
+from triton_builder.formats import routes_for
+from triton_builder.formats.job import Artifact, Job, Route
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from triton_builder.check.artifact import Runner
 from triton_builder.contract import Contract, Tensor
 from triton_builder.eager.reference import to_arrays, to_tensors
 from triton_builder.errors import InputError
-from triton_builder.export.job import Artifact, Job, Route
+from triton_builder.formats.job import Artifact, Job, Route
 
 
 def routes(job: Job) -> dict[str, Route]:
@@ -107,4 +107,5 @@ class TorchScriptRunner(Runner):
         tensors = to_tensors(inputs, self._device)
         with torch.inference_mode():
             results = self._module(*(tensors[tensor.name] for tensor in self._contract.inputs))
+        results = results if isinstance(results, tuple) else (results,)
         return to_arrays({tensor.name: result for tensor, result in zip(self._contract.outputs, results, strict=True)})

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from triton_builder.errors import CheckError
-from triton_builder.export.job import Profile
 from triton_builder.files import write_atomically
+from triton_builder.formats.job import Profile
 from triton_builder.spec.schema import TensorRT
 
 log = logging.getLogger(__name__)

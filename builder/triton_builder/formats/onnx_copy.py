@@ -12,7 +12,7 @@ from triton_builder.adapters.onnx_program import OnnxProgram
 from triton_builder.contract import Tensor
 from triton_builder.eager.outputs import name_outputs
 from triton_builder.errors import InputError, suggest
-from triton_builder.export.job import Job
+from triton_builder.formats.job import Job
 
 INNER = "source/"  # keeps the graph's own names clear of the contract's
 
@@ -30,7 +30,7 @@ def copy_graph(job: Job, path: Path) -> None:
         inner = program.inputs[job.call.binding.paths[tensor.name][0]]
         before += _bridge(graph, tensor, tensor.name, INNER + inner.name, inner.type.tensor_type.elem_type, [])
     positions = {name: torch.tensor(index) for index, name in enumerate(program.outputs)}
-    chosen = name_outputs(positions, job.model.outputs)
+    chosen = name_outputs(positions, job.model.selected_outputs)
     for tensor in job.contract.outputs:
         inner = list(program.outputs.values())[int(chosen[tensor.name])]
         element = helper.np_dtype_to_tensor_dtype(np.dtype(tensor.dtype))
