@@ -13,8 +13,8 @@ ENGINE_ANSWERS := $(BIN)/python -c 'from triton_builder.containers.engine import
 IN_CONTAINER ?= $(shell { nvidia-smi -L && $(ENGINE_ANSWERS); } >/dev/null 2>&1 && echo --in-container)
 
 .DEFAULT_GOAL := help
-.PHONY: help install build-repo build-in-container image publish validate serve
-.PHONY: test test-slow test-hub test-examples test-containers test-gpu benchmarks lint lint-workflows format schema
+.PHONY: help install build-repo build-in-container image publish validate serve bench
+.PHONY: test test-slow test-hub test-examples test-containers test-gpu benchmarks gpu lint lint-workflows format schema
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-19s %s\n", $$1, $$2}' Makefile
@@ -44,6 +44,9 @@ validate: $(READY) ## Replay model_repository's recorded cases on Triton
 serve: $(READY) ## Serve model_repository on ports 8000 (HTTP) and 8001 (gRPC)
 	$(BIN)/triton-builder serve model_repository $(ARGS)
 
+bench: $(READY) ## Measure model_repository's latency and throughput
+	$(BIN)/triton-builder bench model_repository $(ARGS)
+
 test: $(READY) ## Run the tests, on a real Triton and TensorRT-RTX
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
@@ -64,8 +67,14 @@ test-containers: $(READY) ## Test on private Podman and Docker engines and a reg
 test-gpu: $(READY) ## Run the tests that need a GPU; add EXTRAS=dev,tensorrt
 	$(BIN)/pytest -m gpu $(ARGS)
 
-benchmarks: $(READY) ## Measure the project's own speed and memory targets
-	$(BIN)/python benchmarks/checkpoint_memory.py
+benchmarks: $(READY) ## Measure the project's own speed and memory targets, in about twenty minutes
+	@status=0; for name in build_speed scaling client_accuracy tuned_throughput; do \
+		$(BIN)/python benchmarks/$$name.py $(ARGS) || status=1; \
+	done; $(BIN)/python benchmarks/checkpoint_memory.py && exit $$status
+
+gpu: ## On a machine with a GPU and a container engine: the GPU tests, then the same benchmarks there
+	$(MAKE) EXTRAS=dev,huggingface,s3,tensorrt test-gpu
+	$(MAKE) EXTRAS=dev,huggingface,s3,tensorrt benchmarks ARGS='--target gpu'
 
 lint: $(READY) ## Check style and types
 	$(BIN)/ruff check .

@@ -135,12 +135,14 @@ def running(processes):
     return [process for process in processes if is_running(process)]
 
 
-def write_readme_example(folder):
-    """The files of the README's "Your own model", each named in its first line, and the checkpoint that they make."""
-    for text, name in re.findall(
-        r"```\w+\n(# (\S+\.(?:py|yaml))\n.*?)```", (ROOT / "README.md").read_text(), re.DOTALL
-    ):
+def write_files_of(page, folder):
+    """The code blocks that name a file in their first line."""
+    for text, name in re.findall(r"```\w+\n(# (\S+\.(?:py|yaml))\n.*?)```", (ROOT / page).read_text(), re.DOTALL):
         (folder / name).write_text(text)
+
+
+def write_readme_example(folder):
+    write_files_of("README.md", folder)
     torch.save(runpy.run_path(str(folder / "model.py"))["Classifier"](classes=10).state_dict(), folder / "weights.pt")
 
 

@@ -9,13 +9,16 @@ from typing import TYPE_CHECKING
 from triton_builder.errors import BuilderError, CheckError, InputError, MachineError
 
 if TYPE_CHECKING:
+    from triton_builder.jobs.bench import bench
     from triton_builder.jobs.build import build
     from triton_builder.jobs.doctor import doctor
     from triton_builder.jobs.export import export
     from triton_builder.jobs.image import image
     from triton_builder.jobs.init import init
     from triton_builder.jobs.inspect import inspect
+    from triton_builder.jobs.report import report
     from triton_builder.jobs.serve import serve
+    from triton_builder.jobs.tune import tune
     from triton_builder.jobs.validate import validate
 
 __version__ = "0.1.0"
@@ -24,13 +27,16 @@ __all__ = [
     "CheckError",
     "InputError",
     "MachineError",
+    "bench",
     "build",
     "doctor",
     "export",
     "image",
     "init",
     "inspect",
+    "report",
     "serve",
+    "tune",
     "validate",
 ]
 

@@ -16,7 +16,7 @@ Array = npt.NDArray[Any]
 Arrays = dict[str, Array]
 
 RECORDING_LIMIT = 32 * 2**20
-SWEEP, OTHER_VALUES = "sweep", "other values"  # the values of `Case.why` that later steps go by
+SWEEP, OTHER_VALUES, STRING = "sweep", "other values", "string"  # the values of `Case.why` that later steps go by
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ BATCH = "batch"
 DType = Literal["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "string"]
 ExportFormat = Literal["torchscript", "onnx", "tensorrt"]
 Format = Literal[ExportFormat, "python"]
-Precision = Literal["fp32", "fp16", "bf16"]
+Precision = Literal["fp32", "fp16", "bf16", "int8"]
 Sizes = dict[str, int]
 
 

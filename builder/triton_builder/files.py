@@ -28,4 +28,7 @@ def flush(path: Path) -> None:
 
 def files_under(folder: Path) -> dict[str, Path]:
     """Every file below a folder, by its relative path, in a fixed order."""
-    return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+    found = [(os.path.relpath(parent, folder), names) for parent, _, names in os.walk(folder)]
+    relative = (name if parent == "." else f"{parent}/{name}" for parent, names in found for name in names)
+    ordered = sorted(relative, key=lambda name: name.split("/"))
+    return {name: path for name in ordered if (path := folder / name).is_file()}

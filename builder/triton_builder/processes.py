@@ -2,6 +2,7 @@
 
 import collections
 import ctypes
+import gc
 import logging
 import os
 import signal
@@ -74,6 +75,11 @@ def adopt_orphans() -> None:
     """Inherit the children of killed children, so that `supervised` can see them off. Many containers have no init."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def collect_garbage_rarely() -> None:
+    """Importing torch makes a million objects that all stay, and the collector would walk them again and again."""
+    gc.set_threshold(100_000)
 
 
 def describe_exit(status: int) -> str:

@@ -8,6 +8,8 @@ from torch import Tensor
 from zipvoice.models import zipvoice, zipvoice_distill
 from zipvoice.utils.scaling_converter import convert_scaled_to_non_scaled
 
+MOST_FRAMES = 3000
+
 
 class ZipVoice(torch.nn.Module):
     def __init__(self, folder: str, distilled: bool = False) -> None:
@@ -34,5 +36,14 @@ class ZipVoice(torch.nn.Module):
 
 
 def for_export(decoder: torch.nn.Module) -> torch.nn.Module:
-    """Without this, a trace keeps a position table that ends at 1000 frames."""
-    return convert_scaled_to_non_scaled(decoder, inplace=True, is_onnx=True)
+    """Without this, a trace keeps position tables that end at 1000 frames.
+
+    Upstream compiles them, which puts a branch and a change of dtype into the graph. Growing them beforehand is
+    simpler, and if the spec's frames ever exceed MOST_FRAMES, the checks say so.
+    """
+    tables = {name: layer for name, layer in decoder.named_modules() if hasattr(layer, "extend_pe")}
+    convert_scaled_to_non_scaled(decoder, inplace=True, is_onnx=True)
+    for name, table in tables.items():
+        table.extend_pe(torch.zeros(MOST_FRAMES))
+        decoder.set_submodule(name, table)
+    return decoder

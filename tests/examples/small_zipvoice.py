@@ -1,4 +1,4 @@
-"""A small model with ZipVoice's contract, and with its trap: a position table that is cached and grows."""
+"""A small model with ZipVoice's contract, and with its trap: a cached position table that ends at 1000 frames."""
 
 import torch
 from torch import nn
@@ -13,15 +13,13 @@ class CachedPositions(nn.Module):
         super().__init__()
         self.width, self.table = width, waves(torch.arange(1000), width)
 
-    def forward(self, hidden):
-        if len(self.table) < hidden.shape[1]:
-            self.table = waves(torch.arange(hidden.shape[1]), self.width)
-        return hidden + self.table[: hidden.shape[1]].to(hidden.dtype)
+    def extend_pe(self, like: torch.Tensor):
+        if self.table.size(0) < like.size(0):
+            self.table = waves(torch.arange(like.size(0)), self.width)
 
-
-class ComputedPositions(nn.Module):
     def forward(self, hidden):
-        return hidden + waves(torch.arange(hidden.shape[1]), hidden.shape[2]).to(hidden.dtype)
+        self.extend_pe(hidden[0])
+        return hidden + self.table[: hidden.size(1)].to(hidden.dtype)
 
 
 class Decoder(nn.Module):
@@ -69,5 +67,5 @@ class ZipVoiceDistill(ZipVoice):
 
 
 def convert_scaled_to_non_scaled(decoder, inplace, is_onnx):
-    decoder.positions = ComputedPositions()
+    decoder.positions = torch.jit.script(decoder.positions)
     return decoder

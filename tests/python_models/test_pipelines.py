@@ -11,6 +11,7 @@ import yaml
 import triton_builder
 from helpers import ROW, X, ask, config_of, export, levels, save_weights, statuses, write_spec
 from triton_builder import CheckError, InputError
+from triton_builder.cases import read_cases
 from triton_builder.spec.reader import read_project
 
 TOKENIZER = """
@@ -26,7 +27,7 @@ class TritonPythonModel:
     def initialize(self, args):
         output = pb_utils.get_output_config_by_name(json.loads(args["model_config"]), "ids")
         self.dtype = pb_utils.triton_string_to_numpy(output["data_type"])
-        self.offset = int(Path(__file__).with_name("offset.txt").read_text())
+        self.offset = int(Path(pb_utils.get_model_dir(), "offset.txt").read_text())
 
     def execute(self, requests):
         responses = []
@@ -137,6 +138,7 @@ def test_a_caller_is_built_with_what_it_calls_and_guards_its_signature(built, tm
         ('"x", x)', '"x", np.concatenate([x] * 5))', InputError, r"is float32 \[5, 4, 8\], not .* batch 1 to 4"),
         ('"y", x)', '"y", x.astype(float))', InputError, "as float64, and 'outputs' declares float32"),
         ('"y", x)', '"z", x)', InputError, "returns no 'y'"),
+        ('"y", x)', '"y", np.array(["é"]))', InputError, "pass dtype=object"),
         ("range(2)", "range(2 // 0)", InputError, r"ZeroDivisionError.*\(twice.py:11\)"),
     ],
 )
@@ -145,6 +147,35 @@ def test_what_is_wrong_with_its_code_is_named(tmp_path, old, new, kind, said):
     (tmp_path / "twice.py").write_text(TWICE.replace(old, new))
     with pytest.raises(kind, match=said):
         export(spec, "twice")
+
+
+def padding_project(folder, ids):
+    """Its tokenizer pads to the longest text."""
+    values = ["a" * length for length in range(1, 11)]
+    inputs = {"text": {"dtype": "string", "shape": ["batch"], "values": values}}
+    spec = write_project(folder, tokenizer={"inputs": inputs})
+    (folder / "tokenizer/model.py").write_text(
+        TOKENIZER.replace("numbered(text, self.offset)", "[len(text)] * max(map(len, texts))")
+    )
+    document = yaml.safe_load(spec.read_text())
+    document["models"]["tagger"] |= {"format": "tensorrt", "inputs": {"ids": {"from": "tokenizer.ids"} | ids}}
+    spec.write_text(yaml.safe_dump(document, sort_keys=False))
+    return spec
+
+
+def test_a_profile_spans_every_one_of_the_values_and_says_so(tmp_path):
+    record = export(padding_project(tmp_path, {}), "tagger").record
+    assert record.plan.profiles[0]["ids"][::2] == [[1, 1], [4, 10]]
+    assert "[1, 1] to [4, 10]" in record.notes[0]
+
+
+def test_a_shape_beside_from_sets_the_profile_and_keeps_the_wiring(tmp_path):
+    spec = padding_project(tmp_path, {"dtype": "int64", "shape": ["batch", "seq"], "range": [0, 49]})
+    assert export(spec, "tagger").record.plan.profiles[0]["ids"][::2] == [[1, 4], [4, 64]]
+    ensemble = export(spec, "pipeline")
+    assert [tensor.name for tensor in ensemble.record.contract.inputs] == ["text"]
+    for case in read_cases(ensemble.folder / "cases.safetensors"):
+        assert case.outputs["output"].shape[1] == max(map(len, case.inputs["text"]))
 
 
 def test_a_declared_shape_keeps_an_axis_open(tmp_path):

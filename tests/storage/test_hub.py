@@ -6,7 +6,6 @@ import json
 import re
 import threading
 
-import huggingface_hub
 import pytest
 
 from helpers import locate
@@ -56,11 +55,8 @@ class Answer(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     with Hub() as server:
-        url, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(huggingface_hub.model_info.__self__, "endpoint", url)
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()
@@ -99,6 +95,9 @@ def test_without_the_hub_the_download_counts(hub, caplog):
     hub.server_close()
     assert locate("hf://org/net") == first
     assert "as it was last downloaded" in caplog.messages[-1]
+    caplog.clear()
+    assert locate(f"hf://org/net@{OLD}") == first
+    assert "last downloaded" not in caplog.text  # a commit needs no question
     with pytest.raises(MachineError, match="has not been downloaded"):
         locate("hf://org/net@v2")
 

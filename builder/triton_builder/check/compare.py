@@ -14,6 +14,10 @@ FEW_ELEMENTS = 16
 class Mismatch(Exception):
     """An output is not the expected one."""
 
+    def __init__(self, message: str, *, is_numeric: bool = False) -> None:
+        super().__init__(message)
+        self.is_numeric = is_numeric  # only its values are off
+
 
 @dataclass(frozen=True)
 class Limit:
@@ -59,7 +63,9 @@ def compare(
             error = float(np.count_nonzero(have != want) / max(want.size, 1))
         if not error <= tolerance:
             count = "" if want.dtype.kind == "f" else f" ({round(error * want.size)} of {want.size} elements)"
-            raise Mismatch(f"output '{name}' is off by {error:.2g}{count}, and the tolerance is {tolerance:.2g}")
+            raise Mismatch(
+                f"output '{name}' is off by {error:.2g}{count}, and the tolerance is {tolerance:.2g}", is_numeric=True
+            )
         errors[name] = error
     return errors
 

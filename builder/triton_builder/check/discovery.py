@@ -26,7 +26,7 @@ def discover_contract(dims: dict[str, Dim], cases: Sequence[Case]) -> Contract:
         for name, array in case.outputs.items():
             if array.dtype.kind == "f" and np.isnan(array).any():
                 raise CheckError(
-                    f"PyTorch itself gives NaN in output '{name}' at {describe(case.sizes)}",
+                    f"the model itself gives NaN in output '{name}' at {describe(case.sizes)}",
                     "Check the weights, and give each input a 'range' that the model is defined on.",
                 )
     sizes = [case.sizes for case in cases]

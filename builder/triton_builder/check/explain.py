@@ -20,7 +20,9 @@ OUTERMOST = "none; it is in the outermost module's own code"
 
 def explain(survey: Survey, wrong: WrongAnswer) -> tuple[CheckError, Case]:
     """Returns the error, and the smallest case that shows it."""
-    if survey.is_program:
+    if survey.model.precision == "int8" and wrong.mismatch.is_numeric:
+        lines, fix = ["likely cause: int8 rounds too coarsely"], "Use keep_fp32 for the layers it hurts, or fp32."
+    elif survey.is_program:
         wrong, lines = _narrow_down(survey, wrong)
         fix = "Try precision: fp32 or keep_fp32." if survey.model.precision != "fp32" else "Try another format."
     elif narrow := _too_narrow(survey, wrong.case):

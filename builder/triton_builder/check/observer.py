@@ -13,13 +13,12 @@ from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from triton_builder.cache.watcher import as_prefixes
 from triton_builder.cases import Arrays
 from triton_builder.check.numbers import numbers_at_hand
-from triton_builder.eager.call import Call
+from triton_builder.eager.call import Call, has_compiled_parts
 from triton_builder.eager.reference import to_arrays, to_tensors
 from triton_builder.eager.user_code import is_library
 
@@ -101,10 +100,21 @@ def observe(call: Call, inputs: Arrays, device: str, *, tracing: bool = False) -
 
     tensors = tuple(to_tensors(inputs, device).values())
     if tracing:
-        torch.jit.trace(run, tensors, check_trace=False)
+        torch.jit.trace(
+            _Holder(call.module, run) if has_compiled_parts(call.module) else run, tensors, check_trace=False
+        )
     else:
         run(*tensors)
     return observer.seen
+
+
+class _Holder(torch.nn.Module):
+    def __init__(self, module: torch.nn.Module, run: Callable[..., torch.Tensor]) -> None:
+        super().__init__()
+        self.module, self._run = module, run
+
+    def forward(self, *tensors: torch.Tensor) -> torch.Tensor:
+        return self._run(*tensors)
 
 
 class _Observer(TorchFunctionMode):
@@ -124,7 +134,7 @@ class _Observer(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         # A property arrives as the __get__ of its descriptor.
         name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "").strip("_")  # type: ignore[attr-defined]
-        given, made = list(_tensors([args, kwargs])), list(_tensors(result))
+        given, made = list(_leaves([args, kwargs], torch.Tensor)), list(_leaves(result, torch.Tensor))
         if not torch.jit.is_tracing():
             self._count(name, given, made)
             self._follow(name, [args, kwargs], result)
@@ -146,7 +156,7 @@ class _Observer(TorchFunctionMode):
                 self.seen.out_of_range = "underflows", self._site()
 
     def _follow(self, name: str, arguments: object, result: object) -> None:
-        plain = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, int | float | slice)]
+        plain = list(_leaves(arguments, int | float | slice))
         self.seen.path = hash((self.seen.path, name, repr(plain), result if isinstance(result, bool) else None))
 
     def _note(self, name: str, origin: Origin, args: tuple[Any, ...], result: object) -> None:
@@ -209,12 +219,13 @@ def _short(file: str) -> str:
     return os.path.basename(file) if is_library(file) or relative.startswith("..") else relative
 
 
-def _tensors(value: object) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)
+def _leaves(value: object, kind: Any) -> Iterator[Any]:
+    """Several times quicker than pytree's, and this runs for every operation."""
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else [value]:
+        if isinstance(item, kind):
+            yield item
+        elif isinstance(item, tuple | list | dict):
+            yield from _leaves(item, kind)
 
 
 def _number(value: object) -> float | None:

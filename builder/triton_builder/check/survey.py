@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from triton_builder.cases import OTHER_VALUES, SWEEP, Arrays, Case, rows_of
+from triton_builder.cases import OTHER_VALUES, STRING, SWEEP, Arrays, Case, rows_of
 from triton_builder.check.branches import other_values, sizes_at_comparisons
 from triton_builder.check.compare import Limit, Mismatch, compare, usual_scales
 from triton_builder.check.discovery import discover_contract, why_rows_differ, why_unbatchable
@@ -38,7 +38,8 @@ class Survey:
     def __init__(self, project: Project, reference: Reference, name: str, replayed: Case | None = None) -> None:
         self._project, self._reference, self._name = project, reference, name
         self.model, self.dims = project.spec.models[name], project.dims(name)
-        self._original, self.call, self.device = reference.call(name), reference.prepared(name), reference.device
+        self._original, self.device = reference.call(name), reference.device
+        self.call = self._original  # what gets exported
         self.is_program = project.program_of(name) is not None  # with no Python to watch
         self.cases: list[Case] = []
         self._tried: list[Sizes] = []
@@ -53,19 +54,23 @@ class Survey:
             self._add(why, sizes)
         for sizes in reference.stored_sizes(name):
             self._add("file", sizes_to_export(self.dims) | sizes)
+        self.cases += [
+            dataclasses.replace(reference.case(name, *run), why=STRING) for run in reference.string_runs(name)
+        ]
         self.example = self.example_at(sizes_to_export(self.dims))
         discover_contract(self.dims, self.cases)  # its refusals are clearer than those of what follows
         self.observed = self._observe_repeat()
-        if self.call is not self._original:
-            self._require_same_when_prepared()
         # Where data, or a size that varies, leaves for Python: no sampling can be sure to find what happens there.
         self.blind_spots: list[Site] = []
         if not self.is_program:
             self.blind_spots = self._add_comparisons(self.call)
-            if self.call is not self._original:
-                self._add_comparisons(self._original)  # the hook may have dropped a branch
             self._add_other_values()
         self._add_sweep()
+        if self.model.prepare:
+            # Only now that the answers are in: a hook may patch a class, and with it the untouched module.
+            self.call = reference.prepared(name)
+            self._require_same_when_prepared()
+            self.blind_spots = [] if self.is_program else self._add_comparisons(self.call)
         self.contract = discover_contract(self.dims, [*self.cases, self.example])
         self.limit = Limit(project.tolerance(name), usual_scales(self.cases))
         tolerance = min(self.limit.tolerance, DEFAULT_TOLERANCE["fp32"])

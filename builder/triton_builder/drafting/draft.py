@@ -5,9 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import yaml
-
 from triton_builder.releases import DEFAULT_RELEASE
+from triton_builder.spec.loader import on_one_line
 
 BATCH_SIZES = {"min": 1, "opt": 2, "max": 8}
 
@@ -57,16 +56,10 @@ def _lines(block: Block, indent: str) -> Iterator[str]:
     for key, entry in block.items():
         value, comment = (entry.value, f"  # {_one_line(entry.comment)}") if isinstance(entry, Noted) else (entry, "")
         if isinstance(value, Block):
-            yield f"{indent}{_flow(key)}:{comment}\n"
+            yield f"{indent}{on_one_line(key)}:{comment}\n"
             yield from _lines(value, f"{indent}  ")
         else:
-            yield f"{indent}{_flow(key)}: {_flow(value)}{comment}\n"
-
-
-def _flow(value: object) -> str:
-    """Dumped as the item of a list, so that it stays on one line and no document marker follows."""
-    text = yaml.safe_dump([value], default_flow_style=True, width=2**31, sort_keys=False, allow_unicode=True)
-    return text.strip()[1:-1]
+            yield f"{indent}{on_one_line(key)}: {on_one_line(value)}{comment}\n"
 
 
 def _one_line(text: str) -> str:

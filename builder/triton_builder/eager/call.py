@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Self
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from triton_builder.contract import Contract
 from triton_builder.eager.binding import bind
 from triton_builder.eager.outputs import name_outputs
-from triton_builder.eager.precision import COMPUTE_TYPE, cast, narrowed
+from triton_builder.eager.precision import COMPUTE_TYPE, MatchedOperands, cast, narrowed
 from triton_builder.eager.sources import attribute
 from triton_builder.errors import InputError, suggest
 from triton_builder.spec.schema import Model
@@ -30,7 +31,8 @@ class Call:
         positional, keywords = self.binding.arguments(cast(moved, self._dtype))
         # Calling the module itself runs its hooks too.
         function = self.module if self._model.method == "forward" else getattr(self.module, self._model.method)
-        outputs = name_outputs(function(*positional, **keywords), self._model.selected_outputs)
+        with nullcontext() if self._dtype == torch.float32 else MatchedOperands(self._dtype):
+            outputs = name_outputs(function(*positional, **keywords), self._model.selected_outputs)
         for name in axes.keys() - inputs.keys() - outputs.keys():
             raise InputError(f"batch_axis: there is no tensor '{name}'; {suggest(name, [*inputs, *outputs])}")
         return {name: _move(tensor, axes.get(name, 0), 0) for name, tensor in outputs.items()}
@@ -80,6 +82,11 @@ class Boundary(torch.nn.Module):
             tensor = tensor if tensor.dtype == dtype else tensor.to(dtype)
             served.append(tensor if declared.shape else tensor.reshape(1))
         return tuple(served) if len(served) > 1 else served[0]
+
+
+def has_compiled_parts(module: torch.nn.Module) -> bool:
+    """These can be traced only as the children of a module that torch.jit.trace is given."""
+    return any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
 
 
 def _move(tensor: torch.Tensor, source: int, destination: int) -> torch.Tensor:

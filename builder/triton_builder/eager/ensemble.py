@@ -11,7 +11,7 @@ from triton_builder.spec.schema import Input
 
 def wire(project: Project, name: str, example: Mapping[str, Case]) -> list[Step]:
     """An ensemble's tensors share one namespace. Its inputs get first choice of names, then its outputs."""
-    models = {step: project.spec.models[step] for step in project.lineage(name) if step in project.steps(name)}
+    models = {step: project.spec.models[step] for step in project.chain(name)}
     taken: set[str] = set()
 
     def claim(step: str, tensor: str) -> str:
@@ -26,8 +26,8 @@ def wire(project: Project, name: str, example: Mapping[str, Case]) -> list[Step]
     links = {}
     for step, model in models.items():
         for tensor, declared in model.inputs.items():
-            if declared.link and declared.link[0] in models:
-                links[step, tensor] = declared.link
+            if declared.wire and declared.wire[0] in models:
+                links[step, tensor] = declared.wire
                 continue
             # Steps that declare an input alike, such as a mask, share it.
             shared = next((outer for *twin, outer in declared_as if twin == [tensor, declared]), None)

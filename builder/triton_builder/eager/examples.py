@@ -17,6 +17,8 @@ from triton_builder.errors import InputError, at, suggest
 from triton_builder.spec.project import Project
 from triton_builder.spec.schema import Input
 
+FIRST_STRING_DRAW = 2  # each draw from here on starts with the next of a string's `values`
+
 
 class Examples:
     """Random values for every input that is not linked. Subclasses supply real ones for some or all."""
@@ -167,16 +169,16 @@ def synthetic(name: str, declared: Input, sizes: Sizes, seed: int, draw: int) ->
     if declared.mask:
         return _mask(declared, sizes, seed, draw)
     if declared.dtype == "string":
-        return _strings(name, declared, sizes, seed + draw)
+        return _strings(name, declared, sizes, draw)
     return _random(declared, sizes, [seed, draw, zlib.crc32(name.encode())])
 
 
-def _strings(name: str, declared: Input, sizes: Sizes, seed: int) -> Array:
-    """In turn rather than at random, so that a batch's rows differ and every value comes up."""
+def _strings(name: str, declared: Input, sizes: Sizes, draw: int) -> Array:
+    """In turn rather than at random, so that a batch's rows differ."""
     if not declared.values:
         raise InputError(f"'{name}' is a string, and neither 'values' nor 'examples' supplies it")
     shape = declared.shape_at(sizes)
-    return np.resize(np.roll(as_bytes(declared.values), seed + sum(shape)), shape)
+    return np.resize(np.roll(as_bytes(declared.values), draw + sum(shape)), shape)
 
 
 def _mask(declared: Input, sizes: Sizes, seed: int, draw: int) -> Array:

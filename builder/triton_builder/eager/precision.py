@@ -2,15 +2,18 @@
 
 import copy
 import fnmatch
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from triton_builder.errors import InputError, suggest
 
-COMPUTE_TYPE = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+COMPUTE_TYPE = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "int8": torch.float32}
+PRODUCTS = re.compile(r"linear|conv(_transpose)?\dd|_*matmul_*|b?mm|einsum|scaled_dot_product_attention")
 
 
 def cast(values: Any, dtype: torch.dtype) -> Any:
@@ -21,6 +24,21 @@ def cast(values: Any, dtype: torch.dtype) -> Any:
         return tensor.to(dtype) if tensor.is_floating_point() and not stays else tensor
 
     return tree_map_only(torch.Tensor, one, values)
+
+
+class MatchedOperands(TorchFunctionMode):
+    """Code such as F.linear(x.float(), weight) meets an fp32 tensor with a narrow one, which torch would refuse."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        if PRODUCTS.fullmatch(getattr(func, "__name__", "")):
+            dtypes = {leaf.dtype for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)}
+            if {self._dtype, torch.float32} <= dtypes:
+                args, kwargs = cast((args, kwargs), self._dtype)
+        return func(*args, **kwargs or {})
 
 
 def narrowed(module: torch.nn.Module, dtype: torch.dtype, keep_fp32: Sequence[str], *, hooks: bool) -> torch.nn.Module:

@@ -9,12 +9,12 @@ from typing import TypeVar
 
 import torch
 
-from triton_builder.cases import Array, Arrays, Case
+from triton_builder.cases import STRING, Array, Arrays, Case
 from triton_builder.check.artifact import Runner
 from triton_builder.check.sizes import sizes_to_check
 from triton_builder.contract import Sizes, corners, describe
 from triton_builder.eager.call import Call
-from triton_builder.eager.examples import examples_for
+from triton_builder.eager.examples import FIRST_STRING_DRAW, examples_for
 from triton_builder.eager.sources import find_callable, load_source, ready, select_module
 from triton_builder.eager.user_code import reported_as
 from triton_builder.errors import InputError, at, suggest
@@ -51,8 +51,7 @@ class Reference:
     def prepared(self, name: str) -> Call:
         """What gets exported. The hook works on a copy, so the answers to match remain the untouched module's."""
         model, call = self._project.spec.models[name], self.call(name)
-        if not model.prepare:
-            return call
+        assert model.prepare
         with at("prepare"):
             hook = find_callable(self._project.folder, model.prepare)
             with reported_as(InputError, f"{model.prepare} failed"):
@@ -68,14 +67,31 @@ class Reference:
             self._python_models[name] = PythonRunner(self._project, name, self._scratch, self.run)
         return self._python_models[name]
 
-    def usual_sizes(self, name: str) -> list[tuple[str, Sizes]]:
-        """For a model that is not surveyed: the sizes that any model is checked at, each once, with its reason."""
-        dims, found = self._project.dims(name), dict[str, tuple[str, Sizes]]()
+    def usual_runs(self, name: str) -> list[tuple[str, Sizes, int]]:
+        """For a model that is not surveyed: the sizes and draws that any model is checked at, each with its reason."""
+        dims, found = self._project.dims(name), dict[str, tuple[str, Sizes, int]]()
         stored = [("file", corners(dims)[1] | sizes) for sizes in self.stored_sizes(name)]
         for why, wanted in (*sizes_to_check(dims, [], self._project.spec.seed), *stored):
             sizes = self.nearest(name, wanted)
-            found.setdefault(repr(sorted(sizes.items())), (why, sizes))
-        return list(found.values())
+            found.setdefault(repr(sorted(sizes.items())), (why, sizes, 0))
+        return [*found.values(), *((STRING, *run) for run in self.string_runs(name))]
+
+    def string_runs(self, name: str) -> list[tuple[Sizes, int]]:
+        """Each of the `values` alone. In a batch, padding would hide the short ones."""
+        models = (self._project.spec.models[model] for model in self._project.lineage(name))
+        count = max(len(tensor.values) for model in models for tensor in model.inputs.values())
+        return [(corners(self._project.dims(name))[0], FIRST_STRING_DRAW + index) for index in range(count)]
+
+    def chain(self, ensemble: str, sizes: Sizes, draw: int) -> dict[str, Case]:
+        """An ensemble's steps, each on what the steps before it gave."""
+        cases: dict[str, Case] = {}
+        for step in self._project.chain(ensemble):
+            case = self.case(step, sizes, draw)
+            wires = {name: wire for name, wire in self._project.spec.models[step].wires.items() if wire[0] in cases}
+            inputs = case.inputs | {name: cases[producer].outputs[output] for name, (producer, output) in wires.items()}
+            is_same = all(inputs[name] is case.inputs[name] for name in wires)
+            cases[step] = case if is_same else Case(case.sizes, inputs, self.run(step, inputs, case.sizes))
+        return cases
 
     def case(self, name: str, sizes: Sizes, draw: int = 0) -> Case:
         """The same arguments give the same case. Another `draw` gives other values."""

@@ -18,11 +18,11 @@ from types import CodeType, ModuleType
 from triton_builder.cache.watcher import as_prefixes, installed_folders
 from triton_builder.errors import BuilderError
 
+LIBRARIES = (*installed_folders(), *as_prefixes([sysconfig.get_path("stdlib"), Path(__file__).parents[1]]))
+
 
 def is_library(path: str) -> bool:
-    return path.startswith(
-        (*installed_folders(), *as_prefixes([sysconfig.get_path("stdlib"), Path(__file__).parents[1]]))
-    )
+    return path.startswith(LIBRARIES)
 
 
 class SourceOnlyLoader(importlib.machinery.SourceFileLoader):

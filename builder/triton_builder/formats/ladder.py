@@ -34,6 +34,8 @@ def first_route_that_holds(job: Job, example_at: Callable[[Sizes], Case], *, tra
             if name != "trace" and any(isinstance(earlier, WrongAnswer) for earlier in failures.values()):
                 error = CheckError(error.message, error.fix)  # lets go of the loaded artifact
             failures[name] = error
+            if job.model.precision == "int8" and isinstance(error, WrongAnswer) and error.mismatch.is_numeric:
+                break  # every route rounds alike
             # Moved, not deleted: a runner may still read it.
             job.folder.rename(Path(tempfile.mkdtemp(dir=job.scratch), "failed"))
             job.folder.mkdir()

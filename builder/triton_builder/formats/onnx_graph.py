@@ -13,10 +13,12 @@ import onnxruntime
 import torch
 
 from triton_builder.contract import Contract, Tensor
+from triton_builder.eager.call import has_compiled_parts
 from triton_builder.errors import CheckError
 from triton_builder.formats.job import Artifact, Job, Route
 from triton_builder.formats.onnx_copy import copy_graph
 from triton_builder.formats.onnx_runner import OnnxRunner, choose_providers
+from triton_builder.formats.quantization import quantize
 
 LAST_TRACING_OPSET = 20
 FIRST_DYNAMO_OPSET = 18
@@ -62,6 +64,8 @@ def graph_file(folder: Path) -> Path:
 def write_graph(job: Job, exporter: Exporter, folder: Path) -> None:
     exported = Path(tempfile.mkdtemp(dir=job.scratch))
     exporter(job, exported / "model.onnx")
+    if job.model.precision == "int8":
+        quantize(exported / "model.onnx", job.model.keep_fp32)
     size = sum(file.stat().st_size for file in exported.iterdir())
     model = onnx.load(exported / "model.onnx")
     shutil.rmtree(exported)
@@ -83,8 +87,11 @@ def write_graph(job: Job, exporter: Exporter, folder: Path) -> None:
 
 
 def _export_by_tracing(job: Job, path: Path) -> None:
+    module = job.module
+    if has_compiled_parts(module):
+        module = torch.jit.trace(module, job.fresh_example(), check_trace=False)
     torch.onnx.export(
-        job.module,
+        module,
         job.fresh_example(),
         str(path),
         dynamo=False,
@@ -96,8 +103,7 @@ def _export_by_tracing(job: Job, path: Path) -> None:
 
 
 def _export_scripted(job: Job, path: Path) -> None:
-    compiled = torch.jit.trace(job.scripted(), job.fresh_example(), check_trace=False)
-    _export_by_tracing(dataclasses.replace(job, module=compiled), path)
+    _export_by_tracing(dataclasses.replace(job, module=job.scripted()), path)
 
 
 def _export_with_dynamo(job: Job, path: Path) -> None:

@@ -17,7 +17,7 @@ CPU = ["CPUExecutionProvider"]
 
 
 def choose_providers(precision: Precision, gpu: Gpu | None) -> list[Any]:
-    if gpu and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+    if gpu and precision != "int8" and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
         return [("CUDAExecutionProvider", {"use_tf32": 0}), *CPU]
     if precision == "bf16":
         raise MachineError(
@@ -32,6 +32,8 @@ class OnnxRunner(Runner):
         self._outputs = [tensor.name for tensor in contract.outputs]
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
+        if precision == "fp16":  # as its config says
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         self._session = onnxruntime.InferenceSession(path, options, providers=choose_providers(precision, gpu))
         self._inferred = {output.name: output.shape for output in self._session.get_outputs()}
         self._contract = contract

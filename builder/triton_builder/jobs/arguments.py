@@ -1,5 +1,7 @@
 """Checks on the arguments of Python callers, which no command-line parser has seen."""
 
+import math
+import re
 import typing
 from collections.abc import Mapping, Sequence
 
@@ -29,3 +31,17 @@ def s3_settings(fields: Mapping[str, object] | None) -> S3:
         key = str(detail["loc"][0])
         problem = detail["msg"] if key in S3.model_fields else f"unknown key; {suggest(key, S3.model_fields)}"
         raise InputError(f"s3.{key}: {problem}") from None
+
+
+def require_positive(**arguments: Sequence[float]) -> None:
+    for name, values in arguments.items():
+        for value in [value for value in values if not 0 < value < math.inf]:
+            raise InputError(f"{name.replace('_', ' ')} must be above 0, not {value:g}")
+
+
+def split_url(url: str, *schemes: str) -> tuple[str, str]:
+    """The scheme, if it has one, and HOST:PORT."""
+    found = re.fullmatch(rf"(?:({'|'.join(schemes)})://)?([\w.\-]+:\d{{1,5}}|\[[\da-fA-F:]+\]:\d{{1,5}})/?", url)
+    if not found or int(found[2].rpartition(":")[2]) > 65535:
+        raise InputError(f"'{url}' is not the address of a server", "Write HOST:PORT, such as localhost:8001.")
+    return found[1] or "", found[2]

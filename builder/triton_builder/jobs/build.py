@@ -10,8 +10,8 @@ from triton_builder.cache.store import Cache, cache_folder
 from triton_builder.errors import InputError
 from triton_builder.hardware import Target, choose_gpu
 from triton_builder.jobs.arguments import as_list, require_choice
-from triton_builder.jobs.report import BuildReport
 from triton_builder.jobs.rollout import Rollout
+from triton_builder.jobs.summaries import BuildReport
 from triton_builder.repository import guards
 from triton_builder.repository.publish import Repository
 from triton_builder.serving.launchers import ServerChoice, choose_launcher

@@ -83,6 +83,8 @@ def export(
 
 def _require_room(folder: Path, files: dict[str, Path], inputs: set[Path], digests: Digests, *, force: bool) -> None:
     """A training run may have left files of these very names."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is not a folder", "Choose another --output.")
     for name, new in files.items():
         old = folder / name
         if old.resolve() in inputs or old.is_dir():

@@ -14,7 +14,7 @@ from triton_builder.containers.recipes import DOCKERFILES, PYTHON_IMAGE, image_w
 from triton_builder.errors import InputError, at
 from triton_builder.hardware import Target
 from triton_builder.jobs.arguments import ImageRuntime, require_choice
-from triton_builder.jobs.report import ImageReport, reports_of
+from triton_builder.jobs.summaries import ImageReport, reports_of
 from triton_builder.repository.guards import notes_on_strangers, whole_models
 from triton_builder.repository.layers import image_labels, layer_members
 from triton_builder.repository.manifest import Manifest

@@ -1,60 +1,45 @@
-"""What `build`, `validate` and `image` return, and print with --json."""
+"""Writes a repository's report."""
 
-from collections.abc import Mapping, Sequence
+import logging
+import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal, Self
 
-from triton_builder.contract import BATCH, Frozen
-from triton_builder.record import Level
-from triton_builder.repository.manifest import Manifest, Served
+from triton_builder.cache.store import Cache, cache_folder
+from triton_builder.errors import InputError
+from triton_builder.files import write_atomically
+from triton_builder.load.results import BenchReport, read_saved
+from triton_builder.page.render import render
+from triton_builder.repository.guards import whole_models
+from triton_builder.repository.publish import Repository
+from triton_builder.tuning.results import TuneReport
 
-Status = Literal["built", "cached", "unchanged", "validated"]
+log = logging.getLogger(__name__)
 
-
-class ModelReport(Frozen):
-    name: str
-    status: Status
-    format: str
-    precision: str | None
-    max_batch_size: int
-    level: Level
-    error: float | None
-    tolerance: float
-    served: Served | None
-    notes: list[str]
-
-    @classmethod
-    def of(cls, manifest: Manifest, status: Status, obstacle: str | None = None, warnings: Sequence[str] = ()) -> Self:
-        notes = [*manifest.notes, *warnings]
-        if obstacle and not manifest.served:
-            notes.append(f"Not run on Triton: {obstacle}.")
-        elif manifest.served and manifest.dynamic_batching and not manifest.served.largest_merged_batch:
-            fewest = manifest.contract.dims[BATCH].min
-            if 2 * fewest <= manifest.max_batch_size:
-                notes.append("Triton answered concurrent requests without merging any; try a longer queue delay.")
-        copied = {name: getattr(manifest, name) for name in cls.model_fields if name != "status"}
-        return cls.model_validate(copied | {"status": status, "notes": notes})
+PathLike = str | os.PathLike[str]
 
 
-class Report(Frozen):
-    repository: Path
-    models: list[ModelReport]
-    notes: list[str] = []
+def report(
+    repository: PathLike,
+    output: PathLike = "report.html",
+    *,
+    bench: Sequence[PathLike] = (),
+    tune: Sequence[PathLike] = (),
+) -> Path:
+    """One self-contained HTML page. `bench` and `tune` are files that those commands saved."""
+    published, page = Repository(Path(repository)), Path(output)
+    if page.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"{page} is not the name of a page", "End it with .html.")
+    published.open()
+    manifests = whole_models(published, Cache(cache_folder()).digests)
+    benches = [read_saved(BenchReport, path, "bench") for path in _paths(bench)]
+    tunes = [read_saved(TuneReport, path, "tune") for path in _paths(tune)]
+    measured = {result.model for one in benches for result in one.results}
+    for name in sorted((measured | {tuned.model for one in tunes for tuned in one.models}) - manifests.keys()):
+        log.warning("the results for %s are left out: the repository has no such model", name)
+    write_atomically(page, render(published.root.name, manifests, benches, tunes).encode())
+    return page
 
 
-class BuildReport(Report):
-    target: Literal["gpu", "cpu"]
-
-
-class ImageReport(Report):
-    tag: str
-    image_id: str
-    digest: str | None  # the registry's, so only after a push
-
-
-def reports_of(manifests: Mapping[str, Manifest], results: Mapping[str, Served]) -> list[ModelReport]:
-    """Of published models that have just been validated again."""
-    return [
-        ModelReport.of(manifests[name].model_copy(update={"level": "served", "served": served}), "validated")
-        for name, served in results.items()
-    ]
+def _paths(given: Sequence[PathLike] | PathLike) -> list[Path]:
+    return [Path(given)] if isinstance(given, str | os.PathLike) else [Path(path) for path in given]

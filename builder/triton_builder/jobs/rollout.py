@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from triton_builder.cache.digests import digest_of
 from triton_builder.cache.store import Cache, Entry
-from triton_builder.jobs.report import ModelReport, Status
+from triton_builder.jobs.summaries import ModelReport, Status
 from triton_builder.repository.guards import keep_dependants_working
 from triton_builder.repository.manifest import Manifest, Served
 from triton_builder.repository.publish import Repository

@@ -1,15 +1,14 @@
 """Replays a published repository's recorded cases on Triton."""
 
 import os
-import re
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 
 from triton_builder.cache.store import Cache, cache_folder
 from triton_builder.errors import CheckError, InputError, MachineError
-from triton_builder.jobs.arguments import require_choice
-from triton_builder.jobs.report import Report, reports_of
+from triton_builder.jobs.arguments import require_choice, split_url
+from triton_builder.jobs.summaries import Report, reports_of
 from triton_builder.repository.guards import notes_on_strangers, notes_on_strays, whole_models
 from triton_builder.repository.manifest import Served
 from triton_builder.repository.publish import Repository
@@ -50,16 +49,14 @@ def validate(
 
 
 def _connect(url: str, protocol: Protocol | None, timeout: float) -> Client:
-    found = re.fullmatch(r"(?:(grpc|http)://)?([\w.\-]+:\d{1,5}|\[[\da-fA-F:]+\]:\d{1,5})/?", url)
-    if not found:
-        raise InputError(f"'{url}' is not the address of a server", "Write HOST:PORT, such as localhost:8001.")
+    scheme, address = split_url(url, "grpc", "http")
     failures = []
     for name, connect in CLIENTS.items():
-        if (protocol or found[1] or name) == name:
+        if (protocol or scheme or name) == name:
             try:
-                with closing(connect(found[2], min(timeout, 10))) as probe:
+                with closing(connect(address, min(timeout, 10))) as probe:
                     probe.server_version()
-                return connect(found[2], timeout)
+                return connect(address, timeout)
             except CheckError as error:
                 failures.append(f"\n  {error.message}")
-    raise MachineError(f"no Triton answers at {found[2]}{''.join(failures)}", "Start one, or leave out --url.")
+    raise MachineError(f"no Triton answers at {address}{''.join(failures)}", "Start one, or leave out --url.")

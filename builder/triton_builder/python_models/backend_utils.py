@@ -53,7 +53,9 @@ class Tensor:
     def __init__(self, name: str, array: Array) -> None:
         if not isinstance(array, np.ndarray):
             raise TypeError(f"Tensor '{name}' takes a NumPy array, not a {type(array).__name__}")
-        self._name, self._array = name, as_bytes(array) if array.dtype.kind in "OSU" else array.copy()
+        if array.dtype.kind == "U":
+            raise TypeError(f"Tensor '{name}' has NumPy's own string type, which crashes Triton; pass dtype=object")
+        self._name, self._array = name, as_bytes(array) if array.dtype.kind in "OS" else array.copy()
 
     @classmethod
     def from_dlpack(cls, name: str, tensor: Any) -> Self:

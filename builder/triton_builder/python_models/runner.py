@@ -61,13 +61,15 @@ class PythonRunner(Runner):
     @contextmanager
     def _hosted(self) -> Iterator[None]:
         sys.modules["triton_python_backend_utils"] = backend_utils
-        token = backend_utils.host.set(backend_utils.Host(self._folder.parent, self._call))
+        token = backend_utils.host.set(backend_utils.Host(self._folder, self._call))
         try:
             with reported_as(InputError, "its code fails"):
                 yield
         except InputError as error:
             # Point at the user's own file, not at the copy.
             error.message = error.message.replace(os.path.relpath(self._folder / "model.py"), self._entry_point)
+            if "ModuleNotFoundError" in error.message:
+                error.fix = "List a module of your own in 'files', and a package in 'requirements', and install it."
             raise
         finally:
             backend_utils.host.reset(token)

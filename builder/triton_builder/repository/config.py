@@ -12,6 +12,8 @@ from triton_builder.record import Record
 from triton_builder.spec.passthrough import parse_passthrough
 from triton_builder.spec.schema import Ensemble, Model
 
+THREAD_PARAMETERS = {"pytorch_libtorch": "INTRA_OP_THREAD_COUNT", "onnxruntime_onnx": "intra_op_thread_count"}
+
 
 def model_config(name: str, record: Record, model: Model) -> pb.ModelConfig:
     batches = model.batching.enabled and record.unbatchable is None
@@ -21,8 +23,13 @@ def model_config(name: str, record: Record, model: Model) -> pb.ModelConfig:
         config.dynamic_batching.max_queue_delay_microseconds = model.batching.max_queue_delay_us
         config.dynamic_batching.preferred_batch_size.extend(model.batching.preferred_sizes)
     kind = "gpu" if model.instances.gpus or record.platform == "tensorrt_plan" else model.instances.kind
-    if record.format == "python" and kind == "auto":
-        kind = "cpu"  # else there would be a process for each GPU
+    # On a GPU, Python would get a process for each card, and ONNX Runtime has no kernels for this int8.
+    if kind == "auto" and (record.format == "python" or record.precision == "int8"):
+        kind = "cpu"
+    if (record.platform, record.precision) == ("onnxruntime_onnx", "fp16"):
+        config.optimization.graph.level = 1  # without the CPU layout passes, which crash on some fp16 graphs
+    if model.threads and (parameter := THREAD_PARAMETERS.get(record.platform)):
+        config.parameters[parameter].string_value = str(model.threads)
     group = config.instance_group.add(
         count=model.instances.count, kind=f"KIND_{kind.upper()}", gpus=model.instances.gpus
     )

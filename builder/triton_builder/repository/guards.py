@@ -23,6 +23,13 @@ def whole_models(repository: Repository, digests: Digests) -> dict[str, Manifest
     return manifests
 
 
+def with_needs(manifests: Mapping[str, Manifest], names: Sequence[str]) -> dict[str, Manifest]:
+    """These models, and all that must be loaded for them to answer."""
+    found = {name: manifests[name] for name in names if name in manifests}
+    needs = [need for manifest in found.values() for need in manifest.needs]
+    return (with_needs(manifests, needs) if needs else {}) | found
+
+
 def replaceable(repository: Repository, names: Sequence[str], *, may_drop_plans: bool) -> dict[str, Manifest]:
     """The published models, once it is clear that `names` may take their places."""
     published = repository.manifests()

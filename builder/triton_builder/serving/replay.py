@@ -44,7 +44,7 @@ def replay_on_launched(
 
 def replay(folder: Path, manifest: Manifest, clients: Sequence[Client], server: str) -> Served:
     protocols = [client.protocol for client in clients]
-    cases = [_as_clients_see_it(case, manifest) for case in read_cases(folder / CASES)]
+    cases = recorded_cases(folder, manifest)
     log.info("%s: replaying %d cases over %s", manifest.name, len(cases), " and ".join(protocols))
     errors, merged = [], None
     with at(manifest.name):
@@ -111,10 +111,15 @@ def _error(got: Arrays, case: Case, manifest: Manifest, protocol: str) -> float:
         ) from mismatch
 
 
-def _as_clients_see_it(case: Case, manifest: Manifest) -> Case:
-    """With batching, one value per row travels as [batch, 1]."""
+def recorded_cases(folder: Path, manifest: Manifest) -> list[Case]:
+    """As clients see them: with batching, one value per row travels as [batch, 1]."""
 
     def widen(arrays: Arrays) -> Arrays:
         return {name: array[:, None] if array.ndim == 1 else array for name, array in arrays.items()}
 
-    return Case(case.sizes, widen(case.inputs), widen(case.outputs)) if manifest.max_batch_size else case
+    cases = read_cases(folder / CASES)
+    return (
+        [Case(case.sizes, widen(case.inputs), widen(case.outputs)) for case in cases]
+        if manifest.max_batch_size
+        else cases
+    )

@@ -50,6 +50,12 @@ class SpecLoader(yaml.SafeLoader):
         return node
 
 
+def on_one_line(value: object) -> str:
+    """As YAML. Dumped as the item of a list, so that no document marker follows."""
+    text = yaml.safe_dump([value], default_flow_style=True, width=2**31, sort_keys=False, allow_unicode=True)
+    return text.strip()[1:-1]
+
+
 def _refusal(problem: str, mark: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 

@@ -1,11 +1,14 @@
 """KEY=VALUE arguments, which change a spec for one run."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import yaml
 
 from triton_builder.errors import InputError, suggest
-from triton_builder.spec.loader import SpecLoader
+from triton_builder.spec.loader import SpecLoader, on_one_line
+
+NAMED_SECTIONS = ("sources", "dims", "models", "ensembles")
 
 
 def apply_override(document: Any, override: str) -> Any:
@@ -19,6 +22,19 @@ def apply_override(document: Any, override: str) -> Any:
         raise InputError(f"override '{override}': {error}") from error
 
 
+def overrides_in(document: dict[str, Any]) -> Iterator[str]:
+    """What a spec changes in the one that it extends. Each key of a named source, dim or model is replaced whole."""
+    for section, value in document.items():
+        if section in NAMED_SECTIONS and isinstance(value, dict):
+            for name, keys in value.items():
+                changes = (
+                    {f"{name}.{key}": new for key, new in keys.items()} if isinstance(keys, dict) else {name: keys}
+                )
+                yield from (f"{section}.{key}={on_one_line(new)}" for key, new in changes.items())
+        elif section != "extends":
+            yield f"{section}={on_one_line(value)}"
+
+
 def read_value(text: str) -> Any:
     try:
         return yaml.load(text, SpecLoader)
@@ -30,7 +46,7 @@ def _require_known_name(document: Any, key: str) -> None:
     """A new model or dim is given whole. A key inside an unknown one is a typo."""
     section, _, rest = key.partition(".")
     known = document.get(section)
-    if section not in ("sources", "dims", "models", "ensembles") or not isinstance(known, dict) or "." not in rest:
+    if section not in NAMED_SECTIONS or not isinstance(known, dict) or "." not in rest:
         return
     if not any(f"{rest}.".startswith(f"{name}.") for name in known):
         name = rest.partition(".")[0]

@@ -65,6 +65,11 @@ class Project:
         """Those, and all that Python models among them call."""
         return self._upstream(name, lambda model: [*(producer for producer, _ in model.links.values()), *model.calls])
 
+    def chain(self, ensemble: str) -> list[str]:
+        """Its steps, each after those that feed it."""
+        order = self._upstream(ensemble, lambda model: [producer for producer, _ in model.wires.values()])
+        return [step for step in order if step in self.steps(ensemble)]
+
     def _upstream(self, name: str, before: Callable[[Model], list[str]]) -> list[str]:
         graph: dict[str, list[str]] = {}
         waiting = list(self.steps(name) or [name])

@@ -7,16 +7,16 @@ from typing import Any
 import pydantic
 import yaml
 
-from triton_builder.errors import InputError, suggest
+from triton_builder.errors import InputError, at, suggest
 from triton_builder.spec.loader import MOST_BYTES, SpecLoader
-from triton_builder.spec.overrides import apply_override
+from triton_builder.spec.overrides import apply_override, overrides_in
 from triton_builder.spec.project import Project
 from triton_builder.spec.references import Place, Problem, wrong_references
 from triton_builder.spec.rules import wrong_settings, wrong_sizes
 from triton_builder.spec.schema import Spec
 
 
-def read_project(path: Path, overrides: Sequence[str] = ()) -> Project:
+def _read_document(path: Path) -> tuple[bytes, dict[str, Any]]:
     try:
         with path.open("rb") as file:
             content = file.read(MOST_BYTES + 1)
@@ -34,6 +34,17 @@ def read_project(path: Path, overrides: Sequence[str] = ()) -> Project:
         raise InputError(f"{path} is not readable as YAML: {error}") from error
     if not isinstance(document, dict):
         raise InputError(f"{path}: a spec is a mapping with the keys 'sources' and 'models'")
+    return content, document
+
+
+def read_project(path: Path, overrides: Sequence[str] = ()) -> Project:
+    content, document = _read_document(path)
+    if "extends" in document:
+        with at(str(path)):
+            overrides = [*overrides_in(document), *overrides]
+            content, document = _read_document(path := path.parent / str(document["extends"]))
+            if "extends" in document:
+                raise InputError(f"{path} extends another spec in turn", "Extend that one.")
     for override in overrides:
         document = apply_override(document, override)
     problems = list(wrong_references(document))

@@ -16,7 +16,7 @@ from triton_builder.spec.schema import Model
 MOST_EXAMPLE_BYTES = 2 * 2**30
 MOST_PROFILE_CELLS = 100_000
 PYTHON_KEYS = {"code", "files", "calls", "requirements"}
-EXPORT_KEYS = {"precision", "keep_fp32", "prepare", "batch_axis", "export_as"}
+EXPORT_KEYS = {"precision", "keep_fp32", "prepare", "batch_axis", "export_as", "threads"}
 MODULE_KEYS = {"module", "method", "constants"}
 
 
@@ -26,6 +26,7 @@ def wrong_sizes(project: Project) -> Iterator[Problem]:
         place = ("models" if model else "ensembles", name)
         try:
             project.involved(name)
+            project.chain(name)
             dims = project.dims(name)
         except graphlib.CycleError as cycle:
             yield place, f"the 'from' links and 'calls' form a circle: {' -> '.join(cycle.args[1])}"
@@ -104,6 +105,10 @@ def wrong_settings(project: Project) -> Iterator[Problem]:
         yield from (((*place, key), problem) for key, problem in _wrong_for_format(model))
         if model.format in ("onnx", "tensorrt") and model.opset > release.onnx_opset:
             yield (*place, "opset"), f"Triton {release.tag} loads opsets up to {release.onnx_opset}"
+        if (model.export_as or "").endswith((".py", ".yaml", ".yml")):
+            yield (*place, "export_as"), "a model must not take the name of code or of a spec"
+        if model.precision == "int8" and model.format != "onnx":
+            yield (*place, "precision"), "int8 goes with format: onnx"
         if model.instances.kind == "cpu" and (model.format == "tensorrt" or model.instances.gpus):
             yield (*place, "instances"), "kind 'cpu' goes with neither a TensorRT plan nor a list of GPUs"
         if isinstance(model.outputs, list) and len(set(model.outputs)) < len(model.outputs):

@@ -37,7 +37,7 @@ from triton_builder.spec.values import (
     shorthand,
 )
 
-DEFAULT_TOLERANCE = {"fp32": 1e-3, "tf32": 1e-2, "fp16": 2e-2, "bf16": 5e-2}
+DEFAULT_TOLERANCE = {"fp32": 1e-3, "tf32": 1e-2, "fp16": 2e-2, "bf16": 5e-2, "int8": 5e-2}
 
 
 InputDType = Literal[DType, "bfloat16"]
@@ -167,7 +167,7 @@ class Input(Section):
     )
     values: list[str] = Field([], description="The examples of a string input are drawn from these.")
     from_: Annotated[str, matching(r".+\.\w+", "MODEL.OUTPUT")] | None = Field(
-        None, alias="from", description="MODEL.OUTPUT that supplies this input's examples and shapes."
+        None, alias="from", description="MODEL.OUTPUT that feeds it; without a shape, also with its examples."
     )
     argument: Annotated[str, matching(r"\w+(\.[^.]+)*", "a parameter, or a path such as batch.video")] | None = Field(
         None, description="Its parameter, or its place in a dict or tuple argument: batch.video, state.0."
@@ -188,11 +188,17 @@ class Input(Section):
         return low, high
 
     @property
-    def link(self) -> tuple[str, str] | None:
+    def wire(self) -> tuple[str, str] | None:
+        """The model and the output that feed it in an ensemble."""
         if self.from_ is None:
             return None
         model, _, output = self.from_.rpartition(".")
         return model, output
+
+    @property
+    def link(self) -> tuple[str, str] | None:
+        """The same, if they also supply its examples."""
+        return self.wire if self.shape is None else None
 
     @field_validator("shape", mode="before")
     @classmethod
@@ -203,9 +209,9 @@ class Input(Section):
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
-        if self.from_:
-            if any(value is not None for value in (self.dtype, self.shape, self.range, self.mask)):
-                raise ValueError("'from' supplies dtype, shape and range; remove them")
+        if self.link:
+            if self.dtype or self.range or self.mask or self.values:
+                raise ValueError("'from' supplies dtype, shape and range; remove them, or give the shape too")
         elif self.dtype is None or self.shape is None:
             raise ValueError("give 'dtype' and 'shape', or 'from'")
         elif bool(self.values or self.range or self.mask) and bool(self.values) != (self.dtype == "string"):
@@ -311,6 +317,7 @@ class Model(Section):
     version: Count = Field(1, description="Triton's model version.")
     batching: Annotated[Batching, shorthand(bool, Batching, "enabled")] = Field(default_factory=Batching)
     instances: Annotated[Instances, shorthand(int, Instances, "count")] = Field(default_factory=Instances)
+    threads: Count | None = Field(None, description="CPU threads within one instance. Default: the runtime's own.")
     warmup: bool = Field(True, description="Run an example through each instance when it loads.")
     config: Passthrough = Field({}, description="Further fields of Triton's ModelConfig.")
 
@@ -337,13 +344,17 @@ class Model(Section):
         return {name: tensor.link for name, tensor in self.inputs.items() if tensor.link}
 
     @property
+    def wires(self) -> dict[str, tuple[str, str]]:
+        return {name: tensor.wire for name, tensor in self.inputs.items() if tensor.wire}
+
+    @property
     def allowed_error(self) -> float:
         uses_tf32 = self.tf32 and self.format == "tensorrt" and self.precision == "fp32"
         return self.tolerance or DEFAULT_TOLERANCE["tf32" if uses_tf32 else self.precision]
 
 
 # These shape config.pbtxt alone, so changing one exports nothing.
-SERVING_KEYS = {"version", "batching", "instances", "warmup", "config"}
+SERVING_KEYS = {"version", "batching", "instances", "threads", "warmup", "config"}
 
 
 class Ensemble(Section):

@@ -12,6 +12,7 @@ from triton_builder.cache.store import Cache
 from triton_builder.errors import InputError, at, needs_extra
 from triton_builder.spec.project import Project
 from triton_builder.spec.schema import S3
+from triton_builder.storage.hub import open_hub
 from triton_builder.storage.layouts import WEIGHTS, locate, require_content
 from triton_builder.storage.located import Located
 from triton_builder.storage.store import Disk, Freshness, Store
@@ -30,9 +31,7 @@ class Fetcher:
         """The store, and the path inside it."""
         written = written.rstrip("/") or written
         if written.startswith("hf://"):
-            with needs_extra("huggingface", "a model on the Hub"):
-                from triton_builder.storage.hub import open_hub
-            return open_hub(written, self.cache.digests, self.freshness)
+            return open_hub(written, self.cache, self.freshness)
         if written.startswith("s3://"):
             with needs_extra("s3", "an s3:// checkpoint"):
                 from triton_builder.storage.s3 import open_bucket

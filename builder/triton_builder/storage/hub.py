@@ -1,19 +1,20 @@
 """hf://ORG/NAME[@REVISION][/PATH], through Hugging Face's own cache, which other tools share."""
 
+import importlib
+import json
 import logging
+import os
 import re
 import urllib.parse
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-import huggingface_hub
-from huggingface_hub import errors
-from huggingface_hub.utils import disable_progress_bars, httpx
-
-from triton_builder.cache.digests import Digests
-from triton_builder.errors import InputError, MachineError
-from triton_builder.files import files_under
+from triton_builder.cache.digests import digest_of
+from triton_builder.cache.store import Cache
+from triton_builder.cache.watcher import hub_home
+from triton_builder.errors import InputError, MachineError, needs_extra
+from triton_builder.files import files_under, write_atomically
 from triton_builder.storage.store import Freshness, Store, names_in
 
 log = logging.getLogger(__name__)
@@ -22,32 +23,56 @@ URL = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@(refs/(?:pr|convert)/\w+|[^/]+))?(?
 SECONDS_TO_ANSWER = 10
 
 
-def open_hub(url: str, digests: Digests, freshness: Freshness) -> tuple[Store, str]:
+def open_hub(url: str, cache: Cache, freshness: Freshness) -> tuple[Store, str]:
     if not (found := URL.fullmatch(url)):
         raise InputError(
             f"'{url}' is not a place on the Hub", "Write hf://ORG/NAME, then @REVISION and /PATH if needed."
         )
     revision = urllib.parse.unquote(found[2] or "main")
-    return Hub(found[1], revision, digests, freshness), found[3] or ""
+    return Hub(found[1], revision, cache, freshness), found[3] or ""
 
 
 class Hub(Store):
-    def __init__(self, repository: str, revision: str, digests: Digests, freshness: Freshness) -> None:
+    def __init__(self, repository: str, revision: str, cache: Cache, freshness: Freshness) -> None:
         self._repository, self._revision = repository, revision
-        self._digests = digests
-        self._freshness = "offline" if huggingface_hub.constants.HF_HUB_OFFLINE else freshness
-        self._cached = Path(huggingface_hub.constants.HF_HUB_CACHE, "models--" + repository.replace("/", "--"))
+        self._cache = cache
+        is_offline = os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
+        self._freshness = "offline" if is_offline else freshness
+        self._endpoint = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
+        downloads = Path(os.environ.get("HF_HUB_CACHE") or hub_home() / "hub").expanduser().absolute()
+        self._cached = downloads / f"models--{repository.replace('/', '--')}"
         self._commit, self._files = self._look_up()
 
+    def _listing_of(self, commit: str) -> Path:
+        return (
+            self._cache.folder / "downloads" / digest_of([self._endpoint, self._repository, commit])[:32] / "files.json"
+        )
+
+    def _ask_directly(self) -> tuple[str, list[str]] | None:
+        """Importing the client would be half of an unchanged build. It gets its turn whenever this does not work."""
+        import http.client
+        import urllib.request
+
+        revision = urllib.parse.quote(self._revision, safe="")
+        with suppress(OSError, ValueError, LookupError, TypeError, http.client.HTTPException):
+            url = f"{self._endpoint}/api/models/{self._repository}/revision/{revision}"
+            with urllib.request.urlopen(url, timeout=SECONDS_TO_ANSWER) as answer:
+                info = json.load(answer)
+            return info["sha"], [file["rfilename"] for file in info["siblings"]]
+        return None
+
     def _look_up(self) -> tuple[str, list[str]]:
+        if self._freshness == "check":
+            with suppress(OSError, ValueError):  # a commit never changes, so a pinned one is asked about once
+                return self._revision, json.loads(self._listing_of(self._revision).read_bytes())
         reason = "the build is offline"
         if self._freshness != "offline":
             try:
-                with self._reporting():
-                    info = huggingface_hub.model_info(
-                        self._repository, revision=self._revision, timeout=SECONDS_TO_ANSWER
-                    )
-                return str(info.sha), [file.rfilename for file in info.siblings or ()]
+                place = self._endpoint, self._repository, self._revision
+                commit, names = self._ask_directly() or _client().look_up(*place, SECONDS_TO_ANSWER)
+                if not self._listing_of(commit).exists():
+                    write_atomically(self._listing_of(commit), json.dumps(names).encode())
+                return commit, names
             except MachineError as error:
                 if self._freshness == "refresh":
                     raise
@@ -85,12 +110,11 @@ class Hub(Store):
         again = damaged or self._freshness == "refresh"
         if again or not file.is_file() or self._downloaded_commit() != self._commit:
             log.info("downloading %s from %s", path, self._repository)
-            with self._reporting(), disable_progress_bars():
-                # By the revision's name, which is what leaves a note of its commit for offline use.
-                got = huggingface_hub.hf_hub_download(
-                    self._repository, path, revision=self._revision, force_download=again
-                )
-            if Path(got) != file:
+            # By the revision's name, which is what leaves a note of its commit for offline use.
+            got = _client().download(
+                self._endpoint, self._repository, self._revision, path, self._cached.parent, again=again
+            )
+            if got != file:
                 raise MachineError(f"{self._repository}@{self._revision} changed during the download", "Try again.")
             if not self._is_intact(file):
                 raise MachineError(f"{self.origin(path)} arrived damaged: its SHA-256 is not the Hub's", "Try again.")
@@ -99,21 +123,9 @@ class Hub(Store):
     def _is_intact(self, file: Path) -> bool:
         """The Hub's cache names each large file after its SHA-256."""
         name = file.resolve().name
-        return not re.fullmatch(r"[0-9a-f]{64}", name) or self._digests.file(file) == name
+        return not re.fullmatch(r"[0-9a-f]{64}", name) or self._cache.digests.file(file) == name
 
-    @contextmanager
-    def _reporting(self) -> Iterator[None]:
-        try:
-            yield
-        except errors.RevisionNotFoundError as error:
-            raise InputError(f"{self._repository} has no revision '{self._revision}'") from error
-        except errors.HFValidationError as error:
-            raise InputError(f"'{self._repository}' is not a name on the Hub") from error
-        except (httpx.HTTPError, errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
-            status = getattr(getattr(error, "response", None), "status_code", None)
-            if status in (401, 403, 404):
-                raise InputError(
-                    f"the Hub does not have {self._repository}, or will not hand it out (status {status})",
-                    "Check the name. A private or gated model needs hf auth login, or HF_TOKEN.",
-                ) from error
-            raise MachineError(f"the Hub gives no answer ({status or type(error).__name__})") from error
+
+def _client() -> Any:
+    with needs_extra("huggingface", "a model on the Hub"):
+        return importlib.import_module("triton_builder.storage.hub_client")

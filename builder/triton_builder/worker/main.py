@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from triton_builder.cache.watcher import Watcher
+from triton_builder.processes import collect_garbage_rarely
 from triton_builder.worker.events import Sender, reporting_to
 from triton_builder.worker.launch import Order
 
@@ -25,6 +26,7 @@ def work(order: Order, sender: Sender) -> None:
 
 
 def main() -> None:
+    collect_garbage_rarely()
     order = pickle.loads(Path(sys.argv[1]).read_bytes())
     os.set_inheritable(descriptor := int(sys.argv[2]), False)
     del sys.argv[1:]  # the user's code may parse it

@@ -31,6 +31,12 @@ def notes_on(project: Project, survey: Survey, loaded: LoadedSource, route: str,
     if len(call.binding.by_order) > 1:
         pairs = ", ".join(f"{parameter}={tensor}" for parameter, tensor in call.binding.by_order.items())
         notes.append(f"These inputs name no parameter, so they are passed by order: {pairs}.")
+    for name, (producer, _) in survey.model.links.items():
+        if project.spec.models[producer].format == "python":
+            shapes = [case.inputs[name].shape for case in survey.cases]
+            low, high = ([pick(axis) for axis in zip(*shapes, strict=True)] for pick in (min, max))
+            seen = f"'{name}' covers only the shapes that {producer}'s examples gave, {low} to {high}"
+            notes.append(f"{seen}. For others, give it a dtype and a shape beside 'from'.")
     if source.is_program:
         notes.append("Compared with its source file, so any fault of the export which made that file is still there.")
     loads = source.checkpoint or not source.factory or source.depends_on or watcher.saw_data()

@@ -26,7 +26,10 @@ def check_python_model(project: Project, reference: Reference, name: str, folder
     """Fills the entry's folder, and returns the fields of its record."""
     model, dims = project.spec.models[name], project.dims(name)
     log.info("%s: running it, with PyTorch behind its calls", name)
-    cases = [dataclasses.replace(reference.case(name, sizes), why=why) for why, sizes in reference.usual_sizes(name)]
+    cases = [
+        dataclasses.replace(reference.case(name, sizes, draw), why=why)
+        for why, sizes, draw in reference.usual_runs(name)
+    ]
     contract = _with_declared_shapes(discover_contract(dims, cases), model.declared_outputs)
     run = functools.partial(reference.run, name)
     require_repeat(cases[0], run(cases[0].inputs, cases[0].sizes))

@@ -47,10 +47,12 @@ def obtain_entries(
     entries, missing = find_cached(project, names, gpu, cache, reuse=reuse)
     if missing and before_building:
         before_building()
-    groups: dict[tuple[str, ...], dict[str, str]] = collections.defaultdict(dict)
+    groups: dict[tuple[tuple[str, ...], str | None], dict[str, str]] = collections.defaultdict(dict)
     for name, key in missing.items():
-        groups[project.sources(name)][name] = key
-    for sources, group in groups.items():
+        # A `prepare` hook may patch a library for the whole process, so no other model shares that.
+        has_hook = name in project.spec.models and project.spec.models[name].prepare
+        groups[project.sources(name), name if has_hook else None][name] = key
+    for (sources, _), group in groups.items():
         log.info("%s: importing torch", ", ".join(sources or group))
         entries |= run_worker(project, sources, group, gpu, cache)
     return entries, set(missing)

@@ -135,8 +135,7 @@ class Workshop:
         project, dims = self._project, self._project.dims(name)
         log.info("%s: running its steps in PyTorch", name)
         runs = [
-            (sizes, {step: self._reference.case(step, sizes) for step in project.steps(name)})
-            for _, sizes in self._reference.usual_sizes(name)
+            (sizes, self._reference.chain(name, sizes, draw)) for _, sizes, draw in self._reference.usual_runs(name)
         ]
         steps = wire(project, name, runs[0][1])
         cases = [ensemble_case(steps, sizes, run) for sizes, run in runs]
@@ -160,7 +159,7 @@ class Workshop:
 
 def _require_onnx_settings(model: Model) -> None:
     if model.format == "torchscript" or model.precision == "bf16":
-        raise InputError("an ONNX file can become the formats onnx and tensorrt, in fp32 or fp16")
+        raise InputError("an ONNX file can become the formats onnx and tensorrt, in fp32, fp16 or int8")
     if idle := model.model_fields_set & {"module", "method", "constants", "batch_axis", "opset", "prepare"}:
         raise InputError(f"'{min(idle)}' needs a PyTorch module, and its source is an ONNX file", "Remove the key.")
 

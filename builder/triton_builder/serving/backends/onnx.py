@@ -8,6 +8,8 @@ import onnxruntime
 
 from triton_builder.serving.backends.base import Arrays, Backend, Config, Refusal, data_type_of, parameter
 
+LEVELS = {-1: "ENABLE_BASIC", 1: "ENABLE_EXTENDED", 2: "DISABLE_ALL"}
+
 
 class TritonPythonModel(Backend):
     default_filename = "model.onnx"
@@ -16,6 +18,8 @@ class TritonPythonModel(Backend):
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = int(parameter(config, "intra_op_thread_count") or 0)
         options.inter_op_num_threads = int(parameter(config, "inter_op_thread_count") or 0)
+        level = LEVELS.get(config.get("optimization", {}).get("graph", {}).get("level"), "ENABLE_ALL")
+        options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, f"ORT_{level}")
         graph = path / "model.onnx" if path.is_dir() else path
         self._session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
         inputs = {value.name: value for value in self._session.get_inputs()}

@@ -1,0 +1,56 @@
+"""The edit-and-build loop, against a script that exports and checks nothing."""
+
+import itertools
+import shutil
+import sys
+from pathlib import Path
+
+import huggingface_hub
+
+from common import BUILDER, MINILM, Cost, cost_of, interleaved, judge, minilm_spec, parse_options, workspace
+
+BARE = [sys.executable, Path(__file__).resolve().with_name("bare_export.py"), MINILM]
+BUILD = [*BUILDER, "build", "--server", "none"]
+
+
+def main() -> bool:
+    options, delays = parse_options(__doc__), itertools.count(200)
+    with workspace() as folder:
+        minilm_spec(folder / "builder.yaml", options.target)
+        minilm_spec(folder / "pinned.yaml", options.target, str(huggingface_hub.model_info(MINILM).sha))
+        cost_of(BUILD, folder)  # downloads the model
+
+        def cold() -> Cost:
+            for made in ("cache/models", "model_repository"):
+                shutil.rmtree(folder / made)
+            (folder / "cache/digests.json").unlink()
+            return cost_of(BUILD, folder)
+
+        def changed() -> Cost:
+            entries = sorted(folder.glob("cache/models/*/*"))
+            cost = cost_of([*BUILD, f"models.minilm.batching.max_queue_delay_us={next(delays)}"], folder)
+            assert sorted(folder.glob("cache/models/*/*")) == entries, "it exported again"
+            return cost
+
+        runs = {
+            "bare": lambda: cost_of(BARE, folder),
+            "cold": cold,
+            "unchanged": lambda: cost_of(BUILD, folder),
+            "pinned": lambda: cost_of([*BUILD, "pinned.yaml"], folder),
+            "config": changed,
+        }
+        costs = interleaved(runs, options.repeats)
+    seconds = {name: [cost.seconds for cost in each] for name, each in costs.items()}
+    megabytes = {name: [cost.peak_bytes / 1e6 for cost in each] for name, each in costs.items()}
+    verdicts = [
+        judge("cold build", seconds["cold"], seconds["bare"], "s", 0, 1.6),
+        judge("its peak memory", megabytes["cold"], megabytes["bare"], "MB", 0, 1.2),
+        judge("unchanged, following a branch", seconds["unchanged"], seconds["bare"], "s", 0, 0.05),
+        judge("unchanged, pinned to a commit", seconds["pinned"], seconds["bare"], "s", 0, 0.05),
+        judge("config-only change", seconds["config"], seconds["bare"], "s", 0, 0.1),
+    ]
+    return all(verdicts)
+
+
+if __name__ == "__main__":
+    sys.exit(not main())

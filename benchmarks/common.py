@@ -1,0 +1,107 @@
+"""What the benchmarks share: the model, the way a command is timed, and how a ratio is judged."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import psutil
+import yaml
+
+from triton_builder.cache.store import cache_folder
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+BUILDER = [sys.executable, "-m", "triton_builder"]
+Figure = TypeVar("Figure")
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    peak_bytes: int
+
+
+def parse_options(description: str | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--target", choices=["cpu", "gpu"], default="cpu")
+    return parser.parse_args()
+
+
+@contextmanager
+def workspace() -> Iterator[Path]:
+    """With a build cache of its own, which keeps the downloaded server."""
+    (servers := cache_folder() / "server").mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "cache").mkdir()
+        Path(folder, "cache/server").symlink_to(servers)
+        os.environ["TRITON_BUILDER_CACHE"] = f"{folder}/cache"
+        yield Path(folder)
+
+
+def write_spec(path: Path, spec: Mapping[str, object]) -> Path:
+    path.write_text(yaml.safe_dump(dict(spec), sort_keys=False))
+    return path
+
+
+def minilm_spec(path: Path, target: str, revision: str = "main", **keys: object) -> Path:
+    """As `init` writes it, with mean pooling."""
+    ids = {"dtype": "int64", "shape": ["batch", "tokens"]}
+    inputs = {"input_ids": ids | {"range": [0, 30521]}, "attention_mask": ids | {"mask": "attention"}}
+    spec = {
+        "target": target,
+        "sources": {"minilm": {"huggingface": f"{MINILM}@{revision}", "args": {"pooling": "mean"}}},
+        "dims": {"batch": {"min": 1, "opt": 2, "max": 8}, "tokens": {"min": 1, "opt": 32, "max": 256}},
+        "models": {"minilm": {"source": "minilm", "format": "onnx", "inputs": inputs, "outputs": ["embedding"]} | keys},
+    }
+    return write_spec(path, spec)
+
+
+def cost_of(command: Sequence[object], cwd: Path) -> Cost:
+    """Memory is the sum of each process's own peak, so a command and its worker both count in full."""
+    peaks: dict[int, int] = {}
+    ended = threading.Event()
+
+    def watch(root: psutil.Process) -> None:
+        while not ended.wait(0.1):
+            with suppress(psutil.Error, OSError, IndexError):
+                for one in (root, *root.children(recursive=True)):
+                    status = Path(f"/proc/{one.pid}/status").read_text()
+                    peaks[one.pid] = 1024 * int(status.split("VmHWM:")[1].split()[0])
+
+    start = time.perf_counter()
+    with subprocess.Popen(
+        list(map(str, command)), cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as process:
+        threading.Thread(target=watch, args=[psutil.Process(process.pid)], daemon=True).start()
+        said = process.communicate()[0]
+    ended.set()
+    if process.returncode:
+        sys.exit(said.decode())
+    return Cost(time.perf_counter() - start, sum(sorted(peaks.values())[-2:]))
+
+
+def interleaved(runs: Mapping[str, Callable[[], Figure]], repeats: int) -> dict[str, list[Figure]]:
+    """In turn, so that a machine which drifts affects all alike."""
+    rounds = [{name: run() for name, run in runs.items()} for _ in range(repeats)]
+    return {name: [one[name] for one in rounds] for name in runs}
+
+
+def judge(what: str, ours: Sequence[float], theirs: Sequence[float], unit: str, low: float, high: float) -> bool:
+    mine, other = statistics.median(ours), statistics.median(theirs)
+    holds = low <= mine / other <= high
+    target = f"at least {low}x" if high == float("inf") else f"{low}x to {high}x" if low else f"at most {high}x"
+    print(
+        f"{'ok  ' if holds else 'MISS'} {what}: {mine:.4g} against {other:.4g} {unit}, {mine / other:.3g}x ({target})",
+        flush=True,
+    )
+    return holds

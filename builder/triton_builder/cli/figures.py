@@ -1,0 +1,63 @@
+"""The tables of `bench` and `tune`."""
+
+import shlex
+from typing import TYPE_CHECKING
+
+from triton_builder.cli.output import make_console, make_table, print_json
+from triton_builder.load.results import BenchReport
+
+if TYPE_CHECKING:
+    from triton_builder.tuning.results import TuneReport
+
+EMBEDDED = "Measured on the embedded server, whose back ends are this project's and not NVIDIA's native ones."
+
+
+def _figure(value: float | None) -> str:
+    return "" if value is None else f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+
+
+def show_bench(report: BenchReport, *, as_json: bool) -> None:
+    if as_json:
+        print_json(report.model_dump(mode="json"))
+        return
+    console = make_console()
+    for model, shape in dict.fromkeys((result.model, result.shape) for result in report.results):
+        table = make_table("load", "rows/s", "p50", "p90", "p95", "p99", "queue", "compute", "batch", "errors", "wrong")
+        for result in [result for result in report.results if (result.model, result.shape) == (model, shape)]:
+            latencies = (getattr(result.latency_ms, key, None) for key in ("p50", "p90", "p95", "p99"))
+            inside = (getattr(result.server, key, None) for key in ("queue_ms", "compute_ms", "mean_batch"))
+            counts = str(result.errors), f"{result.wrong}/{result.checked}"
+            table.add_row(result.load, *map(_figure, (result.throughput, *latencies, *inside)), *counts)
+        console.print(f"{model} at {shape}", style="bold", soft_wrap=True)
+        console.print(table)
+    notes = [f"{result.label}: {note}" for result in report.results for note in result.notes]
+    for line in (*notes, "Times are in ms; queue, compute and the mean batch are by Triton's own statistics."):
+        console.print(line, soft_wrap=True)
+    if report.server == "embedded":
+        console.print(EMBEDDED, soft_wrap=True)
+
+
+def show_tuning(report: "TuneReport", *, as_json: bool) -> None:
+    if as_json:
+        print_json(report.model_dump(mode="json"))
+        return
+    console = make_console()
+    for tuned in report.models:
+        table = make_table(tuned.model, "rows/s", f"{report.percentile} ms", "error", "")
+        for index, candidate in enumerate(tuned.candidates):
+            result, won = candidate.result, index == tuned.winner
+            speed = (_figure(result.throughput), _figure(result.latency(report.percentile))) if result else ("", "")
+            error = "" if candidate.error is None else f"{candidate.error:.1e}"
+            verdict = "winner" if won else candidate.reason or candidate.outcome.removeprefix("measured")
+            table.add_row(candidate.label, *speed, error, verdict, style="green" if won else None)
+        console.print(table)
+        if not tuned.finished:
+            console.print(f"{tuned.model}: the time limit ended the search early.", soft_wrap=True)
+    if report.server == "embedded":
+        console.print(EMBEDDED, soft_wrap=True)
+    if report.spec:
+        console.print(
+            f"Review {report.spec}, then: triton-builder build {shlex.quote(str(report.spec))}", soft_wrap=True
+        )
+    elif not report.failures:
+        console.print("No candidate beat the spec as it stands.")

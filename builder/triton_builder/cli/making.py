@@ -1,0 +1,143 @@
+"""The commands that lead from a model to its files."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import triton_builder
+from triton_builder.cli import output, progress
+from triton_builder.cli.options import (
+    ImageOption,
+    Json,
+    NoCache,
+    Offline,
+    Only,
+    Refresh,
+    S3Options,
+    SpecArguments,
+    TargetOption,
+    Timeout,
+    Verbose,
+    pairs,
+    spec_and_overrides,
+)
+from triton_builder.contract import ExportFormat
+from triton_builder.jobs.build import BuildServer
+from triton_builder.serving.server import DEFAULT_TIMEOUT
+from triton_builder.spec.overrides import read_value
+
+
+def init(
+    source: Annotated[
+        str, typer.Argument(help="A Hub id or folder, an ONNX, TorchScript or .nemo file, or a factory.")
+    ],
+    spec: Annotated[Path, typer.Option("--output", "-o", help="The spec to write.")] = Path("builder.yaml"),
+    format: Annotated[
+        ExportFormat | None, typer.Option(help="Default: onnx, or torchscript for a PyTorch source.")
+    ] = None,
+    checkpoint: Annotated[str | None, typer.Option(help="The weights to load into it.")] = None,
+    arg: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="For the factory or NeMo; repeatable.")
+    ] = None,
+    s3: S3Options = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Write a commented spec for a model. Never overwrites one."""
+    with progress.running(as_json=as_json, verbose=verbose):
+        args = {key: read_value(text) for key, text in pairs(arg).items()}
+        report = triton_builder.init(source, spec, format=format, checkpoint=checkpoint, args=args, s3=pairs(s3))
+    output.show_draft(report, as_json=as_json)
+
+
+def inspect(
+    checkpoint: Annotated[str, typer.Argument(help="A file, a folder, or an hf:// or s3:// URL.")],
+    keys: Annotated[bool, typer.Option("--keys", help="List every key.")] = False,
+    s3: S3Options = None,
+    offline: Offline = False,
+    refresh: Refresh = False,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Show a checkpoint's layout, prefixes and dtypes, and whether it has an EMA."""
+    with progress.running(as_json=as_json, verbose=verbose):
+        inspection = triton_builder.inspect(checkpoint, s3=pairs(s3), offline=offline, refresh=refresh)
+    output.show_inspection(inspection, every_key=keys, as_json=as_json)
+
+
+def build(
+    arguments: SpecArguments = None,
+    repository: Annotated[Path | None, typer.Option(help="Publish here, not where the spec says.")] = None,
+    target: TargetOption = None,
+    server: Annotated[BuildServer, typer.Option(help="Where to validate.")] = "auto",
+    image: ImageOption = None,
+    in_container: Annotated[
+        bool, typer.Option("--in-container", help="Export and check in the builder image.")
+    ] = False,
+    builder_base: Annotated[str | None, typer.Option(help="Its base. Default: NVIDIA's PyTorch image.")] = None,
+    only: Only = None,
+    no_cache: NoCache = False,
+    offline: Offline = False,
+    refresh: Refresh = False,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Export a spec's models, check them against PyTorch, validate them on Triton and publish them."""
+    with progress.running(as_json=as_json, verbose=verbose):
+        report = triton_builder.build(
+            *spec_and_overrides(arguments),
+            repository=repository,
+            target=target,
+            server=server,
+            image=image,
+            in_container=in_container,
+            builder_base=builder_base,
+            only=only or (),
+            cache=not no_cache,
+            offline=offline,
+            refresh=refresh,
+            timeout=timeout,
+        )
+    output.show_report(report, as_json=as_json)
+
+
+def export(
+    arguments: SpecArguments = None,
+    folder: Annotated[Path, typer.Option("--output", "-o", help="The folder to write into.")] = Path("exported"),
+    target: TargetOption = None,
+    only: Only = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace files that have other content.")] = False,
+    no_cache: NoCache = False,
+    offline: Offline = False,
+    refresh: Refresh = False,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Export and check a spec's models, and write them as loose files, with no repository."""
+    with progress.running(as_json=as_json, verbose=verbose):
+        report = triton_builder.export(
+            *spec_and_overrides(arguments),
+            output=folder,
+            target=target,
+            only=only or (),
+            force=force,
+            cache=not no_cache,
+            offline=offline,
+            refresh=refresh,
+        )
+    output.show_export(report, as_json=as_json)
+
+
+def replay(
+    failure: Annotated[Path, typer.Argument(help="The folder that a failed build named.")],
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Export a model again, and check it on the input that it failed. Publishes nothing."""
+    with progress.running(as_json=as_json, verbose=verbose):
+        from triton_builder.jobs.replay import replay
+
+        name, record = replay(failure)
+    output.show_replay(name, record, as_json=as_json)

@@ -1,0 +1,162 @@
+"""Results, on stdout."""
+
+import json
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich import box, filesize
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from triton_builder.cache.upkeep import PARTS, Item
+from triton_builder.jobs.summaries import BuildReport, ImageReport, ModelReport, Report
+from triton_builder.record import Record
+from triton_builder.serving.server import Server
+
+if TYPE_CHECKING:
+    from triton_builder.jobs.doctor import Finding
+    from triton_builder.jobs.export import ExportReport
+    from triton_builder.jobs.init import InitReport
+    from triton_builder.jobs.inspect import Inspection
+
+
+def make_console(*, stderr: bool = False) -> Console:
+    # No markup: names and messages are the user's text, brackets and all.
+    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = max(console.width, 120)
+    return console
+
+
+def print_json(document: object) -> None:
+    print(json.dumps(document), flush=True)
+
+
+def make_table(*headers: str) -> Table:
+    return Table(*(Column(header, overflow="fold") for header in headers), box=box.SIMPLE_HEAD, pad_edge=False)
+
+
+def show_report(report: Report, *, as_json: bool) -> None:
+    if as_json:
+        print_json(report.model_dump(mode="json"))
+        return
+    console, table = make_console(), make_table("model", "format", "batch", "status", "level", "error / limit")
+    for model in report.models:
+        table.add_row(
+            Text(model.name, "bold"),
+            f"{model.format} {model.precision or ''}",
+            str(model.max_batch_size or "off"),
+            model.status,
+            Text(model.level, "green" if model.served else "yellow"),
+            "" if model.error is None else f"{model.error:.1e} / {model.tolerance:g}",
+        )
+    console.print(table)
+    for line in (*_proofs(report.models), *report.notes):
+        console.print(line, soft_wrap=True)
+    target = f" (target {report.target})" if isinstance(report, BuildReport) else ""
+    console.print(f"Repository: {report.repository}{target}", soft_wrap=True)
+    if isinstance(report, ImageReport):
+        outcome = f"pushed with digest {report.digest}" if report.digest else f"not pushed; its id is {report.image_id}"
+        console.print(f"Image: {report.tag}, {outcome}", soft_wrap=True)
+
+
+def _proofs(models: Sequence[ModelReport]) -> Iterator[str]:
+    """Each statement once, after the names of the models that it is true of."""
+    statements: dict[str, list[str]] = {}
+    for model in models:
+        said = list(model.notes)
+        if served := model.served:
+            merged = ", also in batches that it merged" if served.largest_merged_batch else ""
+            triton = f"Triton {served.server_version} ({served.image or served.server})"
+            said.insert(0, f"Validated on {triton} over {' and '.join(served.protocols)}{merged}.")
+        for statement in said:
+            statements.setdefault(statement, []).append(model.name)
+    return (f"{', '.join(names)}: {statement}" for statement, names in statements.items())
+
+
+def show_export(report: "ExportReport", *, as_json: bool) -> None:
+    if as_json:
+        print_json(report.model_dump(mode="json"))
+        return
+    console, table = make_console(), make_table("model", "format", "error / limit", "files")
+    for model in report.models:
+        kind, error = f"{model.format} {model.precision}", f"{model.error:.1e} / {model.tolerance:g}"
+        table.add_row(Text(model.name, "bold"), kind, error, "\n".join(map(str, model.files)))
+    console.print(table)
+    notes = [f"{model.name}: {note}" for model in report.models for note in model.notes]
+    for line in (*notes, *report.notes, f"Checked against PyTorch (target {report.target}), and not run on Triton."):
+        console.print(line, soft_wrap=True)
+
+
+def show_draft(report: "InitReport", *, as_json: bool) -> None:
+    if as_json:
+        print_json(report.model_dump(mode="json"))
+        return
+    command = shlex.join(["triton-builder", "build", *[str(report.spec)] * (report.spec != Path("builder.yaml"))])
+    for line in (f"Wrote {report.spec}, with {', '.join(report.models)}.", *report.notes, f"Next: {command}"):
+        make_console().print(line, soft_wrap=True)
+
+
+def show_inspection(found: "Inspection", *, every_key: bool, as_json: bool) -> None:
+    if as_json:
+        print_json(found.model_dump(mode="json"))
+        return
+    console, files = make_console(), f" in {found.files} files" * (found.files > 1)
+    console.print(f"{found.checkpoint}: {found.layout}; {filesize.decimal(found.bytes)}{files}", soft_wrap=True)
+    if every_key:
+        table = make_table("key", "shape", "dtype")
+        for key in found.keys:
+            table.add_row(key.name, str(key.shape), key.dtype)
+    else:
+        table = make_table("prefix", "tensors", "elements", "dtypes", "")
+        for group in found.groups:
+            counts = f"{group.tensors:,}", f"{group.elements:,}"
+            table.add_row(group.prefix or "(none)", *counts, ", ".join(group.dtypes), "EMA" * group.ema)
+    console.print(table)
+    where = ", ".join(repr(prefix) for prefix in found.ema)
+    console.print(f"EMA: yes, under {where}" if found.ema else "EMA: no", soft_wrap=True)
+    if found.not_run:
+        console.print(f"Objects in it that were not loaded: {', '.join(found.not_run)}", soft_wrap=True)
+
+
+def show_server(server: Server, *, as_json: bool) -> None:
+    if as_json:
+        print_json({"server": server.kind, "http_url": server.http_url, "grpc_url": server.grpc_url})
+    else:
+        print(f"Triton is ready: HTTP on {server.http_url}, gRPC on {server.grpc_url}. Ctrl-C stops it.", flush=True)
+
+
+def show_replay(name: str, record: Record, *, as_json: bool) -> None:
+    error = max(record.checks[0].errors.values())
+    if as_json:
+        print_json({"name": name, "route": record.route, "error": error, "tolerance": record.tolerance})
+    else:
+        print(f"{name} now passes every check, and that input with an error of {error:.1e}. Build it to publish it.")
+
+
+def show_cache(folder: Path, items: Sequence[Item], fate: str, *, as_json: bool) -> None:
+    groups = {part: [item.bytes for item in items if item.part == part] for part in PARTS}
+    if as_json:
+        parts = {part: {"items": len(sizes), "bytes": sum(sizes)} for part, sizes in groups.items()}
+        print_json({"folder": str(folder), fate: parts})
+        return
+    console, table = make_console(), make_table("", f"items {fate}", "size")
+    for part, sizes in groups.items():
+        table.add_row(part, str(len(sizes)), filesize.decimal(sum(sizes)))
+    console.print(table)
+    console.print(f"Cache: {folder}", soft_wrap=True)
+
+
+def show_findings(findings: "Sequence[Finding]", *, as_json: bool) -> None:
+    if as_json:
+        print_json({"findings": [finding.model_dump() for finding in findings]})
+        return
+    table = make_table("", "", "found", "to get it")
+    for finding in findings:
+        table.add_row(
+            finding.name, Text("yes", "green") if finding.ok else Text("no", "yellow"), finding.detail, finding.fix
+        )
+    make_console().print(table)

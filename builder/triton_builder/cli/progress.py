@@ -1,0 +1,121 @@
+"""Progress and errors, on stderr."""
+
+import logging
+import signal
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NoReturn
+
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from triton_builder.cli.output import make_console, print_json
+from triton_builder.errors import BuilderError, MachineError
+
+INTERRUPTED = 130
+SECONDS_BETWEEN_UPDATES = 10
+
+
+class StepDisplay(logging.Handler):
+    """On a terminal the running step has a spinner, and stays with its duration. Elsewhere each step is a line."""
+
+    def __init__(self, console: Console) -> None:
+        super().__init__()
+        self._console = console
+        columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn())
+        self._spinner = Progress(*columns, console=console, transient=True, redirect_stdout=False)
+        self._task = self._spinner.add_task("", total=None)
+        self._step: tuple[str, float] | None = None
+        self._printed = 0.0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        if record.levelno >= logging.WARNING:
+            self._console.print(Text.assemble(("warning: ", "bold yellow"), message), soft_wrap=True)
+        elif record.levelno < logging.INFO:
+            self._console.print(message, style="dim", soft_wrap=True)
+        elif getattr(record, "update", False):
+            self._update(message)
+        elif self._console.is_interactive:
+            self._end_step()
+            self._step = message, time.monotonic()
+            self._spinner.reset(self._task, description=message)
+            self._spinner.start()
+        else:
+            self._print_step(message)
+
+    def _update(self, message: str) -> None:
+        """News of the running step, which may come many times a second."""
+        self._spinner.update(self._task, description=message)
+        if not self._console.is_interactive and time.monotonic() - self._printed > SECONDS_BETWEEN_UPDATES:
+            self._print_step(message)
+
+    def _print_step(self, message: str) -> None:
+        self._console.print(message, soft_wrap=True)
+        self._printed = time.monotonic()
+
+    def _end_step(self) -> None:
+        if self._step:
+            message, seconds = self._step[0], time.monotonic() - self._step[1]
+            self._console.print(Text.assemble(f"  {message}", (f"  {seconds:.1f} s" if seconds >= 0.1 else "", "dim")))
+            self._step = None
+
+    def finish(self) -> None:
+        if self._step:
+            self._spinner.stop()
+            self._end_step()
+
+
+@contextmanager
+def running(*, as_json: bool, verbose: bool, until_stopped: bool = False) -> Iterator[StepDisplay]:
+    """Show a job's progress, and turn its failure into a message and an exit status."""
+    console = make_console(stderr=True)
+    display, logger = StepDisplay(console), logging.getLogger("triton_builder")
+    logger.setLevel(logging.DEBUG if verbose else logging.INFO)
+    logger.addHandler(display)
+    # Each of these unwinds like Ctrl-C, so that servers stop and staged files go. nohup keeps its say.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    try:
+        try:
+            yield display
+        finally:
+            display.finish()
+            logger.removeHandler(display)
+    except KeyboardInterrupt:
+        if not until_stopped:
+            _fail(console, BuilderError("interrupted"), INTERRUPTED, as_json=as_json)
+    except Exception as cause:
+        if verbose:
+            console.print(traceback.format_exc(), soft_wrap=True)
+        error = _as_builder_error(cause)
+        _fail(console, error, error.exit_status, as_json=as_json)
+
+
+def exit_on(failures: Sequence[str]) -> None:
+    """For a job that has results to show even when it fails."""
+    for failure in failures:
+        make_console(stderr=True).print(Text.assemble(("error: ", "bold red"), failure), soft_wrap=True)
+    if failures:
+        raise SystemExit(BuilderError.exit_status)
+
+
+def _as_builder_error(error: Exception) -> BuilderError:
+    if isinstance(error, BuilderError):
+        return error
+    if isinstance(error, OSError):
+        return MachineError(str(error), "Check that path's permissions and free space.")
+    return BuilderError(f"unexpected {type(error).__name__}: {error}", "This is a bug; --verbose shows where.")
+
+
+def _fail(console: Console, error: BuilderError, status: int, *, as_json: bool) -> NoReturn:
+    console.print(Text.assemble(("error: ", "bold red"), error.message), soft_wrap=True)
+    if error.fix:
+        console.print(Text.assemble(("fix: ", "bold"), error.fix), soft_wrap=True)
+    if as_json:
+        print_json({"error": {"message": error.message, "fix": error.fix, "exit_status": status}})
+    raise SystemExit(status)

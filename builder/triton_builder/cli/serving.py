@@ -1,0 +1,74 @@
+"""The commands that put a repository on Triton."""
+
+from typing import Annotated
+
+import typer
+
+import triton_builder
+from triton_builder.cli import output, progress
+from triton_builder.cli.options import ImageOption, Json, RepositoryArgument, ServerOption, Timeout, Verbose, pairs
+from triton_builder.hardware import Target
+from triton_builder.jobs.arguments import ImageRuntime
+from triton_builder.serving.server import DEFAULT_TIMEOUT, LOOPBACK, Protocol
+
+
+def validate(
+    repository: RepositoryArgument,
+    server: ServerOption = "auto",
+    image: ImageOption = None,
+    url: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Use a Triton that is running.")] = None,
+    protocol: Annotated[Protocol | None, typer.Option(help="What --url speaks. Default: try both.")] = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Replay a repository's recorded cases on Triton."""
+    with progress.running(as_json=as_json, verbose=verbose):
+        report = triton_builder.validate(
+            repository, server=server, image=image, url=url, protocol=protocol, timeout=timeout
+        )
+    output.show_report(report, as_json=as_json)
+
+
+def serve(
+    repository: RepositoryArgument,
+    server: ServerOption = "auto",
+    image: ImageOption = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = LOOPBACK,
+    http_port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free port.")] = 8000,
+    grpc_port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free port.")] = 8001,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Run Triton in the foreground, until Ctrl-C or SIGTERM."""
+    with (
+        progress.running(as_json=as_json, verbose=verbose, until_stopped=True) as display,
+        triton_builder.serve(
+            repository, server=server, image=image, host=host, http_port=http_port, grpc_port=grpc_port, timeout=timeout
+        ) as running,
+    ):
+        display.finish()
+        output.show_server(running, as_json=as_json)
+        running.wait()
+
+
+def image(
+    repository: RepositoryArgument,
+    tag: Annotated[str, typer.Option(help="The image's name, such as registry.example.com/speech:1.")],
+    push: Annotated[bool, typer.Option("--push", help="Push it once it has passed.")] = False,
+    runtime: Annotated[ImageRuntime, typer.Option(help="auto: triton for a GPU's repository, else slim.")] = "auto",
+    base: Annotated[str | None, typer.Option(help="A Triton image; for the slim runtime, a Python image.")] = None,
+    target: Annotated[Target, typer.Option(help="What the repository must have been built for.")] = "auto",
+    label: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="A further label; repeatable.")] = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Build a serving image with one layer per model, validate it, and optionally push it."""
+    with progress.running(as_json=as_json, verbose=verbose):
+        labels = pairs(label)
+        report = triton_builder.image(
+            repository, tag, push=push, runtime=runtime, base=base, target=target, labels=labels, timeout=timeout
+        )
+    output.show_report(report, as_json=as_json)

@@ -1,0 +1,175 @@
+"""Measures a repository's models from the client's side, on a launched Triton or a running one."""
+
+import dataclasses
+import logging
+import os
+import re
+import ssl
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from triton_builder.cache.store import Cache, cache_folder
+from triton_builder.contract import BATCH
+from triton_builder.errors import InputError, MachineError, suggest
+from triton_builder.files import write_atomically
+from triton_builder.jobs.arguments import as_list, require_choice, require_positive, split_url
+from triton_builder.load.measurement import Load, Measurement
+from triton_builder.load.payloads import Payload, payloads_at, recorded_sizes, require_known_dims, sizes_to_send
+from triton_builder.load.results import BenchReport, Percentile, Result, as_csv, failures_of, read_saved
+from triton_builder.load.transports import TRANSPORTS, Endpoint, RequestFailed, Transport
+from triton_builder.repository.guards import whole_models, with_needs
+from triton_builder.repository.manifest import Manifest
+from triton_builder.repository.publish import Repository
+from triton_builder.serving.launchers import ServerChoice, launcher_for
+from triton_builder.serving.replay import recorded_cases
+from triton_builder.serving.server import DEFAULT_TIMEOUT, Launcher, Protocol
+
+log = logging.getLogger(__name__)
+
+MOST_CONCURRENCY = 1024
+PathLike = str | os.PathLike[str]
+
+
+def bench(
+    repository: PathLike,
+    *,
+    models: Sequence[str] = (),
+    concurrency: Sequence[int] = (),
+    request_rate: Sequence[float] = (),
+    batch: Sequence[int] = (),
+    dims: Mapping[str, Sequence[int]] | None = None,
+    mixed: bool = False,
+    shared_memory: bool = False,
+    window: float = 1.0,
+    max_seconds: float = 30.0,
+    latency_budget: float | None = None,
+    percentile: Percentile = "p95",
+    baseline: PathLike | None = None,
+    max_regression: float = 10.0,
+    save: PathLike | None = None,
+    csv: PathLike | None = None,
+    server: ServerChoice = "auto",
+    image: str | None = None,
+    url: str | None = None,
+    protocol: Protocol | None = None,
+    headers: Mapping[str, str] | None = None,
+    tls: bool = False,
+    ca_cert: PathLike | None = None,
+    client_cert: PathLike | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> BenchReport:
+    """A missed budget, a regression, a failed request or a wrong answer does not raise: it is among the `failures`."""
+    require_choice("server", server, ServerChoice)
+    require_choice("protocol", protocol or "grpc", Protocol)
+    require_choice("percentile", percentile, Percentile)
+    require_positive(window=[window], max_seconds=[max_seconds], concurrency=concurrency, request_rate=request_rate)
+    if max(concurrency, default=0) > MOST_CONCURRENCY:
+        raise InputError(f"concurrency can be at most {MOST_CONCURRENCY}")
+    endpoint = _endpoint(timeout, headers or {}, tls, ca_cert, client_cert)
+    if (url and (server != "auto" or image)) or (endpoint.tls and not url):
+        raise InputError("--url names a running Triton: TLS goes with it, and --server and --image do not")
+    old = read_saved(BenchReport, Path(baseline), "bench") if baseline else None
+    published, cache = Repository(Path(repository)), Cache(cache_folder())
+    published.open()
+    manifests = whole_models(published, cache.digests)
+    chosen = _chosen(manifests, as_list(models))
+    sweeps = dict(dims or {}) | ({BATCH: batch} if batch else {})
+    require_known_dims(chosen, sweeps)
+    workloads = [(one, payloads) for one in chosen for payloads in _workloads(published.root, one, sweeps, mixed=mixed)]
+    base = Load(shared_memory=shared_memory, window=window, max_seconds=max_seconds)
+    loads = [dataclasses.replace(base, concurrency=count) for count in concurrency or [1] * (not request_rate)]
+    loads += [dataclasses.replace(base, request_rate=rate) for rate in request_rate]
+    needed = with_needs(manifests, [one.name for one in chosen])
+    launcher = None if url else launcher_for(needed.values(), server, cache.folder, image)
+    if shared_memory and launcher and launcher.kind == "docker":
+        raise InputError(
+            "a launched container has shared memory of its own", "Run one with --ipc=host, and pass --url."
+        )
+    reaching = (
+        _launched(launcher, published.root, needed, endpoint, protocol)
+        if launcher
+        else _remote(str(url), endpoint, protocol)
+    )
+    with reaching as transport:
+        version, results = transport.server_version(), list[Result]()
+        for manifest, payloads in workloads:
+            measurement = Measurement(transport, manifest, payloads)
+            for load in loads:
+                log.info("%s: measuring (%d of %d)", manifest.name, len(results) + 1, len(workloads) * len(loads))
+                results.append(measurement.run(load))
+    failures = list(failures_of(results, percentile, latency_budget, old, max_regression / 100))
+    kind = launcher.kind if launcher else "remote"
+    report = BenchReport(server=kind, server_version=version, results=results, failures=failures)
+    if csv:
+        write_atomically(Path(csv), as_csv(results).encode())
+    # A regression must not become the baseline that it was just measured against.
+    if save and not (failures and baseline and Path(save).resolve() == Path(baseline).resolve()):
+        write_atomically(Path(save), report.model_dump_json(indent=2).encode())
+    return report
+
+
+def _chosen(manifests: Mapping[str, Manifest], names: Sequence[str]) -> list[Manifest]:
+    for name in [name for name in names if name not in manifests]:
+        raise InputError(f"the repository has no model '{name}'; {suggest(name, manifests)}")
+    return [manifests[name] for name in dict.fromkeys(names or manifests)]
+
+
+def _workloads(
+    root: Path, manifest: Manifest, sweeps: Mapping[str, Sequence[int]], *, mixed: bool
+) -> list[list[Payload]]:
+    cases, sizes = recorded_cases(root / manifest.name, manifest), sizes_to_send(manifest, sweeps)
+    if mixed and sweeps.keys() <= {BATCH}:
+        sizes = recorded_sizes(manifest, cases, sweeps.get(BATCH, ()))
+    each = [payloads_at(manifest, cases, one) for one in sizes]
+    # Each size equally often, however many different rows it has.
+    return [[some[turn % len(some)] for some in each for turn in range(max(map(len, each)))]] if mixed else each
+
+
+def _endpoint(
+    timeout: float, headers: Mapping[str, str], tls: bool, ca_cert: PathLike | None, client_cert: PathLike | None
+) -> Endpoint:
+    for name, value in headers.items():
+        if not (re.fullmatch(r"[\w.-]+", name, re.ASCII) and value.isascii() and value.isprintable()):
+            raise InputError(f"the header {name!r} has characters that a header cannot have")
+    authority, own = (Path(path) if path else None for path in (ca_cert, client_cert))
+    try:
+        context = ssl.create_default_context(cafile=authority) if authority or own else None
+        if context and own:
+            context.load_cert_chain(own)
+    except OSError as error:
+        raise InputError(
+            f"a certificate cannot be read: {error}", "Give PEM files; the client's has its key too."
+        ) from error
+    return Endpoint("", timeout, headers, tls or context is not None, authority, own)
+
+
+@contextmanager
+def _launched(
+    launcher: Launcher, root: Path, manifests: Mapping[str, Manifest], endpoint: Endpoint, protocol: Protocol | None
+) -> Iterator[Transport]:
+    launcher.require_can_serve(manifests)
+    with launcher.launch(root, models=list(manifests), timeout=endpoint.timeout) as running:
+        address = running.http_url if protocol == "http" else running.grpc_url
+        with closing(TRANSPORTS[protocol or "grpc"](dataclasses.replace(endpoint, url=address))) as transport:
+            yield transport
+        running.require_alive()
+
+
+@contextmanager
+def _remote(url: str, endpoint: Endpoint, protocol: Protocol | None) -> Iterator[Transport]:
+    scheme, address = split_url(url, "grpc", "http", "grpcs", "https")
+    endpoint = dataclasses.replace(endpoint, url=address, tls=endpoint.tls or scheme.endswith("s"))
+    failures = []
+    for name, kind in TRANSPORTS.items():
+        if (protocol or scheme.removesuffix("s") or name) == name:
+            try:
+                with closing(kind(dataclasses.replace(endpoint, timeout=min(endpoint.timeout, 10)))) as probe:
+                    probe.server_version()
+            except RequestFailed as error:
+                failures.append(f"\n  over {name}: {error}")
+                continue
+            with closing(kind(endpoint)) as transport:
+                yield transport
+            return
+    raise MachineError(f"no Triton answers at {address}{''.join(failures)}", "Start one, or leave out --url.")

@@ -1,0 +1,148 @@
+"""Finds the settings under which each model has its best throughput, and is still right and quick enough."""
+
+import logging
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from triton_builder.cache.store import Cache, cache_folder
+from triton_builder.contract import BATCH, ExportFormat, Precision
+from triton_builder.errors import InputError, suggest
+from triton_builder.files import write_atomically
+from triton_builder.hardware import Target, choose_gpu
+from triton_builder.jobs.arguments import as_list, require_choice, require_positive
+from triton_builder.load.measurement import Load
+from triton_builder.load.results import Percentile
+from triton_builder.serving.launchers import ServerChoice, choose_launcher
+from triton_builder.serving.server import DEFAULT_TIMEOUT
+from triton_builder.spec.project import Project
+from triton_builder.spec.reader import read_project
+from triton_builder.storage.fetching import with_files
+from triton_builder.tuning.overlay import read_overlay, write_overlay, written_out
+from triton_builder.tuning.results import Tuned, TuneReport
+from triton_builder.tuning.search import Space, search
+from triton_builder.tuning.trial import Trials
+
+SECONDS_PER_CANDIDATE = 10
+
+
+def tune(
+    spec: str | os.PathLike[str] = "builder.yaml",
+    overrides: Sequence[str] = (),
+    *,
+    models: Sequence[str] = (),
+    concurrency: int = 8,
+    batch: int | None = None,
+    dims: Mapping[str, int] | None = None,
+    latency_budget: float | None = None,
+    percentile: Percentile = "p95",
+    time_limit: float = 600,
+    window: float = 1.0,
+    formats: Sequence[ExportFormat] = (),
+    precisions: Sequence[Precision] = (),
+    output: str | os.PathLike[str] | None = None,
+    save: str | os.PathLike[str] | None = None,
+    target: Target | None = None,
+    server: ServerChoice = "auto",
+    image: str | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> TuneReport:
+    """Publishes nothing. A model that no candidate serves within the budget is among the `failures`."""
+    deadline = time.monotonic() + time_limit
+    require_choice("server", server, ServerChoice)
+    require_choice("target", target or "auto", Target)
+    require_choice("percentile", percentile, Percentile)
+    for form in as_list(formats):
+        require_choice("format", form, ExportFormat)
+    for precision in as_list(precisions):
+        require_choice("precision", precision, Precision)
+    require_positive(concurrency=[concurrency], time_limit=[time_limit], window=[window])
+    path, cache = Path(spec), Cache(cache_folder())
+    project = read_project(path, as_list(overrides))
+    sizes = {dim: [size] for dim, size in ({**(dims or {})} | ({BATCH: batch} if batch else {})).items()}
+    names = _chosen(project, as_list(models), list(sizes))
+    overlay = Path(output) if output else path.with_suffix(".tuned.yaml")
+    earlier = read_overlay(overlay, path)
+    project, gpu = with_files(project, names, cache), choose_gpu(target or project.spec.target)
+    launcher = choose_launcher(server, cache.folder, project.release, image=image, gpus=gpu is not None)
+    load = Load(concurrency=concurrency, window=window, max_seconds=SECONDS_PER_CANDIDATE * window)
+    tuned = []
+    for index, name in enumerate(names):
+        turn_ends = time.monotonic() + (deadline - time.monotonic()) / (len(names) - index)
+        program = project.program_of(name)
+        from_onnx = program is not None and program.main.endswith(".onnx")
+        space = Space(project.spec.models[name], gpu is not None, from_onnx, concurrency, formats, precisions)
+        with cache.scratch() as scratch, _only_candidates_logged():
+            trials = Trials(
+                spec=path,
+                overrides=as_list(overrides),
+                project=project,
+                name=name,
+                repository=scratch / "models",
+                target="gpu" if gpu else "cpu",
+                launcher=launcher,
+                sizes=sizes,
+                load=load,
+                budget=latency_budget,
+                percentile=percentile,
+                timeout=timeout,
+            )
+            tuned.append(search(space, trials, turn_ends))
+    winners = {one.model: one.candidates[one.winner].settings for one in tuned if one.winner is not None}
+    written = {name: keys for name, keys in earlier.items() if name not in winners}
+    written |= {name: written_out(project.spec.models[name], keys) for name, keys in winners.items() if keys}
+    if written != earlier:
+        write_overlay(overlay, path, written, [_remark(one, percentile) for one in tuned if one.winner])
+    failures = [f"{one.model}: no candidate is right and within the budget" for one in tuned if one.winner is None]
+    report = TuneReport(
+        server=launcher.kind,
+        latency_budget=latency_budget,
+        percentile=percentile,
+        models=tuned,
+        spec=overlay if any(winners.values()) else None,
+        failures=failures,
+    )
+    if save:
+        write_atomically(Path(save), report.model_dump_json(indent=2).encode())
+    return report
+
+
+def _chosen(project: Project, models: Sequence[str], dims: Sequence[str]) -> list[str]:
+    for name in [name for name in models if name not in project.spec.models]:
+        hint = "name its steps" if name in project.spec.ensembles else suggest(name, project.spec.models)
+        raise InputError(f"'{name}' is not among the spec's models; {hint}")
+    names = list(dict.fromkeys(models or project.spec.models))
+    known = {dim: None for name in names for dim in project.dims(name)}
+    for dim in [dim for dim in dims if dim not in known]:
+        raise InputError(f"no model has the dim '{dim}'; {suggest(dim, known)}")
+    return names
+
+
+def _remark(tuned: Tuned, percentile: Percentile) -> str:
+    own, best = tuned.candidates[0], tuned.candidates[tuned.winner or 0]
+    assert best.result is not None
+    speed = f"{best.throughput:.4g} rows/s against {own.throughput:.4g}"
+    return (
+        f"{best.result.label}: {speed}, {percentile} {best.result.latency(percentile):.4g} ms, error {best.error:.2g}."
+    )
+
+
+@contextmanager
+def _only_candidates_logged() -> Iterator[None]:
+    """The steps of each candidate's build become news of that candidate."""
+
+    def demote(record: logging.LogRecord) -> bool:
+        if record.levelno == logging.INFO and not record.name.startswith("triton_builder.tuning"):
+            record.update = True
+        return True
+
+    handlers = list(logging.getLogger("triton_builder").handlers)
+    for handler in handlers:
+        handler.addFilter(demote)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(demote)

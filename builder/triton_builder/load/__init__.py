@@ -1,0 +1,1 @@
+"""Load on a served model: what is sent, how, and what is measured."""

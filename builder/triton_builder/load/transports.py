@@ -1,0 +1,212 @@
+"""gRPC and HTTP at the least cost per request: each is encoded once, and an answer is decoded only to be checked."""
+
+import http.client
+import json
+import ssl
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import grpc
+import tritonclient.grpc
+import tritonclient.http
+from google.protobuf import json_format
+from tritonclient.grpc import service_pb2 as messages
+from tritonclient.grpc import service_pb2_grpc
+from tritonclient.utils import np_to_triton_dtype, serialize_byte_tensor
+
+from triton_builder.cases import Array, Arrays
+from triton_builder.serving.server import Protocol
+
+HEADER_LENGTH = "Inference-Header-Content-Length"
+
+Placement = Mapping[str, Mapping[str, str | int]]  # by tensor: the parameters that say where in shared memory it is
+Send = Callable[[Any], Any]
+
+
+class RequestFailed(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str
+    timeout: float
+    headers: Mapping[str, str] = field(default_factory=dict)
+    tls: bool = False
+    ca_cert: Path | None = None
+    client_cert: Path | None = None  # with its key, in one PEM file
+
+
+class Transport(ABC):
+    protocol: Protocol
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+
+    @abstractmethod
+    def encode(self, model: str, version: int, inputs: Arrays, outputs: Sequence[str], shared: Placement) -> Any: ...
+
+    @abstractmethod
+    @contextmanager
+    def sender(self) -> Iterator[Send]:
+        """For one thread."""
+
+    @abstractmethod
+    def decode(self, answer: Any, outputs: Sequence[str]) -> Arrays: ...
+
+    @abstractmethod
+    def server_version(self) -> str: ...
+
+    @abstractmethod
+    def statistics(self, model: str, version: int) -> Any: ...
+
+    @abstractmethod
+    def register(self, region: str, size: int) -> None: ...
+
+    @abstractmethod
+    def unregister(self, region: str) -> None: ...
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+
+class Grpc(Transport):
+    protocol = "grpc"
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(endpoint)
+        options = [(f"grpc.max_{way}_message_length", 2**31 - 1) for way in ("send", "receive")]
+        options.append(("grpc.enable_http_proxy", 0))
+        if endpoint.tls:
+            roots, own = (path and path.read_bytes() for path in (endpoint.ca_cert, endpoint.client_cert))
+            self._channel = grpc.secure_channel(endpoint.url, grpc.ssl_channel_credentials(roots, own, own), options)
+        else:
+            self._channel = grpc.insecure_channel(endpoint.url, options)
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        self._metadata = [(name.lower(), value) for name, value in endpoint.headers.items()]
+
+    def _call(self, method: Any, request: object) -> Any:
+        try:
+            return method(request, self.endpoint.timeout, self._metadata)
+        except grpc.RpcError as error:
+            raise RequestFailed(error.details()) from error
+
+    def encode(self, model: str, version: int, inputs: Arrays, outputs: Sequence[str], shared: Placement) -> bytes:
+        request = messages.ModelInferRequest(model_name=model, model_version=str(version))
+        for name, array in inputs.items():
+            request.inputs.add(name=name, datatype=np_to_triton_dtype(array.dtype), shape=array.shape)
+            request.raw_input_contents.extend([] if shared else [_raw(array)])
+        for name in outputs:
+            request.outputs.add(name=name)
+        for tensor in (*request.inputs, *request.outputs):
+            for key, value in shared.get(tensor.name, {}).items():
+                setattr(tensor.parameters[key], "string_param" if isinstance(value, str) else "int64_param", value)
+        return bytes(request.SerializeToString())
+
+    @contextmanager
+    def sender(self) -> Iterator[Send]:
+        infer = self._channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
+        yield lambda request: self._call(infer, request)
+
+    def decode(self, answer: bytes, outputs: Sequence[str]) -> Arrays:
+        return _arrays(tritonclient.grpc.InferResult(messages.ModelInferResponse.FromString(answer)), outputs)
+
+    def server_version(self) -> str:
+        return str(self._call(self._stub.ServerMetadata, messages.ServerMetadataRequest()).version)
+
+    def statistics(self, model: str, version: int) -> Any:
+        answer = self._call(
+            self._stub.ModelStatistics, messages.ModelStatisticsRequest(name=model, version=str(version))
+        )
+        return json_format.MessageToDict(answer, preserving_proto_field_name=True)["model_stats"][0]
+
+    def register(self, region: str, size: int) -> None:
+        request = messages.SystemSharedMemoryRegisterRequest(name=region, key=f"/{region}", byte_size=size)
+        self._call(self._stub.SystemSharedMemoryRegister, request)
+
+    def unregister(self, region: str) -> None:
+        self._call(self._stub.SystemSharedMemoryUnregister, messages.SystemSharedMemoryUnregisterRequest(name=region))
+
+    def close(self) -> None:
+        self._channel.close()
+
+
+class Http(Transport):
+    protocol = "http"
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(endpoint)
+        self._tls = ssl.create_default_context(cafile=endpoint.ca_cert) if endpoint.tls else None
+        if self._tls and endpoint.client_cert:
+            self._tls.load_cert_chain(endpoint.client_cert)
+
+    def encode(self, model: str, version: int, inputs: Arrays, outputs: Sequence[str], shared: Placement) -> Any:
+        contents = {} if shared else {name: _raw(array) for name, array in inputs.items()}
+        given = [
+            {"name": name, "datatype": np_to_triton_dtype(array.dtype), "shape": array.shape}
+            | {"parameters": shared.get(name) or {"binary_data_size": len(contents[name])}}
+            for name, array in inputs.items()
+        ]
+        wanted = [{"name": name, "parameters": shared.get(name) or {"binary_data": True}} for name in outputs]
+        head = json.dumps({"inputs": given, "outputs": wanted}).encode()
+        headers = {**self.endpoint.headers, HEADER_LENGTH: str(len(head))}
+        return "POST", f"/v2/models/{model}/versions/{version}/infer", b"".join([head, *contents.values()]), headers
+
+    @contextmanager
+    def sender(self) -> Iterator[Send]:
+        url, timeout = self.endpoint.url, self.endpoint.timeout
+        secure = self._tls and http.client.HTTPSConnection(url, timeout=timeout, context=self._tls)
+        with closing(secure or http.client.HTTPConnection(url, timeout=timeout)) as connection:
+
+            def send(request: Any) -> tuple[bytes, str | None]:
+                try:
+                    connection.request(*request)
+                    body = (response := connection.getresponse()).read()
+                except (OSError, http.client.HTTPException) as error:
+                    connection.close()  # the next request opens another
+                    raise RequestFailed(f"{type(error).__name__}: {error}") from error
+                if response.status != 200:
+                    raise RequestFailed(f"{response.status} {body[:500].decode(errors='replace')}")
+                return body, response.getheader(HEADER_LENGTH)
+
+            yield send
+
+    def _json(self, path: str, body: object = None) -> Any:
+        method, content = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
+        with self.sender() as send:
+            answer = send((method, path, content, dict(self.endpoint.headers)))[0]
+        try:
+            return json.loads(answer or "{}")
+        except ValueError as error:
+            raise RequestFailed(f"the answer to {path} is not JSON") from error
+
+    def decode(self, answer: tuple[bytes, str | None], outputs: Sequence[str]) -> Arrays:
+        codec = tritonclient.http.InferenceServerClient
+        return _arrays(codec.parse_response_body(answer[0], header_length=answer[1]), outputs)
+
+    def server_version(self) -> str:
+        return str(self._json("/v2").get("version"))
+
+    def statistics(self, model: str, version: int) -> Any:
+        return self._json(f"/v2/models/{model}/versions/{version}/stats")["model_stats"][0]
+
+    def register(self, region: str, size: int) -> None:
+        self._json(f"/v2/systemsharedmemory/region/{region}/register", {"key": f"/{region}", "byte_size": size})
+
+    def unregister(self, region: str) -> None:
+        self._json(f"/v2/systemsharedmemory/region/{region}/unregister", {})
+
+
+TRANSPORTS: dict[Protocol, type[Grpc | Http]] = {"grpc": Grpc, "http": Http}
+
+
+def _raw(array: Array) -> bytes:
+    return bytes(serialize_byte_tensor(array).item()) if array.dtype.kind == "O" else array.tobytes()
+
+
+def _arrays(result: Any, names: Sequence[str]) -> Arrays:
+    return {name: array for name in names if (array := result.as_numpy(name)) is not None}

@@ -1,0 +1,80 @@
+"""The load generator against a made-up server, so that nothing depends on how fast this machine is."""
+
+import contextlib
+import threading
+
+import pytest
+
+from helpers import wait_for
+from triton_builder.load.generator import Lane, Sample, Traffic
+from triton_builder.load.statistics import Mark, is_stable, latency_of, server_times
+
+
+class Gate:
+    """Answers nothing until it is opened."""
+
+    def __init__(self):
+        self.opened, self.waiting = threading.Event(), []
+
+    @contextlib.contextmanager
+    def sender(self):
+        def send(request):
+            self.waiting.append(request)
+            return self.opened.wait()
+
+        yield send
+
+
+def flow(rate, lanes, count):
+    gate = Gate()
+    traffic = Traffic(gate, rate)
+    with traffic.flowing([Lane(["request"], lambda _, answer: answer)] * lanes):
+        wait_for(lambda: len(gate.waiting) >= lanes)
+        in_flight = len(gate.waiting)
+        gate.opened.set()
+        wait_for(lambda: len(traffic.samples) >= count)
+    return in_flight, traffic.samples
+
+
+def test_a_closed_loop_keeps_as_many_in_flight_as_it_has_lanes():
+    assert flow(None, 3, 10)[0] == 3
+
+
+def test_an_open_loop_keeps_its_schedule_while_the_server_stalls():
+    _, samples = flow(10**6, 1, 2000)
+    first, later = samples[0], samples[1999]
+    assert later.due - first.due == pytest.approx(0.002, rel=0.1)
+    assert samples[1].due < first.answered <= samples[1].sent
+
+
+def test_latency_counts_from_when_a_request_was_due_and_leaves_out_failures():
+    samples = [Sample(0, 0.5, milliseconds / 1000, 0, None) for milliseconds in range(1, 102)]
+    latency = latency_of([*samples, Sample(0, 0, 99, 0, "failed")])
+    assert latency.model_dump() == pytest.approx({"mean": 51, "p50": 51, "p90": 91, "p95": 96, "p99": 100})
+
+
+@pytest.mark.parametrize(
+    ("windows", "closed", "opened"),
+    [
+        ([(10, 5), (10, 1), (10, 1), (10, 1.05)], True, True),
+        ([(10, 1), (10, 1), (10, 1.5)], False, False),
+        ([(10, 1), (20, 1), (10, 1)], False, True),
+        ([(10, 1), (10, 1)], False, False),
+    ],
+)
+def test_stability(windows, closed, opened):
+    samples, marks = [], [Mark(0, 0, 0, None)]
+    for count, latency in windows:
+        samples += [Sample(0, 0, latency, 0, None)] * count
+        marks.append(Mark(len(marks), 0, len(samples), None))
+    assert [is_stable(samples, marks, open_loop=flag) for flag in (False, True)] == [closed, opened]
+
+
+def test_the_servers_times_are_those_between_two_readings():
+    def reading(requests, nanoseconds, batches):
+        parts = {part: {"ns": str(nanoseconds)} for part in ("queue", "compute_input", "compute_infer")}
+        runs = [{"batch_size": str(size), "compute_infer": {"count": str(count)}} for size, count in batches.items()]
+        return {"inference_stats": parts | {"success": {"count": str(requests)}}, "batch_stats": runs}
+
+    times = server_times(reading(5, 10**6, {1: 5}), reading(15, 21 * 10**6, {1: 7, 4: 2}))
+    assert (times.queue_ms, times.compute_ms, times.batch_sizes, times.mean_batch) == (2, 4, {1: 2, 4: 2}, 2.5)
