@@ -54,5 +54,5 @@ def test_a_wrong_plan_is_refused(tmp_path, gpu):
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_torchscript_runs_on_either_device(tmp_path, built_on, device):
     entry, x = export(write_spec(tmp_path, "Positions"), gpu=choose_gpu(built_on)), torch.randn(2, 6, 8)
-    (got,) = torch.jit.load(entry.folder / "artifact/model.pt", map_location=device)(x.to(device))
+    got = torch.jit.load(entry.folder / "artifact/model.pt", map_location=device)(x.to(device))
     torch.testing.assert_close(got.cpu(), save_weights(tmp_path, "Positions")(x))

@@ -10,7 +10,7 @@ def load(entry, **options):
 
 def test_the_file_has_the_checkpoints_weights_in_eval_mode(tmp_path):
     entry, x = export(write_spec(tmp_path, "Normed")), torch.randn(3, 22, 8)
-    torch.testing.assert_close(load(entry)(x)[0], save_weights(tmp_path, "Normed")(x))
+    torch.testing.assert_close(load(entry)(x), save_weights(tmp_path, "Normed")(x))
     assert entry.record.contract.outputs[0].shape == ("batch", 8, "seq")
     assert entry.record.unbatchable is None
 
@@ -34,9 +34,9 @@ def test_a_methods_file_holds_only_the_weights_that_it_uses(tmp_path):
 def test_a_module_that_a_call_returns(tmp_path):
     decoder = {"module": "decoder_jit()", "inputs": {"latent": {"from": "encoder.latent"}}}
     entry, latent = export(write_spec(tmp_path, "Codec", CODEC_MODELS | {"m": decoder})), torch.randn(1, 4, 7)
-    torch.testing.assert_close(load(entry)(latent)[0], save_weights(tmp_path, "Codec").decoder(latent).tanh())
+    torch.testing.assert_close(load(entry)(latent), save_weights(tmp_path, "Codec").decoder(latent).tanh())
 
 
 def test_the_file_follows_its_input_to_another_device(tmp_path):
     module = load(export(write_spec(tmp_path, "Positions")), map_location="meta")
-    assert module(torch.empty(2, 9, 8, device="meta"))[0].shape == (2, 9, 8)
+    assert module(torch.empty(2, 9, 8, device="meta")).shape == (2, 9, 8)

@@ -93,6 +93,11 @@ def test_budgets_and_baselines(bench, tmp_path):
         assert (json.loads(saved.read_text()) == document) == bool(said)
 
 
+def test_a_server_that_falls_behind_fails_any_budget(bench):
+    (failure,) = bench(models=["encoder"], request_rate=[10**9], latency_budget=10**9, window=0.5).failures
+    assert "does not keep up" in failure
+
+
 def test_a_saved_benchmark_of_format_1_still_opens(bench):
     (failure,) = bench(models=["encoder"], baseline=Path(__file__).with_name("bench_format_1.json")).failures
     assert "p95 rose from 1e-06" in failure
@@ -105,6 +110,9 @@ def test_a_saved_benchmark_of_format_1_still_opens(bench):
         ({"dims": {"sek": [4]}}, "did you mean 'seq'"),
         ({"dims": {"seq": [5]}}, "from 4 to 64 in steps of 2, not 5"),
         ({"models": ["decoder"], "dims": {"seq": [6]}}, "Choose from the recorded sizes"),
+        ({"request_rate": [0.01]}, "bring too few"),
+        ({"save": Path(__file__).parents[2] / "docs/builder.schema.json"}, "is not a result of bench"),
+        ({"csv": "."}, "is a folder"),
         ({"concurrency": [0]}, "above 0"),
         ({"headers": {"a": "b\r\nc: d"}}, "characters that a header cannot have"),
         ({"baseline": __file__}, "not a result of bench"),

@@ -89,7 +89,7 @@ def test_new_weights_rebuild_only_their_source(tmp_path):
     module, x = save_weights(tmp_path, "Plain", seed=8), torch.randn(1, 4, 8)
     report = triton_builder.build(spec, server="none")
     assert changed(report) == {"a": "built"}
-    torch.testing.assert_close(torch.jit.load(report.repository / "a/1/model.pt")(x)[0], module(x))
+    torch.testing.assert_close(torch.jit.load(report.repository / "a/1/model.pt")(x), module(x))
 
 
 def test_only(copy, tmp_path):

@@ -54,6 +54,10 @@ def test_the_winner_is_a_spec_that_builds(tuned, tmp_path):
 def test_a_file_of_the_users_is_not_overwritten(tuned):
     with pytest.raises(InputError, match="not what tune wrote"):
         triton_builder.tune(tuned[0], output=tuned[0])
+    edited = tuned[0].with_name("edited.yaml")
+    edited.write_text(tuned[1].spec.read_text() + "# reviewed\n")
+    with pytest.raises(InputError, match="not what tune wrote"):
+        triton_builder.tune(tuned[0], output=edited)
 
 
 def test_no_candidate_within_the_budget_is_status_1(tuned):
@@ -65,7 +69,9 @@ def test_no_candidate_within_the_budget_is_status_1(tuned):
 
 def test_extends_changes_keys_and_keeps_the_bases_paths(tmp_path):
     base = write_spec(tmp_path / "base", models={"a": {}, "b": {}})
-    (tmp_path / "more.yaml").write_text("extends: base/builder.yaml\nseed: 3\nmodels: {a: {format: onnx}}")
+    (tmp_path / "more.yaml").write_text(
+        "extends: base/builder.yaml\nseed: 3\nmodels: {a: {format: onnx}}\ndims: {new: {max: 3}}"
+    )
     project = read_project(tmp_path / "more.yaml", ["seed=4"])
     formats = [model.format for model in project.spec.models.values()]
     assert (project.folder, project.spec.seed, formats) == (base.parent, 4, ["onnx", "torchscript"])

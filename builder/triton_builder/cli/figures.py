@@ -55,9 +55,10 @@ def show_tuning(report: "TuneReport", *, as_json: bool) -> None:
             console.print(f"{tuned.model}: the time limit ended the search early.", soft_wrap=True)
     if report.server == "embedded":
         console.print(EMBEDDED, soft_wrap=True)
+    if report.overrides:
+        console.print(f"Every candidate had your overrides: {shlex.join(report.overrides)}", soft_wrap=True)
     if report.spec:
-        console.print(
-            f"Review {report.spec}, then: triton-builder build {shlex.quote(str(report.spec))}", soft_wrap=True
-        )
+        command = shlex.join(["triton-builder", "build", str(report.spec), *report.overrides])
+        console.print(f"Review {report.spec}, then: {command}", soft_wrap=True)
     elif not report.failures:
-        console.print("No candidate beat the spec as it stands.")
+        console.print("No candidate beat the first, so nothing was written.")

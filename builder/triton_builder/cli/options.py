@@ -36,9 +36,12 @@ def spec_and_overrides(arguments: list[str] | None) -> tuple[str, list[str]]:
 
 
 def pairs(texts: list[str] | None) -> dict[str, str]:
-    pairs = {}
+    given: dict[str, str] = {}
     for text in texts or ():
-        key, equals, pairs[key] = text.partition("=")
+        key, equals, value = text.partition("=")
+        if key in given:
+            raise InputError(f"'{key}' is given twice")
+        given[key] = value
         if not (key and equals):
             raise InputError(f"'{text}' is not KEY=VALUE")
-    return pairs
+    return given

@@ -4,6 +4,7 @@ import math
 import re
 import typing
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import pydantic
 
@@ -45,3 +46,11 @@ def split_url(url: str, *schemes: str) -> tuple[str, str]:
     if not found or int(found[2].rpartition(":")[2]) > 65535:
         raise InputError(f"'{url}' is not the address of a server", "Write HOST:PORT, such as localhost:8001.")
     return found[1] or "", found[2]
+
+
+def require_file_name(path: Path, suffix: str) -> None:
+    """The suffix keeps a slip from overwriting another kind of file."""
+    if path.is_dir() or path.suffix.lower() != suffix:
+        raise InputError(
+            f"{path} is {'a folder' if path.is_dir() else f'not a {suffix} file'}", f"Name a {suffix} file."
+        )

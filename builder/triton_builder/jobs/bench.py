@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import os
 import re
 import ssl
@@ -13,10 +14,18 @@ from triton_builder.cache.store import Cache, cache_folder
 from triton_builder.contract import BATCH
 from triton_builder.errors import InputError, MachineError, suggest
 from triton_builder.files import write_atomically
-from triton_builder.jobs.arguments import as_list, require_choice, require_positive, split_url
+from triton_builder.jobs.arguments import as_list, require_choice, require_file_name, require_positive, split_url
 from triton_builder.load.measurement import Load, Measurement
 from triton_builder.load.payloads import Payload, payloads_at, recorded_sizes, require_known_dims, sizes_to_send
-from triton_builder.load.results import BenchReport, Percentile, Result, as_csv, failures_of, read_saved
+from triton_builder.load.results import (
+    BenchReport,
+    Percentile,
+    Result,
+    as_csv,
+    failures_of,
+    read_saved,
+    require_room_to_save,
+)
 from triton_builder.load.transports import TRANSPORTS, Endpoint, RequestFailed, Transport
 from triton_builder.repository.guards import whole_models, with_needs
 from triton_builder.repository.manifest import Manifest
@@ -28,6 +37,7 @@ from triton_builder.serving.server import DEFAULT_TIMEOUT, Launcher, Protocol
 log = logging.getLogger(__name__)
 
 MOST_CONCURRENCY = 1024
+FEWEST_REQUESTS = 4
 PathLike = str | os.PathLike[str]
 
 
@@ -66,6 +76,15 @@ def bench(
     require_positive(window=[window], max_seconds=[max_seconds], concurrency=concurrency, request_rate=request_rate)
     if max(concurrency, default=0) > MOST_CONCURRENCY:
         raise InputError(f"concurrency can be at most {MOST_CONCURRENCY}")
+    if (slowest := min(request_rate, default=math.inf)) * max_seconds < FEWEST_REQUESTS:
+        raise InputError(f"at {slowest:g} requests a second, {max_seconds:g} s bring too few", "Raise --max-seconds.")
+    if batch and BATCH in (dims or {}):
+        raise InputError("the batch is given twice, by --batch and by --dim")
+    if save:
+        require_file_name(Path(save), ".json")
+        require_room_to_save(BenchReport, Path(save), "bench")
+    if csv:
+        require_file_name(Path(csv), ".csv")
     endpoint = _endpoint(timeout, headers or {}, tls, ca_cert, client_cert)
     if (url and (server != "auto" or image)) or (endpoint.tls and not url):
         raise InputError("--url names a running Triton: TLS goes with it, and --server and --image do not")
@@ -103,9 +122,13 @@ def bench(
     report = BenchReport(server=kind, server_version=version, results=results, failures=failures)
     if csv:
         write_atomically(Path(csv), as_csv(results).encode())
-    # A regression must not become the baseline that it was just measured against.
-    if save and not (failures and baseline and Path(save).resolve() == Path(baseline).resolve()):
-        write_atomically(Path(save), report.model_dump_json(indent=2).encode())
+    if save and old and Path(save).resolve() == Path(str(baseline)).resolve():
+        # A regression must not become the baseline, and what was not measured this time stays in it.
+        rest = [earlier for earlier in old.results if not any(map(earlier.same_setting, results))]
+        if not failures:
+            write_atomically(Path(save), report.model_copy(update={"results": results + rest}).as_json())
+    elif save:
+        write_atomically(Path(save), report.as_json())
     return report
 
 
@@ -159,6 +182,8 @@ def _launched(
 @contextmanager
 def _remote(url: str, endpoint: Endpoint, protocol: Protocol | None) -> Iterator[Transport]:
     scheme, address = split_url(url, "grpc", "http", "grpcs", "https")
+    if protocol and scheme and not scheme.startswith(protocol):
+        raise InputError(f"--protocol {protocol} contradicts {url}")
     endpoint = dataclasses.replace(endpoint, url=address, tls=endpoint.tls or scheme.endswith("s"))
     failures = []
     for name, kind in TRANSPORTS.items():

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from triton_builder.cache.store import Cache, cache_folder
-from triton_builder.errors import InputError
 from triton_builder.files import write_atomically
+from triton_builder.jobs.arguments import require_file_name
 from triton_builder.load.results import BenchReport, read_saved
 from triton_builder.page.render import render
 from triton_builder.repository.guards import whole_models
@@ -28,8 +28,7 @@ def report(
 ) -> Path:
     """One self-contained HTML page. `bench` and `tune` are files that those commands saved."""
     published, page = Repository(Path(repository)), Path(output)
-    if page.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"{page} is not the name of a page", "End it with .html.")
+    require_file_name(page, ".html")
     published.open()
     manifests = whole_models(published, Cache(cache_folder()).digests)
     benches = [read_saved(BenchReport, path, "bench") for path in _paths(bench)]

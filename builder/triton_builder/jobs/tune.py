@@ -12,9 +12,9 @@ from triton_builder.contract import BATCH, ExportFormat, Precision
 from triton_builder.errors import InputError, suggest
 from triton_builder.files import write_atomically
 from triton_builder.hardware import Target, choose_gpu
-from triton_builder.jobs.arguments import as_list, require_choice, require_positive
+from triton_builder.jobs.arguments import as_list, require_choice, require_file_name, require_positive
 from triton_builder.load.measurement import Load
-from triton_builder.load.results import Percentile
+from triton_builder.load.results import Percentile, require_room_to_save
 from triton_builder.serving.launchers import ServerChoice, choose_launcher
 from triton_builder.serving.server import DEFAULT_TIMEOUT
 from triton_builder.spec.project import Project
@@ -65,6 +65,9 @@ def tune(
     names = _chosen(project, as_list(models), list(sizes))
     overlay = Path(output) if output else path.with_suffix(".tuned.yaml")
     earlier = read_overlay(overlay, path)
+    if save:
+        require_file_name(Path(save), ".json")
+        require_room_to_save(TuneReport, Path(save), "tune")
     project, gpu = with_files(project, names, cache), choose_gpu(target or project.spec.target)
     launcher = choose_launcher(server, cache.folder, project.release, image=image, gpus=gpu is not None)
     load = Load(concurrency=concurrency, window=window, max_seconds=SECONDS_PER_CANDIDATE * window)
@@ -91,21 +94,20 @@ def tune(
             )
             tuned.append(search(space, trials, turn_ends))
     winners = {one.model: one.candidates[one.winner].settings for one in tuned if one.winner is not None}
-    written = {name: keys for name, keys in earlier.items() if name not in winners}
-    written |= {name: written_out(project.spec.models[name], keys) for name, keys in winners.items() if keys}
-    if written != earlier:
-        write_overlay(overlay, path, written, [_remark(one, percentile) for one in tuned if one.winner])
+    if better := {name: written_out(project.spec.models[name], keys) for name, keys in winners.items() if keys}:
+        write_overlay(overlay, path, earlier | better, [_remark(one, percentile) for one in tuned if one.winner])
     failures = [f"{one.model}: no candidate is right and within the budget" for one in tuned if one.winner is None]
     report = TuneReport(
         server=launcher.kind,
         latency_budget=latency_budget,
         percentile=percentile,
         models=tuned,
-        spec=overlay if any(winners.values()) else None,
+        spec=overlay if better else None,
+        overrides=as_list(overrides),
         failures=failures,
     )
     if save:
-        write_atomically(Path(save), report.model_dump_json(indent=2).encode())
+        write_atomically(Path(save), report.as_json())
     return report
 
 

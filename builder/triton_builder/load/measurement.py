@@ -54,10 +54,13 @@ class Measurement:
         notes = [f"The first error: {errors[0]}"] if errors else []
         notes += [f"The first wrong answer: {faults[0]}."] if faults else []
         notes += [] if stable else [f"It was not stable after {load.max_seconds:g} s."]
-        notes += _doubts(samples, (end.cpu - start.cpu) / seconds, load)
+        kept_up = sum(one.sent - one.due for one in samples) <= sum(one.answered - one.sent for one in samples)
+        has_answers = all(payload.answers for payload in self._payloads)
+        notes += _doubts(len(samples), (end.cpu - start.cpu) / seconds, kept_up=kept_up, has_answers=has_answers)
         rows = sum(self._payloads[sample.payload].sizes.get(BATCH, 1) for sample in samples if sample.error is None)
         return Result(
             model=self._manifest.name,
+            fingerprint=self._manifest.fingerprint,
             protocol=self._transport.protocol,
             shared_memory=load.shared_memory,
             sizes=list({describe(payload.sizes): payload.sizes for payload in self._payloads}.values()),
@@ -69,8 +72,9 @@ class Measurement:
             errors=len(errors),
             checked=len(traffic.spot_checks),
             wrong=len(faults),
-            reference="pytorch" if all(payload.answers for payload in self._payloads) else "idle server",
+            reference="pytorch" if has_answers else "idle server",
             stable=stable,
+            kept_up=kept_up,
             server=server_times(start.server, end.server),
             notes=notes,
         )
@@ -141,8 +145,12 @@ class Measurement:
         return None
 
 
-def _doubts(samples: Sequence[Sample], busy: float, load: Load) -> Iterator[str]:
+def _doubts(count: int, busy: float, *, kept_up: bool, has_answers: bool) -> Iterator[str]:
     if busy > BUSY_CLIENT:
         yield f"The client is the bottleneck: it used {busy:.0%} of a core. Run several, or send larger batches."
-    elif load.request_rate and sum(s.sent - s.due for s in samples) > sum(s.answered - s.sent for s in samples):
+    elif not kept_up:
         yield "Requests were sent late, which their latency includes: the server does not keep up with this rate."
+    if count < STABLE_WINDOWS * FEWEST_IN_WINDOW:
+        yield f"The figures rest on {count} answer{'s' * (count != 1)}; raise --max-seconds."
+    if not has_answers:
+        yield "No case was recorded at this size, so answers were compared with the idle server's, not PyTorch's."

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -35,6 +36,7 @@ class ServerTimes(Frozen):
 
 class Result(Frozen):
     model: str
+    fingerprint: str  # of the build that was measured, as in its manifest
     protocol: str
     shared_memory: bool
     sizes: list[Sizes]  # several if they were mixed
@@ -48,6 +50,7 @@ class Result(Frozen):
     wrong: int
     reference: Literal["pytorch", "idle server"]
     stable: bool
+    kept_up: bool  # with an open loop's rate
     server: ServerTimes | None
     notes: list[str]
 
@@ -67,12 +70,16 @@ class Result(Frozen):
         return float(getattr(self.latency_ms, percentile)) if self.latency_ms else float("inf")
 
     def same_setting(self, other: "Result") -> bool:
-        keys = ("model", "protocol", "shared_memory", "sizes", "concurrency", "request_rate")
-        return all(getattr(self, key) == getattr(other, key) for key in keys)
+        keys = ("model", "protocol", "shared_memory", "concurrency", "request_rate")
+        mine, theirs = ({frozenset(sizes.items()) for sizes in result.sizes} for result in (self, other))
+        return mine == theirs and all(getattr(self, key) == getattr(other, key) for key in keys)
 
 
 class Saved(Frozen):
     format_version: int = FORMAT_VERSION
+
+    def as_json(self) -> bytes:
+        return self.model_dump_json(indent=2).encode()
 
 
 class BenchReport(Saved):
@@ -97,6 +104,15 @@ def read_saved(kind: type[Document], path: Path, command: str) -> Document:
         raise InputError(f"{path} is not a result of {command}", f"Write one with {command} --save.") from error
 
 
+def require_room_to_save(kind: type[Saved], path: Path, command: str) -> None:
+    """Before anything is measured. Only earlier results are ever replaced."""
+    if os.path.lexists(path):
+        try:
+            read_saved(kind, path, command)
+        except InputError:
+            raise InputError(f"{path} exists, and is not a result of {command}", "Choose another --save.") from None
+
+
 def failures_of(
     results: Sequence[Result], percentile: Percentile, budget: float | None, baseline: BenchReport | None, slack: float
 ) -> Iterator[str]:
@@ -106,6 +122,8 @@ def failures_of(
             yield f"{result.label}: {result.errors} of {result.requests} requests failed"
         if result.wrong:
             yield f"{result.label}: {result.wrong} of {result.checked} answers that were checked are wrong"
+        if not result.kept_up and (budget is not None or baseline):
+            yield f"{result.label}: the server does not keep up, so its latency grows without limit"
         if budget is not None and latency > budget:
             yield f"{result.label}: {percentile} is {latency:.4g} ms, over the budget of {budget:g} ms"
         if baseline is None:

@@ -26,12 +26,17 @@ def render(
     for name, manifest in manifests.items():
         results = [result for bench in benches for result in bench.results if result.model == name]
         tuned = [(tune, one) for tune in tunes for one in tune.models if one.model == name]
-        drawn = [*_error_charts(manifest), *_latency_charts(results)]
+        drawn = [*_error_charts(manifest), *_latency_charts(results, manifest.fingerprint)]
         sections.append({"model": manifest, "charts": drawn, "results": results, "tuned": tuned})
     servers = {document.server for document in benches} | {document.server for document in tunes}
     servers |= {manifest.served.server for manifest in manifests.values() if manifest.served}
     return environment.get_template("report.html").render(
-        title=title, sections=sections, embedded="embedded" in servers, version=__version__, size=charts
+        title=title,
+        failures=[failure for bench in benches for failure in bench.failures],
+        sections=sections,
+        embedded="embedded" in servers,
+        version=__version__,
+        size=charts,
     )
 
 
@@ -50,10 +55,11 @@ def _error_charts(manifest: Manifest) -> list[Chart]:
     return drawn
 
 
-def _latency_charts(results: Sequence[Result]) -> list[Chart]:
+def _latency_charts(results: Sequence[Result], fingerprint: str) -> list[Chart]:
     series: dict[str, list[Point]] = collections.defaultdict(list)
     for result in [result for result in results if result.latency_ms]:
-        kind = ", ".join([result.shape, result.protocol, *["open loop"] * (not result.concurrency)])
+        other = ["another build"] * (result.fingerprint != fingerprint)
+        kind = ", ".join([result.shape, result.protocol, *["open loop"] * (not result.concurrency), *other])
         latency = result.latency("p95")
         series[kind].append(
             (result.throughput, latency, f"{result.load}: {result.throughput:.4g} rows/s, {latency:.4g} ms")

@@ -22,14 +22,13 @@ def apply_override(document: Any, override: str) -> Any:
         raise InputError(f"override '{override}': {error}") from error
 
 
-def overrides_in(document: dict[str, Any]) -> Iterator[str]:
+def overrides_in(document: dict[str, Any], base: dict[str, Any]) -> Iterator[str]:
     """What a spec changes in the one that it extends. Each key of a named source, dim or model is replaced whole."""
     for section, value in document.items():
         if section in NAMED_SECTIONS and isinstance(value, dict):
             for name, keys in value.items():
-                changes = (
-                    {f"{name}.{key}": new for key, new in keys.items()} if isinstance(keys, dict) else {name: keys}
-                )
+                merges = isinstance(keys, dict) and name in (base.get(section) or ())
+                changes = {f"{name}.{key}": new for key, new in keys.items()} if merges else {name: keys}
                 yield from (f"{section}.{key}={on_one_line(new)}" for key, new in changes.items())
         elif section != "extends":
             yield f"{section}={on_one_line(value)}"

@@ -7,7 +7,7 @@ from typing import Any
 import pydantic
 import yaml
 
-from triton_builder.errors import InputError, at, suggest
+from triton_builder.errors import InputError, suggest
 from triton_builder.spec.loader import MOST_BYTES, SpecLoader
 from triton_builder.spec.overrides import apply_override, overrides_in
 from triton_builder.spec.project import Project
@@ -40,11 +40,15 @@ def _read_document(path: Path) -> tuple[bytes, dict[str, Any]]:
 def read_project(path: Path, overrides: Sequence[str] = ()) -> Project:
     content, document = _read_document(path)
     if "extends" in document:
-        with at(str(path)):
-            overrides = [*overrides_in(document), *overrides]
-            content, document = _read_document(path := path.parent / str(document["extends"]))
-            if "extends" in document:
-                raise InputError(f"{path} extends another spec in turn", "Extend that one.")
+        changes, base = document, path.parent / str(document["extends"])
+        if not (isinstance(document["extends"], str) and base.is_file()):
+            raise InputError(
+                f"{path}: extends: {document['extends']!r} is not a file", "Its path is relative to this file."
+            )
+        content, document = _read_document(base)
+        if "extends" in document:
+            raise InputError(f"{path}: {base} extends another spec in turn", "Extend that one.")
+        path, overrides = base, [*overrides_in(changes, document), *overrides]
     for override in overrides:
         document = apply_override(document, override)
     problems = list(wrong_references(document))

@@ -2,17 +2,19 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from triton_builder.cache.digests import digest_of
 from triton_builder.errors import InputError
 from triton_builder.files import write_atomically
 from triton_builder.spec.schema import Model
 from triton_builder.tuning.results import Settings
 
-HEADER = "# Written by triton-builder tune. Build this file, or copy its keys into the spec that it extends.\n"
+HEADER = "# Written by triton-builder tune ({digest}). Build this file, or copy its keys into the spec it extends."
 
 
 def written_out(model: Model, settings: Settings) -> Settings:
@@ -28,26 +30,24 @@ def _merged(old: Any, new: Any) -> Any:
 
 
 def read_overlay(path: Path, spec: Path) -> dict[str, Settings]:
-    """The models that an earlier run left there. Any other file is the user's."""
+    """The models that an earlier run left there. Any other file, and one that was edited since, is the user's."""
     if not os.path.lexists(path):
         return {}
-    try:
-        text = path.read_text(encoding="utf-8")
-        document = yaml.safe_load(text)
-        if (
-            text.startswith(HEADER)
-            and document.keys() == {"extends", "models"}
-            and document["extends"] == _link(path, spec)
-        ):
+    with suppress(OSError, ValueError):
+        header, _, body = path.read_text(encoding="utf-8").partition("\n")
+        if header == _header(body) and (document := yaml.safe_load(body))["extends"] == _link(path, spec):
             return dict(document["models"])
-    except (OSError, ValueError, TypeError, AttributeError, yaml.YAMLError):
-        pass
-    raise InputError(f"{path} exists, and is not what tune wrote for {spec}", "Name another file with --output.")
+    raise InputError(f"{path} exists, and is not what tune wrote for {spec}", "Move it, or name another with --output.")
 
 
 def write_overlay(path: Path, spec: Path, models: Mapping[str, Settings], remarks: Sequence[str]) -> None:
-    body = yaml.safe_dump({"extends": _link(path, spec), "models": dict(models)}, sort_keys=False, allow_unicode=True)
-    write_atomically(path, "".join([HEADER, *(f"# {remark}\n" for remark in remarks), body]).encode())
+    body = "".join(f"# {remark}\n" for remark in remarks)
+    body += yaml.safe_dump({"extends": _link(path, spec), "models": dict(models)}, sort_keys=False, allow_unicode=True)
+    write_atomically(path, f"{_header(body)}\n{body}".encode())
+
+
+def _header(body: str) -> str:
+    return HEADER.format(digest=digest_of(body)[:8])
 
 
 def _link(path: Path, spec: Path) -> str:

@@ -26,8 +26,10 @@ class Candidate(Frozen):
 
 
 def _pairs(settings: Settings) -> list[str]:
-    nested = (_pairs(value) if isinstance(value, dict) else [f"{key}={value}"] for key, value in settings.items())
-    return [pair for pairs in nested for pair in pairs]
+    pairs = []
+    for key, value in settings.items():
+        pairs += [f"{key}.{pair}" for pair in _pairs(value)] if isinstance(value, dict) else [f"{key}={value}".lower()]
+    return pairs
 
 
 class Tuned(Frozen):
@@ -43,4 +45,5 @@ class TuneReport(Saved):
     percentile: Percentile
     models: list[Tuned]
     spec: Path | None  # where the winners were written, if any beat its model's own settings
+    overrides: list[str]  # that every candidate had, and that are not written
     failures: list[str]
