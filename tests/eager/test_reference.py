@@ -15,7 +15,7 @@ SIZES = {"batch": 3, "seq": 10}
 
 def reference_of(spec, name="m"):
     project = read_project(spec)
-    return Reference(project, project.sources(name), "cpu")
+    return Reference(project, project.sources(name), "cpu", spec.parent / "scratch")
 
 
 class Digits(torch.nn.Module):

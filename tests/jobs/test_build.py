@@ -103,7 +103,7 @@ def test_only(copy, tmp_path):
 
 
 def test_only_does_not_break_a_published_ensemble(copy):
-    with pytest.raises(InputError, match="ensemble roundtrip relies on"):
+    with pytest.raises(InputError, match="published roundtrip relies on"):
         triton_builder.build(copy, ["models.encoder.batching=false"], only=["encoder"], server="none")
 
 
