@@ -36,7 +36,7 @@ def replay_on_launched(
                 name: replay(repository / name, model, [grpc, http], server.kind) for name, model in manifests.items()
             }
         except CheckError:
-            server.require_alive()  # if it died, its log says more than the broken connection does
+            server.require_alive(seconds=2)  # if it died, its log says more than the broken connection does
             raise
     image, image_id = launcher.image()
     return {name: served.model_copy(update={"image": image, "image_id": image_id}) for name, served in results.items()}

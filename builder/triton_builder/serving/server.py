@@ -41,7 +41,11 @@ class Server:
     _ending: Callable[[], str | None]
     _log: Callable[[], list[str]]
 
-    def require_alive(self) -> None:
+    def require_alive(self, seconds: float = 0) -> None:
+        """A dying server's connections close before its end can be seen, hence the wait."""
+        deadline = time.monotonic() + seconds
+        while self._ending() is None and time.monotonic() < deadline:
+            time.sleep(0.05)
         if ending := self._ending():
             raise CheckError(f"Triton {ending}:\n{explain(self._log())}", "--verbose shows its whole log.")
 
