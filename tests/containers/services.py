@@ -20,6 +20,7 @@ from helpers import ROOT, wait_for
 from triton_builder.cache.digests import digest_of
 from triton_builder.processes import supervised
 from triton_builder.serving.embedded_install import REQUIREMENT
+from triton_builder.serving.embedded_numpy import REQUIREMENT as NUMPY_1
 
 USER, PASSWORD = "ci", "not-for-logs-or-layers"
 BRIDGE = "triton-builder0"
@@ -139,7 +140,7 @@ def python_base():
     """Debian with Python, whose pip is offline and finds every wheel that the Dockerfiles ask for."""
     assert sys.version_info[:2] == (3, 11), "the wheels are collected for the Python of Debian 12"
     lists = [ROOT / "constraints.txt", ROOT / "docker/builder-requirements.txt"]
-    digest = digest_of([REQUIREMENT, *(path.read_text() for path in lists)])[:12]
+    digest = digest_of([REQUIREMENT, NUMPY_1, *(path.read_text() for path in lists)])[:12]
     archive = platformdirs.user_cache_path("triton-builder-tests", ensure_exists=True) / f"base-{digest}.tar"
     if archive.exists():
         return archive
@@ -148,7 +149,7 @@ def python_base():
         for command in (
             ["debootstrap", "--variant=minbase", "--include=python3,python3-pip,libpython3.11", "bookworm", root],
             [*pip, "--wheel-dir", root / "wheels", "--constraint", lists[0], "--requirement", lists[1], "torch"],
-            [*pip, "--wheel-dir", root / "wheels", "--no-deps", REQUIREMENT],
+            [*pip, "--wheel-dir", root / "wheels", "--no-deps", REQUIREMENT, NUMPY_1],
         ):
             subprocess.run(command, check=True)
         (root / "etc/pip.conf").write_text(
