@@ -32,3 +32,4 @@ models:
     <<: *encoder
     format: tensorrt
     precision: fp16
+    keep_fp32: [model.model.encoder.conv*, model.model.encoder.layers.0, model.model.encoder.layers.1]  # else 3% off
