@@ -24,7 +24,7 @@ from triton_builder.cache.store import Cache, Entry, cache_folder
 from triton_builder.cache.watcher import Watcher
 from triton_builder.checkpoints.formats import open_checkpoint
 from triton_builder.checkpoints.matching import load_strictly
-from triton_builder.serving.client import GrpcClient
+from triton_builder.serving.client import Endpoint, GrpcClient
 from triton_builder.spec.reader import read_project
 from triton_builder.spec.schema import S3, Source
 from triton_builder.storage.fetching import Fetcher, with_files
@@ -173,6 +173,6 @@ def levels(report):
 def ask(server, model, *outputs, **inputs):
     """A served model's answers, as tensors where they are numbers."""
     arrays = {name: np.asarray(value) for name, value in inputs.items()}
-    with contextlib.closing(GrpcClient(server.grpc_url, 120)) as client:
+    with contextlib.closing(GrpcClient(Endpoint(server.grpc_url, 120))) as client:
         answers = client.infer(model, 1, arrays, list(outputs))
     return [answers[name] if answers[name].dtype == object else torch.tensor(answers[name]) for name in outputs]

@@ -52,14 +52,14 @@ def test_with_no_flag_but_the_repository_every_model_is_measured(codec, tmp_path
 @pytest.mark.parametrize("shared_memory", [False, True])
 @pytest.mark.parametrize("protocol", ["grpc", "http"])
 def test_sweeps(bench, server, protocol, shared_memory):
-    before = set(Path("/dev/shm").glob("triton_builder_" + "?" * 14))
+    before = set(Path("/dev/shm").glob("triton_builder_region_*"))
     options = {"url": getattr(server, f"{protocol}_url"), "shared_memory": shared_memory}
     report = bench(models=["half"], concurrency=[3], request_rate=[400], batch=[1, 4], dims={"seq": [62]}, **options)
     assert report.failures == []
     settings = [(one.protocol, one.sizes[0]["batch"], one.concurrency, one.request_rate) for one in report.results]
     assert settings == [(protocol, rows, *load) for rows in (1, 4) for load in ((3, None), (None, 400))]
     assert set(report.results[2].server.batch_sizes) == {4}
-    assert set(Path("/dev/shm").glob("triton_builder_" + "?" * 14)) <= before
+    assert set(Path("/dev/shm").glob("triton_builder_region_*")) <= before
 
 
 def test_mixed_sizes(bench):

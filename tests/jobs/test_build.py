@@ -13,7 +13,7 @@ import torch
 import triton_builder
 from helpers import config_of, contents, save_weights, statuses, write_spec
 from triton_builder import CheckError, InputError
-from triton_builder.serving.client import HttpClient
+from triton_builder.serving.client import Endpoint, HttpClient
 
 ALL = ["encoder", "decoder", "half", "roundtrip"]
 
@@ -55,7 +55,7 @@ def test_the_ensemble_gives_pytorchs_answer_to_a_new_request(codec, tmp_path):
     signal, gain = torch.randn(3, 3, 38), torch.randn(3)
     with (
         triton_builder.serve(repository, server="embedded") as server,
-        closing(HttpClient(server.http_url, 60)) as client,
+        closing(HttpClient(Endpoint(server.http_url, 60))) as client,
     ):
         inputs = {"signal": signal.numpy(), "gain": gain.numpy()[:, None]}
         got = client.infer("roundtrip", 1, inputs, ["decoder_signal", "energy"])

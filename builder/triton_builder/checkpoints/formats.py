@@ -18,7 +18,7 @@ def open_checkpoint(located: Located, *, allow_pickle: bool = False) -> Checkpoi
         from triton_builder.checkpoints import distributed  # slow to import
 
         return distributed.read(located, allow_pickle=allow_pickle)
-    if located.main.endswith(".onnx"):
+    if located.is_onnx:
         from triton_builder.checkpoints import onnx_file
 
         return onnx_file.read(located.path)
@@ -29,7 +29,7 @@ def open_checkpoint(located: Located, *, allow_pickle: bool = False) -> Checkpoi
 
 def is_program(located: Located) -> bool:
     """Whether it holds a model's code too, and so needs no factory."""
-    return located.main.endswith(".onnx") or torch_file.is_torchscript(located.path)
+    return located.is_onnx or torch_file.is_torchscript(located.path)
 
 
 def _single(path: Path, name: str, *, allow_pickle: bool) -> Checkpoint:

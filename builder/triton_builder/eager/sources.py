@@ -94,7 +94,7 @@ def load_program(located: Located) -> torch.nn.Module:
                 "it holds weights only, not a TorchScript or ONNX model",
                 "Name the model's code too: 'factory' in a spec, or init FILE.py:NAME --checkpoint PATH.",
             )
-        if located.main.endswith(".onnx"):
+        if located.is_onnx:
             from triton_builder.adapters.onnx_program import OnnxProgram  # other sources have no need of ONNX
 
             return OnnxProgram(located)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from triton_builder.cache.store import Cache, cache_folder
 from triton_builder.contract import BATCH
-from triton_builder.errors import InputError, MachineError, suggest
+from triton_builder.errors import InputError, suggest
 from triton_builder.files import write_atomically
 from triton_builder.jobs.arguments import as_list, require_choice, require_file_name, require_positive, split_url
 from triton_builder.load.measurement import Load, Measurement
@@ -26,12 +26,12 @@ from triton_builder.load.results import (
     read_saved,
     require_room_to_save,
 )
-from triton_builder.load.transports import TRANSPORTS, Endpoint, RequestFailed, Transport
 from triton_builder.repository.guards import whole_models, with_needs
 from triton_builder.repository.manifest import Manifest
 from triton_builder.repository.publish import Repository
+from triton_builder.serving.client import CLIENTS, Client, Endpoint, connect
 from triton_builder.serving.launchers import ServerChoice, launcher_for
-from triton_builder.serving.replay import recorded_cases
+from triton_builder.serving.replay import as_served, recorded_cases
 from triton_builder.serving.server import DEFAULT_TIMEOUT, Launcher, Protocol
 
 log = logging.getLogger(__name__)
@@ -110,10 +110,10 @@ def bench(
         if launcher
         else _remote(str(url), endpoint, protocol)
     )
-    with reaching as transport:
-        version, results = transport.server_version(), list[Result]()
+    with reaching as client:
+        version, results = client.server_version(), list[Result]()
         for manifest, payloads in workloads:
-            measurement = Measurement(transport, manifest, payloads)
+            measurement = Measurement(client, as_served(manifest, client), payloads)
             for load in loads:
                 log.info("%s: measuring (%d of %d)", manifest.name, len(results) + 1, len(workloads) * len(loads))
                 results.append(measurement.run(load))
@@ -170,31 +170,18 @@ def _endpoint(
 @contextmanager
 def _launched(
     launcher: Launcher, root: Path, manifests: Mapping[str, Manifest], endpoint: Endpoint, protocol: Protocol | None
-) -> Iterator[Transport]:
+) -> Iterator[Client]:
     launcher.require_can_serve(manifests)
     with launcher.launch(root, models=list(manifests), timeout=endpoint.timeout) as running:
         address = running.http_url if protocol == "http" else running.grpc_url
-        with closing(TRANSPORTS[protocol or "grpc"](dataclasses.replace(endpoint, url=address))) as transport:
-            yield transport
+        with closing(CLIENTS[protocol or "grpc"](dataclasses.replace(endpoint, url=address))) as client:
+            yield client
         running.require_alive()
 
 
-@contextmanager
-def _remote(url: str, endpoint: Endpoint, protocol: Protocol | None) -> Iterator[Transport]:
+def _remote(url: str, endpoint: Endpoint, protocol: Protocol | None) -> closing[Client]:
     scheme, address = split_url(url, "grpc", "http", "grpcs", "https")
     if protocol and scheme and not scheme.startswith(protocol):
         raise InputError(f"--protocol {protocol} contradicts {url}")
     endpoint = dataclasses.replace(endpoint, url=address, tls=endpoint.tls or scheme.endswith("s"))
-    failures = []
-    for name, kind in TRANSPORTS.items():
-        if (protocol or scheme.removesuffix("s") or name) == name:
-            try:
-                with closing(kind(dataclasses.replace(endpoint, timeout=min(endpoint.timeout, 10)))) as probe:
-                    probe.server_version()
-            except RequestFailed as error:
-                failures.append(f"\n  over {name}: {error}")
-                continue
-            with closing(kind(endpoint)) as transport:
-                yield transport
-            return
-    raise MachineError(f"no Triton answers at {address}{''.join(failures)}", "Start one, or leave out --url.")
+    return closing(connect(endpoint, protocol or scheme.removesuffix("s")))

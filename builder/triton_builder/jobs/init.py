@@ -98,7 +98,7 @@ def _draft(written: str, fetcher: Fetcher, folder: Path, form: ExportFormat | No
 
         return from_nemo.draft(subnets, Block({"nemo": kept} | ({"args": args} if args else {})), name, form or "onnx")
     _refuse(args)
-    is_onnx = located.main.endswith(".onnx")
+    is_onnx = located.is_onnx
     if is_onnx and form == "torchscript":
         raise InputError("an ONNX file can become the formats onnx and tensorrt")
     form = form or ("onnx" if is_onnx else "torchscript")

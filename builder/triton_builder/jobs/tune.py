@@ -75,7 +75,7 @@ def tune(
     for index, name in enumerate(names):
         turn_ends = time.monotonic() + (deadline - time.monotonic()) / (len(names) - index)
         program = project.program_of(name)
-        from_onnx = program is not None and program.main.endswith(".onnx")
+        from_onnx = program is not None and program.is_onnx
         space = Space(project.spec.models[name], gpu is not None, from_onnx, concurrency, formats, precisions)
         with cache.scratch() as scratch, _only_candidates_logged():
             trials = Trials(

@@ -6,15 +6,15 @@ from contextlib import closing
 from pathlib import Path
 
 from triton_builder.cache.store import Cache, cache_folder
-from triton_builder.errors import CheckError, InputError, MachineError
+from triton_builder.errors import InputError
 from triton_builder.jobs.arguments import require_choice, split_url
 from triton_builder.jobs.summaries import Report, reports_of
 from triton_builder.repository.guards import notes_on_strangers, notes_on_strays, whole_models
 from triton_builder.repository.manifest import Served
 from triton_builder.repository.publish import Repository
-from triton_builder.serving.client import CLIENTS, Client
+from triton_builder.serving.client import Endpoint, connect
 from triton_builder.serving.launchers import ServerChoice, launcher_for
-from triton_builder.serving.replay import replay, replay_on_launched
+from triton_builder.serving.replay import as_served, replay, replay_on_launched
 from triton_builder.serving.server import DEFAULT_TIMEOUT, Protocol
 
 
@@ -37,26 +37,14 @@ def validate(
     manifests = whole_models(published, cache.digests)
     results: Mapping[str, Served]
     if url:
-        with closing(_connect(url, protocol, timeout)) as client:
+        scheme, address = split_url(url, "grpc", "http")
+        with closing(connect(Endpoint(address, timeout), protocol or scheme)) as client:
             results = {
-                name: replay(published.root / name, model, [client], "remote") for name, model in manifests.items()
+                name: replay(published.root / name, as_served(manifest, client), [client], "remote")
+                for name, manifest in manifests.items()
             }
     else:
         launcher = launcher_for(manifests.values(), server, cache.folder, image)
         results = replay_on_launched(launcher, published.root, manifests, timeout)
     notes = notes_on_strangers(published, manifests, "not validated") + notes_on_strays(published)
     return Report(repository=published.root, models=reports_of(manifests, results), notes=notes)
-
-
-def _connect(url: str, protocol: Protocol | None, timeout: float) -> Client:
-    scheme, address = split_url(url, "grpc", "http")
-    failures = []
-    for name, connect in CLIENTS.items():
-        if (protocol or scheme or name) == name:
-            try:
-                with closing(connect(address, min(timeout, 10))) as probe:
-                    probe.server_version()
-                return connect(address, timeout)
-            except CheckError as error:
-                failures.append(f"\n  {error.message}")
-    raise MachineError(f"no Triton answers at {address}{''.join(failures)}", "Start one, or leave out --url.")

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from triton_builder.load.transports import RequestFailed, Transport
+from triton_builder.serving.client import Client, RequestFailed
 
 SECONDS_BETWEEN_SPOT_CHECKS = 0.05
 MOST_SPOT_CHECKS = 64
@@ -33,10 +33,10 @@ class Lane:
 
 
 class Traffic:
-    def __init__(self, transport: Transport, rate: float | None) -> None:
+    def __init__(self, client: Client, rate: float | None) -> None:
         self.samples: list[Sample] = []
         self.spot_checks: collections.deque[tuple[int, Any]] = collections.deque(maxlen=MOST_SPOT_CHECKS)
-        self._transport = transport
+        self._client = client
         self._schedule = _poisson(rate) if rate else None
         self._lock = threading.Lock()
         self._stopped = threading.Event()
@@ -56,7 +56,7 @@ class Traffic:
 
     def _send(self, seed: int, lane: Lane) -> None:
         choose, clock = random.Random(seed).randrange, time.perf_counter
-        with self._transport.sender() as send:
+        with self._client.sender() as send:
             while not self._stopped.is_set():
                 due, payload = clock(), choose(len(lane.requests))
                 if self._schedule:

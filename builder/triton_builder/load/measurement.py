@@ -16,8 +16,8 @@ from triton_builder.load.payloads import Payload
 from triton_builder.load.results import Result
 from triton_builder.load.shared_memory import registered
 from triton_builder.load.statistics import STABLE_WINDOWS, Mark, is_stable, latency_of, server_times
-from triton_builder.load.transports import RequestFailed, Transport
 from triton_builder.repository.manifest import Manifest
+from triton_builder.serving.client import Client, RequestFailed
 
 log = logging.getLogger(__name__)
 
@@ -36,14 +36,14 @@ class Load:
 
 
 class Measurement:
-    def __init__(self, transport: Transport, manifest: Manifest, payloads: Sequence[Payload]) -> None:
-        self._transport, self._manifest, self._payloads = transport, manifest, payloads
+    def __init__(self, client: Client, manifest: Manifest, payloads: Sequence[Payload]) -> None:
+        self._client, self._manifest, self._payloads = client, manifest, payloads
         self._outputs = [tensor.name for tensor in manifest.contract.outputs]
         self._requests = [self._encode(payload, {}) for payload in payloads]
         self._idle = list(self._idle_answers())
 
     def run(self, load: Load) -> Result:
-        traffic = Traffic(self._transport, load.request_rate)
+        traffic = Traffic(self._client, load.request_rate)
         with self._lanes(load) as lanes, traffic.flowing(lanes):
             marks = self._windows(traffic.samples, load, max(FEWEST_IN_WINDOW, 2 * (load.concurrency or 0)))
         start, end = marks[-STABLE_WINDOWS - 1 :][0], marks[-1]
@@ -61,7 +61,7 @@ class Measurement:
         return Result(
             model=self._manifest.name,
             fingerprint=self._manifest.fingerprint,
-            protocol=self._transport.protocol,
+            protocol=self._client.protocol,
             shared_memory=load.shared_memory,
             sizes=list({describe(payload.sizes): payload.sizes for payload in self._payloads}.values()),
             concurrency=load.concurrency,
@@ -80,15 +80,13 @@ class Measurement:
         )
 
     def _encode(self, payload: Payload, shared: Any) -> Any:
-        return self._transport.encode(
-            self._manifest.name, self._manifest.version, payload.inputs, self._outputs, shared
-        )
+        return self._client.encode(self._manifest.name, self._manifest.version, payload.inputs, self._outputs, shared)
 
     def _idle_answers(self) -> Iterator[Arrays]:
-        with self._transport.sender() as send:
+        with self._client.sender() as send:
             for payload, request in zip(self._payloads, self._requests, strict=True):
                 try:
-                    yield self._transport.decode(send(request), self._outputs)
+                    yield self._client.decode(send(request), self._outputs)
                 except RequestFailed as error:
                     raise CheckError(f"{self._manifest.name} fails at {describe(payload.sizes)}: {error}") from error
 
@@ -99,12 +97,12 @@ class Measurement:
             yield [Lane(self._requests, lambda _, answer: answer)] * count
             return
         with ExitStack() as regions:
-            inputs = regions.enter_context(registered(self._transport, [payload.inputs for payload in self._payloads]))
+            inputs = regions.enter_context(registered(self._client, [payload.inputs for payload in self._payloads]))
             for slot in range(len(self._payloads)):
                 inputs.fill(slot)
 
             def lane() -> Lane:
-                outputs = regions.enter_context(registered(self._transport, self._idle))
+                outputs = regions.enter_context(registered(self._client, self._idle))
                 requests = [
                     self._encode(payload, {**inputs.placement(slot), **outputs.placement(slot)})
                     for slot, payload in enumerate(self._payloads)
@@ -131,13 +129,13 @@ class Measurement:
 
     def _statistics(self) -> Any:
         try:
-            return self._transport.statistics(self._manifest.name, self._manifest.version)
+            return self._client.statistics(self._manifest.name, self._manifest.version)
         except RequestFailed as error:  # a gateway may pass inference only
             log.debug("no statistics: %s", error)
             return None
 
     def _fault(self, payload: int, answer: Any, load: Load) -> str | None:
-        got = answer if load.shared_memory else self._transport.decode(answer, self._outputs)
+        got = answer if load.shared_memory else self._client.decode(answer, self._outputs)
         try:
             self._payloads[payload].require_right(got, self._idle[payload], self._manifest)
         except Mismatch as mismatch:

@@ -1,132 +1,255 @@
-"""One interface to Triton over gRPC and HTTP. A client may be used from many threads."""
+"""One interface to Triton over gRPC and HTTP. Under load a request is encoded once, and few answers are decoded."""
 
+import dataclasses
+import http.client
 import json
+import ssl
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+import grpc
 import tritonclient.grpc
 import tritonclient.http
-import urllib3
-from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+from google.protobuf import json_format
+from tritonclient.grpc import service_pb2 as messages
+from tritonclient.grpc import service_pb2_grpc
+from tritonclient.utils import np_to_triton_dtype, serialize_byte_tensor
 
-from triton_builder.cases import Arrays
-from triton_builder.errors import CheckError
+from triton_builder.cases import Array, Arrays
+from triton_builder.errors import CheckError, MachineError, at
 from triton_builder.serving.server import Protocol
 
-CONNECTIONS = 32
+HEADER_LENGTH = "Inference-Header-Content-Length"
+
+Placement = Mapping[str, Mapping[str, str | int]]  # by tensor: the parameters that say where in shared memory it is
+Send = Callable[[Any], Any]
+
+
+class RequestFailed(CheckError):
+    pass
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str
+    timeout: float
+    headers: Mapping[str, str] = field(default_factory=dict)
+    tls: bool = False
+    ca_cert: Path | None = None
+    client_cert: Path | None = None  # with its key, in one PEM file
 
 
 class Client(ABC):
+    """May be used from many threads."""
+
     protocol: Protocol
 
-    def __init__(self, url: str, timeout: float) -> None:
-        self.url = url
-        self._timeout = timeout
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+
+    def infer(self, model: str, version: int, inputs: Arrays, outputs: Sequence[str]) -> Arrays:
+        with self.sender() as send, at(f"the {self.protocol} request failed"):
+            return self.decode(send(self.encode(model, version, inputs, outputs, {})), outputs)
+
+    def executions(self, model: str, version: int) -> dict[int, int]:
+        """How often the model has run, by batch size."""
+        batches = self.statistics(model, version).get("batch_stats", [])
+        return {int(batch["batch_size"]): int(batch["compute_infer"].get("count", 0)) for batch in batches}
+
+    def newest_version(self, model: str) -> int | None:
+        """The one that a request with no version gets. None if the server does not say: a gateway may not."""
+        try:
+            return max(map(int, self._versions(model)), default=None)
+        except RequestFailed:
+            return None
+
+    @abstractmethod
+    def _versions(self, model: str) -> Sequence[str]: ...
+
+    @abstractmethod
+    def encode(self, model: str, version: int, inputs: Arrays, outputs: Sequence[str], shared: Placement) -> Any: ...
+
+    @abstractmethod
+    @contextmanager
+    def sender(self) -> Iterator[Send]:
+        """For one thread."""
+
+    @abstractmethod
+    def decode(self, answer: Any, outputs: Sequence[str]) -> Arrays: ...
 
     @abstractmethod
     def server_version(self) -> str: ...
 
     @abstractmethod
-    def infer(self, model: str, version: int, inputs: Arrays, outputs: list[str]) -> Arrays: ...
+    def statistics(self, model: str, version: int) -> Any: ...
 
     @abstractmethod
-    def _statistics(self, model: str, version: int) -> Any: ...
+    def register(self, region: str, size: int) -> None: ...
 
     @abstractmethod
-    def close(self) -> None: ...
+    def unregister(self, region: str) -> None: ...
 
-    def executions(self, model: str, version: int) -> dict[int, int]:
-        """How often the model has run, by batch size."""
-        batches = self._statistics(model, version)["model_stats"][0].get("batch_stats", [])
-        return {int(batch["batch_size"]): int(batch["compute_infer"].get("count", 0)) for batch in batches}
-
-    @contextmanager
-    def _reporting(self) -> Iterator[None]:
-        try:
-            yield
-        except InferenceServerException as error:
-            raise CheckError(f"the {self.protocol} request failed: {error.message()}") from error
-        except (urllib3.exceptions.HTTPError, json.JSONDecodeError) as error:
-            raise CheckError(f"the {self.protocol} request failed: {error}") from error
+    def close(self) -> None:  # noqa: B027
+        pass
 
 
 class GrpcClient(Client):
     protocol = "grpc"
 
-    def __init__(self, url: str, timeout: float) -> None:
-        super().__init__(url, timeout)
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(endpoint)
         options = [(f"grpc.max_{way}_message_length", 2**31 - 1) for way in ("send", "receive")]
         options.append(("grpc.enable_http_proxy", 0))  # gRPC would send even loopback traffic through http_proxy
-        self._client = tritonclient.grpc.InferenceServerClient(url, channel_args=options)
+        if endpoint.tls:
+            roots, own = (path and path.read_bytes() for path in (endpoint.ca_cert, endpoint.client_cert))
+            self._channel = grpc.secure_channel(endpoint.url, grpc.ssl_channel_credentials(roots, own, own), options)
+        else:
+            self._channel = grpc.insecure_channel(endpoint.url, options)
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        self._metadata = [(name.lower(), value) for name, value in endpoint.headers.items()]
+
+    def _call(self, method: Any, request: object) -> Any:
+        try:
+            return method(request, self.endpoint.timeout, self._metadata)
+        except grpc.RpcError as error:
+            raise RequestFailed(error.details()) from error
+
+    def encode(self, model: str, version: int, inputs: Arrays, outputs: Sequence[str], shared: Placement) -> bytes:
+        request = messages.ModelInferRequest(model_name=model, model_version=str(version))
+        for name, array in inputs.items():
+            request.inputs.add(name=name, datatype=np_to_triton_dtype(array.dtype), shape=array.shape)
+            request.raw_input_contents.extend([] if shared else [_raw(array)])
+        for name in outputs:
+            request.outputs.add(name=name)
+        for tensor in (*request.inputs, *request.outputs):
+            for key, value in shared.get(tensor.name, {}).items():
+                setattr(tensor.parameters[key], "string_param" if isinstance(value, str) else "int64_param", value)
+        return bytes(request.SerializeToString())
+
+    @contextmanager
+    def sender(self) -> Iterator[Send]:
+        infer = self._channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
+        yield lambda request: self._call(infer, request)
+
+    def decode(self, answer: bytes, outputs: Sequence[str]) -> Arrays:
+        return _arrays(tritonclient.grpc.InferResult(messages.ModelInferResponse.FromString(answer)), outputs)
 
     def server_version(self) -> str:
-        with self._reporting():
-            return str(self._client.get_server_metadata(client_timeout=self._timeout).version)
+        return str(self._call(self._stub.ServerMetadata, messages.ServerMetadataRequest()).version)
 
-    def infer(self, model: str, version: int, inputs: Arrays, outputs: list[str]) -> Arrays:
-        with self._reporting():
-            tensors = _tensors(tritonclient.grpc, inputs)
-            return _arrays(self._client.infer(model, tensors, str(version), client_timeout=self._timeout), outputs)
+    def _versions(self, model: str) -> Sequence[str]:
+        return list(self._call(self._stub.ModelMetadata, messages.ModelMetadataRequest(name=model)).versions)
 
-    def _statistics(self, model: str, version: int) -> Any:
-        with self._reporting():
-            return self._client.get_inference_statistics(
-                model, str(version), as_json=True, client_timeout=self._timeout
-            )
+    def statistics(self, model: str, version: int) -> Any:
+        answer = self._call(
+            self._stub.ModelStatistics, messages.ModelStatisticsRequest(name=model, version=str(version))
+        )
+        return json_format.MessageToDict(answer, preserving_proto_field_name=True)["model_stats"][0]
+
+    def register(self, region: str, size: int) -> None:
+        request = messages.SystemSharedMemoryRegisterRequest(name=region, key=f"/{region}", byte_size=size)
+        self._call(self._stub.SystemSharedMemoryRegister, request)
+
+    def unregister(self, region: str) -> None:
+        self._call(self._stub.SystemSharedMemoryUnregister, messages.SystemSharedMemoryUnregisterRequest(name=region))
 
     def close(self) -> None:
-        self._client.close()
+        self._channel.close()
 
 
 class HttpClient(Client):
-    """tritonclient encodes the messages. Its own HTTP transport is tied to one thread, so urllib3 sends them."""
-
     protocol = "http"
 
-    def __init__(self, url: str, timeout: float) -> None:
-        super().__init__(url, timeout)
-        self._pool = urllib3.PoolManager(maxsize=CONNECTIONS, retries=False, timeout=timeout)
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(endpoint)
+        self._tls = ssl.create_default_context(cafile=endpoint.ca_cert) if endpoint.tls else None
+        if self._tls and endpoint.client_cert:
+            self._tls.load_cert_chain(endpoint.client_cert)
+
+    def encode(self, model: str, version: int, inputs: Arrays, outputs: Sequence[str], shared: Placement) -> Any:
+        contents = {} if shared else {name: _raw(array) for name, array in inputs.items()}
+        given = [
+            {"name": name, "datatype": np_to_triton_dtype(array.dtype), "shape": array.shape}
+            | {"parameters": shared.get(name) or {"binary_data_size": len(contents[name])}}
+            for name, array in inputs.items()
+        ]
+        wanted = [{"name": name, "parameters": shared.get(name) or {"binary_data": True}} for name in outputs]
+        head = json.dumps({"inputs": given, "outputs": wanted}).encode()
+        headers = {**self.endpoint.headers, HEADER_LENGTH: str(len(head))}
+        return "POST", f"/v2/models/{model}/versions/{version}/infer", b"".join([head, *contents.values()]), headers
+
+    @contextmanager
+    def sender(self) -> Iterator[Send]:
+        url, timeout = self.endpoint.url, self.endpoint.timeout
+        secure = self._tls and http.client.HTTPSConnection(url, timeout=timeout, context=self._tls)
+        with closing(secure or http.client.HTTPConnection(url, timeout=timeout)) as connection:
+
+            def send(request: Any) -> tuple[bytes, str | None]:
+                try:
+                    connection.request(*request)
+                    body = (response := connection.getresponse()).read()
+                except (OSError, http.client.HTTPException) as error:
+                    connection.close()  # the next request opens another
+                    raise RequestFailed(f"{type(error).__name__}: {error}") from error
+                if response.status != 200:
+                    raise RequestFailed(f"{response.status} {body[:2000].decode(errors='replace')}")
+                return body, response.getheader(HEADER_LENGTH)
+
+            yield send
+
+    def _json(self, path: str, body: object = None) -> Any:
+        method, content = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
+        with self.sender() as send:
+            answer = send((method, path, content, dict(self.endpoint.headers)))[0]
+        try:
+            return json.loads(answer or "{}")
+        except ValueError as error:
+            raise RequestFailed(f"the answer to {path} is not JSON") from error
+
+    def decode(self, answer: tuple[bytes, str | None], outputs: Sequence[str]) -> Arrays:
+        codec = tritonclient.http.InferenceServerClient
+        return _arrays(codec.parse_response_body(answer[0], header_length=answer[1]), outputs)
 
     def server_version(self) -> str:
-        with self._reporting():
-            return str(self._request("GET", "v2").json().get("version"))
+        return str(self._json("/v2").get("version"))
 
-    def infer(self, model: str, version: int, inputs: Arrays, outputs: list[str]) -> Arrays:
-        codec, length = tritonclient.http.InferenceServerClient, "Inference-Header-Content-Length"
-        with self._reporting():
-            body, json_size = codec.generate_request_body(_tensors(tritonclient.http, inputs))
-            headers = {length: str(json_size)} if json_size else {}
-            response = self._request("POST", f"v2/models/{model}/versions/{version}/infer", body=body, headers=headers)
-            return _arrays(
-                codec.parse_response_body(response.data, header_length=response.headers.get(length)), outputs
-            )
+    def _versions(self, model: str) -> Sequence[str]:
+        return list(self._json(f"/v2/models/{model}").get("versions", ()))
 
-    def _statistics(self, model: str, version: int) -> Any:
-        with self._reporting():
-            return self._request("GET", f"v2/models/{model}/versions/{version}/stats").json()
+    def statistics(self, model: str, version: int) -> Any:
+        return self._json(f"/v2/models/{model}/versions/{version}/stats")["model_stats"][0]
 
-    def _request(self, method: str, path: str, **options: Any) -> urllib3.BaseHTTPResponse:
-        response = self._pool.request(method, f"http://{self.url}/{path}", **options)
-        if response.status != 200:
-            raise InferenceServerException(f"{response.status} {response.data[:2000].decode(errors='replace')}")
-        return response
+    def register(self, region: str, size: int) -> None:
+        self._json(f"/v2/systemsharedmemory/region/{region}/register", {"key": f"/{region}", "byte_size": size})
 
-    def close(self) -> None:
-        self._pool.clear()
+    def unregister(self, region: str) -> None:
+        self._json(f"/v2/systemsharedmemory/region/{region}/unregister", {})
 
 
 CLIENTS: dict[Protocol, type[GrpcClient | HttpClient]] = {"grpc": GrpcClient, "http": HttpClient}
 
 
-def _tensors(library: Any, inputs: Arrays) -> list[Any]:
-    tensors = []
-    for name, array in inputs.items():
-        tensors.append(library.InferInput(name, list(array.shape), np_to_triton_dtype(array.dtype)))
-        tensors[-1].set_data_from_numpy(array)
-    return tensors
+def connect(endpoint: Endpoint, protocol: str | None) -> Client:
+    """To a server that is running. With no protocol, by whichever it answers."""
+    failures = []
+    for name, kind in CLIENTS.items():
+        if (protocol or name) == name:
+            try:
+                with closing(kind(dataclasses.replace(endpoint, timeout=min(endpoint.timeout, 10)))) as probe:
+                    probe.server_version()
+                return kind(endpoint)
+            except RequestFailed as error:
+                failures.append(f"\n  over {name}: {error}")
+    raise MachineError(f"no Triton answers at {endpoint.url}{''.join(failures)}", "Start one, or leave out --url.")
 
 
-def _arrays(result: Any, names: list[str]) -> Arrays:
+def _raw(array: Array) -> bytes:
+    return bytes(serialize_byte_tensor(array).item()) if array.dtype.kind == "O" else array.tobytes()
+
+
+def _arrays(result: Any, names: Sequence[str]) -> Arrays:
     return {name: array for name in names if (array := result.as_numpy(name)) is not None}

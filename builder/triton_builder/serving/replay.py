@@ -14,12 +14,13 @@ from triton_builder.check.compare import Mismatch, compare
 from triton_builder.contract import BATCH, describe
 from triton_builder.errors import CheckError, at
 from triton_builder.repository.manifest import Manifest, Served
-from triton_builder.serving.client import CONNECTIONS, Client, GrpcClient, HttpClient
+from triton_builder.serving.client import Client, Endpoint, GrpcClient, HttpClient, RequestFailed
 from triton_builder.serving.server import Launcher
 
 log = logging.getLogger(__name__)
 
 MERGE_ATTEMPTS = 6
+CONNECTIONS = 32
 
 
 def replay_on_launched(
@@ -28,18 +29,23 @@ def replay_on_launched(
     launcher.require_can_serve(manifests)
     with (
         launcher.launch(repository, models=list(manifests), timeout=timeout) as server,
-        closing(GrpcClient(server.grpc_url, timeout)) as grpc,
-        closing(HttpClient(server.http_url, timeout)) as http,
+        closing(GrpcClient(Endpoint(server.grpc_url, timeout))) as grpc,
+        closing(HttpClient(Endpoint(server.http_url, timeout))) as http,
     ):
         try:
             results = {
                 name: replay(repository / name, model, [grpc, http], server.kind) for name, model in manifests.items()
             }
-        except CheckError:
+        except RequestFailed:
             server.require_alive(seconds=2)  # if it died, its log says more than the broken connection does
             raise
     image, image_id = launcher.image()
     return {name: served.model_copy(update={"image": image, "image_id": image_id}) for name, served in results.items()}
+
+
+def as_served(manifest: Manifest, client: Client) -> Manifest:
+    """A running server may have it under another number, since `deploy` counts versions itself."""
+    return manifest.model_copy(update={"version": client.newest_version(manifest.name) or manifest.version})
 
 
 def replay(folder: Path, manifest: Manifest, clients: Sequence[Client], server: str) -> Served:

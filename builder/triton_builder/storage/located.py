@@ -17,6 +17,10 @@ class Located(Frozen):
     def path(self) -> Path:
         return self.files[self.main]
 
+    @property
+    def is_onnx(self) -> bool:
+        return self.main.endswith(".onnx")
+
     def gather(self, folder: Path, *, copy: bool = False) -> Path:
         """Put the files side by side under their own names, for a library that wants a folder."""
         for name, path in self.files.items():

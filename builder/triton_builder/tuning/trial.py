@@ -13,9 +13,8 @@ from triton_builder.jobs.build import build
 from triton_builder.load.measurement import Load, Measurement
 from triton_builder.load.payloads import payloads_at, sizes_to_send
 from triton_builder.load.results import Percentile, Result
-from triton_builder.load.transports import Endpoint, Grpc
 from triton_builder.repository.publish import Repository
-from triton_builder.serving.client import GrpcClient
+from triton_builder.serving.client import Endpoint, GrpcClient
 from triton_builder.serving.replay import recorded_cases, replay
 from triton_builder.serving.server import Launcher
 from triton_builder.spec.project import Project
@@ -73,8 +72,7 @@ class Trials:
         payloads = payloads_at(manifest, recorded_cases(folder, manifest), sizes_to_send(manifest, self.sizes)[0])
         with (
             self.launcher.launch(self.repository, timeout=self.timeout) as server,
-            closing(GrpcClient(server.grpc_url, self.timeout)) as client,
-            closing(Grpc(Endpoint(server.grpc_url, self.timeout))) as transport,
+            closing(GrpcClient(Endpoint(server.grpc_url, self.timeout))) as client,
         ):
             served = replay(folder, manifest, [client], server.kind)
-            return max(manifest.error or 0, served.error), Measurement(transport, manifest, payloads).run(self.load)
+            return max(manifest.error or 0, served.error), Measurement(client, manifest, payloads).run(self.load)

@@ -64,7 +64,7 @@ class Workshop:
 
     def _model(self, name: str, folder: Path) -> Record:
         project, program = self._project, self._project.program_of(name)
-        from_onnx = program is not None and program.main.endswith(".onnx")
+        from_onnx = program is not None and program.is_onnx
         if from_onnx:
             _require_onnx_settings(project.spec.models[name])
         survey = Survey(project, self._reference, name, _replayed(self._order.replay))
