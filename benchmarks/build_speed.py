@@ -7,7 +7,18 @@ from pathlib import Path
 
 import huggingface_hub
 
-from common import BUILDER, MINILM, Cost, cost_of, interleaved, judge, minilm_spec, parse_options, workspace
+from common import (
+    BUILDER,
+    MINILM,
+    Cost,
+    cost_of,
+    interleaved,
+    judge,
+    minilm_spec,
+    parse_options,
+    seconds_and_megabytes,
+    workspace,
+)
 
 BARE = [sys.executable, Path(__file__).resolve().with_name("bare_export.py"), MINILM]
 BUILD = [*BUILDER, "build", "--server", "none"]
@@ -18,6 +29,7 @@ def main() -> bool:
     with workspace() as folder:
         minilm_spec(folder / "builder.yaml", options.target)
         minilm_spec(folder / "pinned.yaml", options.target, str(huggingface_hub.model_info(MINILM).sha))
+        (folder / "bare").mkdir()
         cost_of(BUILD, folder)  # downloads the model
 
         def cold() -> Cost:
@@ -33,15 +45,13 @@ def main() -> bool:
             return cost
 
         runs = {
-            "bare": lambda: cost_of(BARE, folder),
+            "bare": lambda: cost_of(BARE, folder / "bare"),
             "cold": cold,
             "unchanged": lambda: cost_of(BUILD, folder),
             "pinned": lambda: cost_of([*BUILD, "pinned.yaml"], folder),
             "config": changed,
         }
-        costs = interleaved(runs, options.repeats)
-    seconds = {name: [cost.seconds for cost in each] for name, each in costs.items()}
-    megabytes = {name: [cost.peak_bytes / 1e6 for cost in each] for name, each in costs.items()}
+        seconds, megabytes = seconds_and_megabytes(interleaved(runs, options.repeats))
     verdicts = [
         judge("cold build", seconds["cold"], seconds["bare"], "s", 0, 1.6),
         judge("its peak memory", megabytes["cold"], megabytes["bare"], "MB", 0, 1.2),

@@ -1,6 +1,7 @@
 """What the benchmarks share: the model, the way a command is timed, and how a ratio is judged."""
 
 import argparse
+import compileall
 import os
 import statistics
 import subprocess
@@ -14,9 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-import psutil
 import yaml
 
+import triton_builder
 from triton_builder.cache.store import cache_folder
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -32,7 +33,7 @@ class Cost:
 
 def parse_options(description: str | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--target", choices=["cpu", "gpu"], default="cpu")
     return parser.parse_args()
 
@@ -40,6 +41,7 @@ def parse_options(description: str | None) -> argparse.Namespace:
 @contextmanager
 def workspace() -> Iterator[Path]:
     """With a build cache of its own, which keeps the downloaded server."""
+    compileall.compile_dir(triton_builder.__path__[0], quiet=1)  # as pip does; an editable install may never
     (servers := cache_folder() / "server").mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "cache").mkdir()
@@ -71,18 +73,22 @@ def cost_of(command: Sequence[object], cwd: Path) -> Cost:
     peaks: dict[int, int] = {}
     ended = threading.Event()
 
-    def watch(root: psutil.Process) -> None:
-        while not ended.wait(0.1):
-            with suppress(psutil.Error, OSError, IndexError):
-                for one in (root, *root.children(recursive=True)):
-                    status = Path(f"/proc/{one.pid}/status").read_text()
-                    peaks[one.pid] = 1024 * int(status.split("VmHWM:")[1].split()[0])
+    def look_at(pid: int) -> None:
+        """Not through psutil, whose search of all processes would take a part of a core from the command."""
+        with suppress(OSError, IndexError):
+            peaks[pid] = 1024 * int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
+            for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+                look_at(int(child))
+
+    def watch(pid: int) -> None:
+        while not ended.wait(0.05):
+            look_at(pid)
 
     start = time.perf_counter()
     with subprocess.Popen(
         list(map(str, command)), cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     ) as process:
-        threading.Thread(target=watch, args=[psutil.Process(process.pid)], daemon=True).start()
+        threading.Thread(target=watch, args=[process.pid], daemon=True).start()
         said = process.communicate()[0]
     ended.set()
     if process.returncode:
@@ -94,6 +100,11 @@ def interleaved(runs: Mapping[str, Callable[[], Figure]], repeats: int) -> dict[
     """In turn, so that a machine which drifts affects all alike."""
     rounds = [{name: run() for name, run in runs.items()} for _ in range(repeats)]
     return {name: [one[name] for one in rounds] for name in runs}
+
+
+def seconds_and_megabytes(costs: Mapping[str, Sequence[Cost]]) -> tuple[dict[str, list[float]], dict[str, list[float]]]:
+    seconds = {name: [cost.seconds for cost in each] for name, each in costs.items()}
+    return seconds, {name: [cost.peak_bytes / 1e6 for cost in each] for name, each in costs.items()}
 
 
 def judge(what: str, ours: Sequence[float], theirs: Sequence[float], unit: str, low: float, high: float) -> bool:

@@ -4,7 +4,17 @@ import functools
 import sys
 from pathlib import Path
 
-from common import BUILDER, Cost, cost_of, interleaved, judge, parse_options, workspace, write_spec
+from common import (
+    BUILDER,
+    Cost,
+    cost_of,
+    interleaved,
+    judge,
+    parse_options,
+    seconds_and_megabytes,
+    workspace,
+    write_spec,
+)
 
 WIDTH, LAYERS = 1024, 3
 FACTORY = f"""
@@ -41,9 +51,7 @@ def main() -> bool:
         (folder / "model.py").write_text(FACTORY)
         sizes = {"one": (1, LAYERS), "models": (10, LAYERS), "weights": (1, 10 * LAYERS)}
         runs = {name: functools.partial(build, folder, options.target, *size) for name, size in sizes.items()}
-        costs = interleaved(runs, options.repeats)
-    seconds = {name: [cost.seconds for cost in each] for name, each in costs.items()}
-    megabytes = {name: [cost.peak_bytes / 1e6 for cost in each] for name, each in costs.items()}
+        seconds, megabytes = seconds_and_megabytes(interleaved(runs, options.repeats))
     verdicts = [
         judge("10x the models", seconds["models"], seconds["one"], "s", 0, 11),
         judge("their peak memory", megabytes["models"], megabytes["one"], "MB", 0, 1.2),

@@ -26,9 +26,12 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
-def files_under(folder: Path) -> dict[str, Path]:
-    """Every file below a folder, by its relative path, in a fixed order."""
-    found = [(os.path.relpath(parent, folder), names) for parent, _, names in os.walk(folder)]
-    relative = (name if parent == "." else f"{parent}/{name}" for parent, names in found for name in names)
+def files_under(folder: Path, without: str | None = None) -> dict[str, Path]:
+    """Every file below a folder, by its relative path, in a fixed order. `without` names folders to pass over."""
+    relative = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if name != without]
+        inside = os.path.relpath(parent, folder)
+        relative += [name if inside == "." else f"{inside}/{name}" for name in names]
     ordered = sorted(relative, key=lambda name: name.split("/"))
     return {name: path for name in ordered if (path := folder / name).is_file()}

@@ -82,6 +82,12 @@ def collect_garbage_rarely() -> None:
     gc.set_threshold(100_000)
 
 
+def give_back_memory() -> None:
+    """glibc keeps what one step has freed, and the next step's large blocks would come on top of that."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def describe_exit(status: int) -> str:
     return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from triton_builder.files import files_under, write_atomically
 
-# Some file systems keep whole seconds, so a file this young could change again under the same timestamps.
-SETTLED_NS = 2 * 10**9
+# A file this young could change again under the same timestamps. Some file systems keep only whole seconds.
+SETTLED_NS, SETTLED_WHOLE_SECONDS_NS = 5 * 10**7, 2 * 10**9
 
 
 def digest_of(value: object) -> str:
@@ -26,11 +26,14 @@ def digest_file(path: str | Path) -> str:
 class Digests:
     def __init__(self, memo: Path) -> None:
         self._memo = memo
-        self._changed = False
+        self._known = self._remembered()
+        self._learnt: dict[str, list[str]] = {}
+
+    def _remembered(self) -> dict[str, list[str]]:
         try:
-            self._known: dict[str, list[str]] = dict(json.loads(memo.read_bytes()))
+            return dict(json.loads(self._memo.read_bytes()))
         except (OSError, ValueError, TypeError):
-            self._known = {}
+            return {}
 
     def file(self, path: str | Path) -> str | None:
         """None for anything but a readable, regular file."""
@@ -38,29 +41,37 @@ class Digests:
             status = os.stat(path)
             if not stat.S_ISREG(status.st_mode):
                 return None
-            # Tools can set mtime back; nothing can set ctime.
-            stamp = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+            stamp = _stamp(status)
             known = self._known.get(str(path))
             if known and known[0] == stamp:
                 return known[1]
-            settled = time.time_ns() - status.st_ctime_ns > SETTLED_NS
+            wait = SETTLED_NS if status.st_ctime_ns % 10**9 else SETTLED_WHOLE_SECONDS_NS
+            settled = time.time_ns() - status.st_ctime_ns > wait
             digest = digest_file(path)
         except OSError:
             return None
         if settled:
-            self._known[str(path)] = [stamp, digest]
-            self._changed = True
+            self._known[str(path)] = self._learnt[str(path)] = [stamp, digest]
         return digest
+
+    def expect(self, path: Path, written: Path, digest: str) -> None:
+        """Of a file just written in a private folder, which will move so that the file is at `path`."""
+        self._known[str(path)] = self._learnt[str(path)] = [_stamp(written.stat()), digest]
 
     def tree(self, path: Path) -> str | None:
         """The digest of a file, or of all the files in a folder."""
         if not path.is_dir():
             return self.file(path)
-        files = files_under(path).items()
-        return digest_of({name: self.file(file) for name, file in files if "__pycache__" not in file.parts})
+        return digest_of({name: self.file(file) for name, file in files_under(path, without="__pycache__").items()})
 
     def save(self) -> None:
-        if self._changed:
-            current = {path: known for path, known in self._known.items() if os.path.exists(path)}
+        if self._learnt:
+            merged = self._remembered() | self._learnt  # a worker has saved its own meanwhile
+            current = {path: known for path, known in merged.items() if os.path.exists(path)}
             with suppress(OSError):  # the memo only saves time
                 write_atomically(self._memo, json.dumps(current).encode())
+
+
+def _stamp(status: os.stat_result) -> str:
+    """Tools can set mtime back; nothing can set ctime."""
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"

@@ -41,16 +41,18 @@ class World:
         return self._values[fact]
 
     def find_module(self, relative: str) -> str | None:
+        return next(filter(os.path.isfile, self._places_of(relative)), None)
+
+    def _places_of(self, relative: str) -> list[str]:
         package = relative.partition("/")[0]
         if package not in self._roots:
             self._roots[package] = [root for root in self.import_path if os.path.exists(f"{root}/{package}")]
-        return next((path for root in self._roots[package] if os.path.isfile(path := f"{root}/{relative}")), None)
+        return [f"{root}/{relative}" for root in self._roots[package]]
 
     def _look_up(self, fact: str) -> str | None:
         kind, _, name = fact.partition(":")
         if kind == "module":
-            found = self.find_module(name)
-            return self._digests.file(found) if found else None
+            return next(filter(None, map(self._digests.file, self._places_of(name))), None)
         if kind == "hub":
             return _hub_commit(name)
         path = Path(os.path.normpath(self.folder / name))

@@ -8,7 +8,7 @@ from triton_builder.errors import InputError
 from triton_builder.hardware import Gpu
 from triton_builder.python_models.files import files_of
 from triton_builder.spec.project import Project
-from triton_builder.spec.schema import LOADING_KEYS, SERVING_KEYS, Model
+from triton_builder.spec.schema import FILE_KEYS, LOADING_KEYS, SERVING_KEYS, Model
 
 EAGER_KEYS = {"module", "method", "inputs", "constants", "outputs", "examples", "batch_axis"}
 
@@ -47,6 +47,6 @@ def _source(project: Project, name: str, cache: Cache) -> object:
                 f"Paths are relative to {project.folder}.",
             )
         digests.append(digest)
-    located = {key: project.located.get((name, key)) for key in ("huggingface", "nemo", "checkpoint")}
-    files = {key: [found.origin, found.sha256] for key, found in located.items() if found}
-    return [source.model_dump(include={"factory", "args", *LOADING_KEYS}), files, digests]
+    files = {key: [found.origin, found.sha256] for key in FILE_KEYS if (found := project.located.get((name, key)))}
+    files |= {key: [place] for key in FILE_KEYS if (place := project.pinned.get((name, key)))}
+    return [source.model_dump(include={"factory", "args", *LOADING_KEYS}), sorted(files.items()), digests]

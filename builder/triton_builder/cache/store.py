@@ -37,6 +37,9 @@ class Entry:
     def read(cls, folder: Path) -> Self:
         return cls(folder, Record.model_validate_json((folder / "record.json").read_bytes()))
 
+    def is_intact(self, digests: Digests) -> bool:
+        return all(digests.file(self.folder / file) == digest for file, digest in self.record.files.items())
+
 
 class Cache:
     def __init__(self, folder: Path) -> None:
@@ -59,7 +62,7 @@ class Cache:
                 if changed := world.first_change(facts):
                     reasons.append(f"{changed} changed")
                     continue
-                if any(self.digests.file(folder / file) != digest for file, digest in entry.record.files.items()):
+                if not entry.is_intact(self.digests):
                     raise ValueError("a file was altered")
             except (OSError, ValueError):
                 shutil.rmtree(folder, ignore_errors=True)
@@ -78,6 +81,8 @@ class Cache:
         (built / "facts.json").write_text(json.dumps(facts))
         folder = self.folder / "models" / key / _entry_id(record, facts)
         folder.parent.mkdir(parents=True, exist_ok=True)
+        for name, digest in digests.items():
+            self.digests.expect(folder / name, built / name, digest)
         try:
             built.rename(folder)
         except OSError:

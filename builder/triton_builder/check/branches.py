@@ -74,8 +74,12 @@ def other_values(
         bounds = declared[name].range_at(sizes) or (None if is_float or declared[name].link else (0, 1))
         if bounds is None and not is_float:
             continue
+        tried = {hash(array.tobytes())}
         for variant in _variants(array.astype(np.float64), [*(bounds or ()), *marks]):
-            yield inputs | {name: np.asarray(np.clip(variant, *bounds) if bounds else variant, array.dtype)}
+            values = np.asarray(np.clip(variant, *bounds) if bounds else variant, array.dtype)
+            if (mark := hash(values.tobytes())) not in tried:  # within bounds, many come to the same
+                tried.add(mark)
+                yield inputs | {name: values}
 
 
 def _variants(values: Array, marks: Sequence[float]) -> Iterator[Array]:

@@ -104,7 +104,8 @@ class Survey:
 
     def _require_finite_weights(self) -> None:
         module = self.call.module
-        broken = [name for name, weight in module.named_parameters() if not weight.isfinite().all()]
+        suspects = [(name, weight) for name, weight in module.named_parameters() if not weight.sum().isfinite()]
+        broken = [name for name, weight in suspects if not weight.isfinite().all()]  # a sum is quick, but can overflow
         broken += [name for name, buffer in module.named_buffers() if buffer.isnan().any()]  # a mask may hold -inf
         if broken:
             raise InputError(

@@ -1,19 +1,21 @@
 """The `triton-builder` command: arguments in, one job, a report out."""
 
+import importlib
+import sys
 from typing import Annotated
 
 import typer
 
 import triton_builder
-from triton_builder.cli import making, measuring, serving, upkeep
 from triton_builder.processes import adopt_orphans
 
-COMMANDS = (
-    *(making.init, making.inspect, making.build, making.export),
-    *(serving.validate, serving.serve, serving.image),
-    *(measuring.bench, measuring.tune, measuring.report),
-    *(making.replay, upkeep.doctor, upkeep.schema),
-)
+# Each is a function in this module of the package.
+COMMANDS = {
+    **dict.fromkeys(["init", "inspect", "build", "export"], "making"),
+    **dict.fromkeys(["validate", "serve", "image"], "serving"),
+    **dict.fromkeys(["bench", "tune", "report"], "measuring"),
+    **{"replay": "making", "doctor": "upkeep", "schema": "upkeep", "cache": "upkeep"},
+}
 
 
 def _print_version(wanted: bool) -> None:
@@ -30,11 +32,12 @@ def _options(
 
 def run() -> None:
     app = typer.Typer(callback=_options, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-    for command in COMMANDS:
-        app.command()(command)
-    cache = typer.Typer(no_args_is_help=True, help="Show or prune the build cache.")
-    cache.command()(upkeep.show)
-    cache.command()(upkeep.prune)
-    app.add_typer(cache, name="cache")
+    # Importing and describing the others would be a fifth of a build with nothing to do.
+    for name in [name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS:
+        command = getattr(importlib.import_module(f"{__name__}.{COMMANDS[name]}"), name)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command()(command)
     adopt_orphans()
     app(prog_name="triton-builder")

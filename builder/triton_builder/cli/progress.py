@@ -1,19 +1,22 @@
 """Progress and errors, on stderr."""
 
+import functools
 import logging
 import signal
 import time
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from triton_builder.cli.output import make_console, print_json
 from triton_builder.errors import BuilderError, MachineError
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 INTERRUPTED = 130
 SECONDS_BETWEEN_UPDATES = 10
@@ -25,11 +28,17 @@ class StepDisplay(logging.Handler):
     def __init__(self, console: Console) -> None:
         super().__init__()
         self._console = console
-        columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn())
-        self._spinner = Progress(*columns, console=console, transient=True, redirect_stdout=False)
-        self._task = self._spinner.add_task("", total=None)
         self._step: tuple[str, float] | None = None
         self._printed = 0.0
+
+    @functools.cached_property
+    def _spinner(self) -> "Progress":
+        from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn  # only a terminal needs them
+
+        columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn())
+        spinner = Progress(*columns, console=self._console, transient=True, redirect_stdout=False)
+        self._task = spinner.add_task("", total=None)
+        return spinner
 
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()

@@ -17,6 +17,8 @@ from triton_builder.cli.options import (
 from triton_builder.errors import InputError
 from triton_builder.spec.schema import Spec
 
+cache = typer.Typer(no_args_is_help=True, help="Show or prune the build cache.")
+
 
 def doctor(as_json: Json = False, verbose: Verbose = False) -> None:
     """Show what this machine can do, and how to get the rest."""
@@ -25,14 +27,16 @@ def doctor(as_json: Json = False, verbose: Verbose = False) -> None:
     output.show_findings(findings, as_json=as_json)
 
 
+@cache.command()
 def show(as_json: Json = False, verbose: Verbose = False) -> None:
     """Show where the cache is, and how large."""
     with progress.running(as_json=as_json, verbose=verbose):
-        cache = Cache(cache_folder())
-        items = upkeep.items_in(cache)
-    output.show_cache(cache.folder, items, "kept", as_json=as_json)
+        store = Cache(cache_folder())
+        items = upkeep.items_in(store)
+    output.show_cache(store.folder, items, "kept", as_json=as_json)
 
 
+@cache.command()
 def prune(
     older_than: Annotated[float, typer.Option(min=0, metavar="DAYS", help="Unused for this long; 0 is all.")] = 30,
     max_size: Annotated[
@@ -47,9 +51,9 @@ def prune(
             max_bytes = pydantic.TypeAdapter(pydantic.ByteSize).validate_python(max_size) if max_size else None
         except pydantic.ValidationError:
             raise InputError(f"'{max_size}' is not a size", "Write it as 500MB or 20GiB.") from None
-        cache = Cache(cache_folder())
-        removed = upkeep.prune(cache, older_than_days=older_than, max_bytes=max_bytes)
-    output.show_cache(cache.folder, removed, "removed", as_json=as_json)
+        store = Cache(cache_folder())
+        removed = upkeep.prune(store, older_than_days=older_than, max_bytes=max_bytes)
+    output.show_cache(store.folder, removed, "removed", as_json=as_json)
 
 
 def schema() -> None:

@@ -18,7 +18,9 @@ from triton_builder.errors import CheckError
 from triton_builder.formats.job import Artifact, Job, Route
 from triton_builder.formats.onnx_copy import copy_graph
 from triton_builder.formats.onnx_runner import OnnxRunner, choose_providers
+from triton_builder.formats.onnx_writer import save_in_pieces
 from triton_builder.formats.quantization import quantize
+from triton_builder.processes import give_back_memory
 
 LAST_TRACING_OPSET = 20
 FIRST_DYNAMO_OPSET = 18
@@ -47,6 +49,7 @@ def exporters(job: Job) -> dict[str, Exporter]:
 
 def checked_graph(job: Job, exporter: Exporter) -> Artifact:
     write_graph(job, exporter, job.folder)
+    give_back_memory()
     runner = OnnxRunner(graph_file(job.folder), job.contract, job.model.precision, job.gpu)
     checks = job.check([runner])
     runner.require_declared_shapes()
@@ -63,7 +66,9 @@ def graph_file(folder: Path) -> Path:
 
 def write_graph(job: Job, exporter: Exporter, folder: Path) -> None:
     exported = Path(tempfile.mkdtemp(dir=job.scratch))
+    give_back_memory()
     exporter(job, exported / "model.onnx")
+    give_back_memory()
     if job.model.precision == "int8":
         quantize(exported / "model.onnx", job.model.keep_fp32)
     size = sum(file.stat().st_size for file in exported.iterdir())
@@ -83,7 +88,9 @@ def write_graph(job: Job, exporter: Exporter, folder: Path) -> None:
         for tensor in model.graph.initializer:
             if len(tensor.raw_data) >= 1024:
                 onnx.external_data_helper.set_external_data(tensor, "model.onnx.data")
-    onnx.save(model, graph_file(folder))
+        onnx.save(model, graph_file(folder))
+    else:
+        save_in_pieces(model, graph_file(folder))
 
 
 def _export_by_tracing(job: Job, path: Path) -> None:

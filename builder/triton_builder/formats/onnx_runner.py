@@ -12,6 +12,7 @@ from triton_builder.contract import Contract, Precision
 from triton_builder.errors import CheckError, MachineError
 from triton_builder.formats.half_precision import round_after_every_node
 from triton_builder.hardware import Gpu
+from triton_builder.processes import give_back_memory
 
 CPU = ["CPUExecutionProvider"]
 
@@ -32,6 +33,7 @@ class OnnxRunner(Runner):
         self._outputs = [tensor.name for tensor in contract.outputs]
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
+        options.enable_mem_pattern = False  # it plans a block for each size, and no size comes twice
         if precision == "fp16":  # as its config says
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         self._session = onnxruntime.InferenceSession(path, options, providers=choose_providers(precision, gpu))
@@ -45,6 +47,7 @@ class OnnxRunner(Runner):
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
             self._session = onnxruntime.InferenceSession(rounding, options, providers=CPU)
+        give_back_memory()
 
     def infer(self, inputs: Arrays) -> Arrays:
         return dict(zip(self._outputs, self._session.run(self._outputs, inputs), strict=True))

@@ -10,14 +10,15 @@ from triton_builder.cache.store import Cache, cache_folder
 from triton_builder.errors import InputError
 from triton_builder.hardware import Target, choose_gpu
 from triton_builder.jobs.arguments import as_list, require_choice
-from triton_builder.jobs.rollout import Rollout
+from triton_builder.jobs.rollout import Rollout, import_ahead
 from triton_builder.jobs.summaries import BuildReport
 from triton_builder.repository import guards
 from triton_builder.repository.publish import Repository
 from triton_builder.serving.launchers import ServerChoice, choose_launcher
 from triton_builder.serving.server import DEFAULT_TIMEOUT
+from triton_builder.spec.project import Project
 from triton_builder.spec.reader import read_project
-from triton_builder.storage.fetching import freshness_of, with_files
+from triton_builder.storage.fetching import SourceFiles, freshness_of
 from triton_builder.worker.schedule import obtain_entries
 
 log = logging.getLogger(__name__)
@@ -61,17 +62,25 @@ def build(
         server = "docker" if in_container and server == "auto" else server
         launcher = choose_launcher(server, store.folder, project.release, image=image, gpus=gpu is not None)
     fell_back = gpu is None and target == "auto"
+    files = SourceFiles(project, store, freshness)
+
+    def prepare(missing: Sequence[str]) -> Project:
+        fetched = files.fetch(missing)
+        if launcher:
+            launcher.prepare()  # better to hear before the exports than after them that the server cannot run here
+        import_ahead()
+        return fetched
+
     with destination.locked():
         published = guards.replaceable(destination, names, may_drop_plans=not fell_back)
         try:
-            project = with_files(project, names, store, freshness)
             if in_container:
                 from triton_builder.worker.in_container import obtain_entries_in_container
 
+                project = files.fetch(names)
                 entries, built = obtain_entries_in_container(project, names, gpu, store, reuse=cache, base=builder_base)
             else:
-                # Better to hear before the exports than after them that the server cannot run here.
-                prepare = launcher.prepare if launcher else None
+                project = files.identify(names)
                 entries, built = obtain_entries(project, names, gpu, store, reuse=cache, before_building=prepare)
             rollout = Rollout(
                 project, entries, store, destination, published, launcher, timeout, gpu is not None, fell_back

@@ -1,8 +1,14 @@
 """The second half of a build: from cache entries to published models, by way of a server."""
 
+import functools
+import importlib
 import logging
+import shutil
+import threading
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from triton_builder.cache.digests import digest_of
 from triton_builder.cache.store import Cache, Entry
@@ -70,7 +76,6 @@ class Rollout:
     def _renew(self, names: Sequence[str]) -> dict[str, Manifest]:
         # Imported here: protobuf, gRPC and NumPy would be most of the time of a build with nothing to do.
         from triton_builder.repository.layout import lay_out
-        from triton_builder.serving.replay import replay_on_launched
 
         stage = self.repository.staged
         staged: dict[str, Manifest] = {}
@@ -82,6 +87,7 @@ class Rollout:
                 self.entries[name],
                 self._fingerprint(name),
                 {step: staged[step] for step in self.project.needs(name)},
+                functools.partial(self._place, name),
                 on_gpu=self.on_gpu,
                 fell_back=self._fell_back(name),
             )
@@ -90,6 +96,8 @@ class Rollout:
         keep_dependants_working(self.published, staged)
         servable = {name: manifest for name, manifest in staged.items() if not self._obstacle(manifest)}
         if self.launcher and servable:
+            from triton_builder.serving.replay import replay_on_launched
+
             for name, served in replay_on_launched(self.launcher, stage, servable, self.timeout).items():
                 staged[name] = staged[name].model_copy(update={"level": "served", "served": served})
         log.info("publishing %s", ", ".join(names))
@@ -97,6 +105,21 @@ class Rollout:
             staged[name].write(stage / name)
         self.repository.publish(names)
         return {name: staged[name] for name in names}
+
+    def _place(self, name: str, source: Path, file: str, digest: str) -> None:
+        """A published file that is still right is linked: a change of config then copies no weights."""
+        old, new = self.repository.root / name / file, self.repository.staged / name / file
+        new.parent.mkdir(parents=True, exist_ok=True)
+        if not old.is_symlink() and self.cache.digests.file(old) == digest:
+            with suppress(OSError):  # not every file system has hard links
+                new.hardlink_to(old)
+        if not new.exists():
+            self.cache.digests.expect(old, shutil.copyfile(source, new), digest)
+
+
+def import_ahead() -> None:
+    """The second half's slow imports, for while this process only waits for a worker."""
+    threading.Thread(target=importlib.import_module, args=["triton_builder.repository.layout"]).start()
 
 
 def _came_from(served: Served | None, launcher: Launcher) -> bool:

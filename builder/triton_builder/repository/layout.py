@@ -1,17 +1,16 @@
 """Lays a cache entry out as a Triton model folder."""
 
-import shutil
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as pb
 
 from triton_builder.cache.digests import digest_file
-from triton_builder.cache.store import ARTIFACT, CASES, WARMUP, Entry
+from triton_builder.cache.store import ARTIFACT, WARMUP, Entry
 from triton_builder.cases import read_cases
 from triton_builder.contract import BATCH
-from triton_builder.files import files_under
 from triton_builder.record import Record
 from triton_builder.repository.config import add_warmup, ensemble_config, model_config
 from triton_builder.repository.manifest import Manifest
@@ -27,11 +26,15 @@ def lay_out(
     entry: Entry,
     fingerprint: str,
     steps: Mapping[str, Manifest],
+    place: Callable[[Path, str, str], None],
     *,
     on_gpu: bool,
     fell_back: bool,
 ) -> Manifest:
-    """Write all of a model's files but the manifest, which waits for the server's verdict."""
+    """Write all of a model's files but the manifest, which waits for the server's verdict.
+
+    `place` is given each of the cache's files, its name in the folder, and its digest.
+    """
     name, record = folder.name, entry.record
     section = project.section(name)
     if isinstance(section, Model):
@@ -41,14 +44,17 @@ def lay_out(
         config = ensemble_config(name, record, section, {step: steps[step].max_batch_size for step in section.steps})
         files = {f"{section.version}/.keep": b""}  # Triton needs the folder; git and object stores drop an empty one
     files["config.pbtxt"] = (HEADER + text_format.MessageToString(config, use_short_repeated_primitives=True)).encode()
-    shutil.copytree(entry.folder / ARTIFACT, folder / str(section.version), copy_function=shutil.copyfile)
-    shutil.copyfile(entry.folder / CASES, folder / CASES)
+    digests = {}
+    for file, digest in record.files.items():
+        if file != WARMUP:
+            digests[own := re.sub(f"^{ARTIFACT}/", f"{section.version}/", file)] = digest
+            place(entry.folder / file, own, digest)
     for file, content in files.items():
         (folder / file).parent.mkdir(exist_ok=True)
         (folder / file).write_bytes(content)
-    digests = {file: digest_file(path) for file, path in files_under(folder).items()}
+        digests[file] = digest_file(folder / file)
     return Manifest(
-        **dict(record) | {"files": digests, "notes": _notes(record)},
+        **dict(record) | {"files": dict(sorted(digests.items())), "notes": _notes(record)},
         name=name,
         version=section.version,
         triton=project.spec.triton,

@@ -19,6 +19,7 @@ class Project:
     file: Path  # in a folder without symbolic links, so that relative paths mean what they say
     overrides: tuple[str, ...] = ()
     located: Mapping[tuple[str, str], Located] = field(default_factory=dict)  # by owner and key, once fetched
+    pinned: Mapping[tuple[str, str], str] = field(default_factory=dict)  # likewise: a place on the Hub, with its commit
 
     @property
     def folder(self) -> Path:

@@ -144,6 +144,7 @@ class Source(Section):
         return self
 
 
+FILE_KEYS = ("huggingface", "nemo", "checkpoint")
 LOADING_KEYS = {"weights", "prefix", "rename", "load_into", "allow_missing", "allow_unexpected", "allow_pickle"}
 
 

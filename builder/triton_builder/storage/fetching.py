@@ -11,7 +11,7 @@ from triton_builder.cache.digests import digest_of
 from triton_builder.cache.store import Cache
 from triton_builder.errors import InputError, at, needs_extra
 from triton_builder.spec.project import Project
-from triton_builder.spec.schema import S3
+from triton_builder.spec.schema import FILE_KEYS, S3
 from triton_builder.storage.hub import open_hub
 from triton_builder.storage.layouts import WEIGHTS, locate, require_content
 from triton_builder.storage.located import Located
@@ -68,24 +68,54 @@ def freshness_of(*, offline: bool, refresh: bool) -> Freshness:
     return "offline" if offline else "refresh" if refresh else "check"
 
 
+class SourceFiles:
+    """The files that a project's sources name. The Hub and S3 are asked about each once."""
+
+    def __init__(self, project: Project, cache: Cache, freshness: Freshness = "check") -> None:
+        self._project, self._cache, self._freshness = project, cache, freshness
+        self._opened: dict[tuple[str, str], tuple[Store, str]] = {}
+        self._located: dict[tuple[str, str], Located] = {}
+        self._pinned: dict[tuple[str, str], str] = {}
+
+    def identify(self, names: Sequence[str]) -> Project:
+        """Enough for these models' keys. A commit on the Hub never changes, so its files can wait for `fetch`."""
+        return self._gather(names, from_hub=self._freshness == "refresh")
+
+    def fetch(self, names: Sequence[str]) -> Project:
+        return self._gather(names, from_hub=True)
+
+    def _gather(self, names: Sequence[str], *, from_hub: bool) -> Project:
+        project = self._project
+        for name in sorted({source for model in names for source in project.sources(model)}):
+            for key in FILE_KEYS:
+                if getattr(project.spec.sources[name], key) and (name, key) not in self._located:
+                    with at(f"sources.{name}.{key}"):
+                        self._locate(name, key, from_hub=from_hub)
+        for name in sorted({model for chosen in names for model in project.involved(chosen)}):
+            model = project.spec.models[name]
+            if model.files and (name, "files") not in self._located:
+                with at(f"models.{name}.files"):
+                    self._located[name, "files"] = self._fetcher(model.source).collect(model.files)
+        return dataclasses.replace(project, located=dict(self._located), pinned=dict(self._pinned))
+
+    def _locate(self, name: str, key: str, *, from_hub: bool) -> None:
+        if (name, key) not in self._opened:
+            fetcher, written = self._fetcher(name), getattr(self._project.spec.sources[name], key)
+            self._opened[name, key] = fetcher.open(
+                fetcher.hub_unless_local(written) if key == "huggingface" else written
+            )
+        store, path = self._opened[name, key]
+        if store.commits():
+            self._pinned[name, key] = store.origin(path)
+        if from_hub or not store.commits():
+            beside = ["config.json"] * (key == "huggingface")
+            self._located[name, key] = locate(store, path, self._cache.digests, beside=beside)
+
+    def _fetcher(self, source: str | None) -> Fetcher:
+        settings = self._project.spec.sources[source].s3 if source else S3()
+        return Fetcher(self._project.folder, settings, self._cache, self._freshness)
+
+
 def with_files(project: Project, names: Sequence[str], cache: Cache, freshness: Freshness = "check") -> Project:
     """The project, now with the files that these models' sources name."""
-    located = {}
-    for name in sorted({source for model in names for source in project.sources(model)}):
-        source = project.spec.sources[name]
-        fetcher = Fetcher(project.folder, source.s3, cache, freshness)
-        if source.huggingface:
-            with at(f"sources.{name}.huggingface"):
-                place = fetcher.hub_unless_local(source.huggingface)
-                located[name, "huggingface"] = fetcher.locate(place, beside=["config.json"])
-        for key, written in (("nemo", source.nemo), ("checkpoint", source.checkpoint)):
-            if written:
-                with at(f"sources.{name}.{key}"):
-                    located[name, key] = fetcher.locate(written)
-    for name in sorted({model for chosen in names for model in project.involved(chosen)}):
-        model = project.spec.models[name]
-        if model.files:
-            settings = project.spec.sources[model.source].s3 if model.source else S3()
-            with at(f"models.{name}.files"):
-                located[name, "files"] = Fetcher(project.folder, settings, cache, freshness).collect(model.files)
-    return dataclasses.replace(project, located=located)
+    return SourceFiles(project, cache, freshness).fetch(names)

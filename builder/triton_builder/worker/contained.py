@@ -28,7 +28,8 @@ def main() -> None:
             raise MachineError(NOT_SHARED, NOT_SHARED_FIX)
         order = pickle.loads(path.read_bytes())
         located = {key: Located.model_validate(fields) for key, fields in order["located"].items()}
-        project = Project(Spec.model_validate(order["spec"]), Path(order["file"]), order["overrides"], located)
+        spec = Spec.model_validate(order["spec"])
+        project = Project(spec, Path(order["file"]), order["overrides"], located, order["pinned"])
         cache = Cache(Path(order["cache"]))
         entries, built = obtain_entries(
             project, order["names"], choose_gpu(order["target"]), cache, reuse=order["reuse"]

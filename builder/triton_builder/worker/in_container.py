@@ -37,6 +37,7 @@ def obtain_entries_in_container(
         "file": str(project.file),
         "overrides": project.overrides,
         "located": {key: located.model_dump(mode="json") for key, located in project.located.items()},
+        "pinned": dict(project.pinned),
         "cache": str(cache.folder),
         "names": list(names),
         "target": "gpu" if gpu else "cpu",

@@ -7,11 +7,12 @@ from triton_builder.check.survey import Survey
 from triton_builder.eager.sources import LoadedSource
 from triton_builder.record import Weights
 from triton_builder.spec.project import Project
+from triton_builder.spec.schema import FILE_KEYS
 
 
 def weights_of(project: Project, name: str, loaded: LoadedSource, watcher: Watcher) -> Weights:
     factory = project.spec.sources[name].factory
-    model, nemo, checkpoint = (project.located.get((name, key)) for key in ("huggingface", "nemo", "checkpoint"))
+    model, nemo, checkpoint = (project.located.get((name, key)) for key in FILE_KEYS)
     files = [located for located in (model, nemo, checkpoint) if located]
     return Weights(
         factory=os.path.basename(factory) if factory and factory.startswith(("/", "~")) else factory,

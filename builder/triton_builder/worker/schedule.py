@@ -41,12 +41,12 @@ def obtain_entries(
     cache: Cache,
     *,
     reuse: bool,
-    before_building: Callable[[], None] | None = None,
+    before_building: Callable[[Sequence[str]], Project] | None = None,
 ) -> tuple[dict[str, Entry], set[str]]:
     """An entry for each model, and the names of those that had to be built."""
     entries, missing = find_cached(project, names, gpu, cache, reuse=reuse)
     if missing and before_building:
-        before_building()
+        project = before_building(list(missing))
     groups: dict[tuple[tuple[str, ...], str | None], dict[str, str]] = collections.defaultdict(dict)
     for name, key in missing.items():
         # A `prepare` hook may patch a library for the whole process, so no other model shares that.
