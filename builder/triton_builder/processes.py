@@ -16,6 +16,7 @@ from pathlib import Path
 log = logging.getLogger(__name__)
 
 PR_SET_CHILD_SUBREAPER = 36
+RARELY = 100_000  # new objects between two collections
 
 
 class Output:
@@ -79,11 +80,27 @@ def adopt_orphans() -> None:
 
 def collect_garbage_rarely() -> None:
     """Importing torch makes a million objects that all stay, and the collector would walk them again and again."""
-    gc.set_threshold(100_000)
+    gc.set_threshold(RARELY)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Around a large import, whose objects the collector then never walks. A caller's own process is left alone."""
+    if gc.get_threshold()[0] != RARELY:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def give_back_memory() -> None:
     """glibc keeps what one step has freed, and the next step's large blocks would come on top of that."""
+    if gc.get_freeze_count():  # otherwise it would take long
+        gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

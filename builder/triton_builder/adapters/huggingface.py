@@ -11,6 +11,7 @@ import transformers
 
 from triton_builder.eager.outputs import Named
 from triton_builder.errors import InputError, abridge, suggest
+from triton_builder.processes import importing
 from triton_builder.storage.located import Located
 
 Tensor = torch.Tensor
@@ -61,7 +62,9 @@ def load(
         raise InputError(f"there is no pooling '{pooling}'; {suggest(str(pooling), POOLINGS)}")
     with tempfile.TemporaryDirectory() as scratch:
         folder = located.gather(Path(scratch))
-        model, report = model_class(read_config(folder), architecture).from_pretrained(
+        with importing():  # transformers imports a class when it is first named
+            kind = model_class(read_config(folder), architecture)
+        model, report = kind.from_pretrained(
             folder, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True, **options
         )
     # transformers fills in what is missing with random numbers, and only logs that.

@@ -15,6 +15,7 @@ from triton_builder.checkpoints.formats import is_program, open_checkpoint
 from triton_builder.checkpoints.matching import Loaded, load_strictly
 from triton_builder.eager.user_code import import_file, reported_as
 from triton_builder.errors import InputError, abridge, at, needs_extra, suggest
+from triton_builder.processes import importing
 from triton_builder.spec.project import Project
 from triton_builder.spec.schema import file_of
 from triton_builder.storage.located import Located
@@ -55,7 +56,7 @@ def _construct(project: Project, name: str) -> torch.nn.Module:
             return call_factory(project.folder, source.factory, source.args, project.spec.seed)
     if source.huggingface:
         with at(f"sources.{name}.huggingface"):
-            with needs_extra("huggingface", "it"):
+            with needs_extra("huggingface", "it"), importing():
                 from triton_builder.adapters import huggingface
             with reported_as(InputError, "transformers could not load it"):
                 located = project.located[name, "huggingface"]
@@ -78,7 +79,7 @@ def call_factory(folder: Path, function: str, args: Mapping[str, Any], seed: int
 
 def load_nemo(located: Located, export_config: Mapping[str, Any]) -> "Subnets":
     with at(located.origin):
-        with needs_extra("nemo", "it"):
+        with needs_extra("nemo", "it"), importing():
             from triton_builder.adapters import nemo
         with reported_as(InputError, "NeMo could not load it"):
             return nemo.load(located, export_config)

@@ -15,6 +15,10 @@ from triton_builder.spec.project import Project
 from triton_builder.worker.events import receive
 
 NEARLY_FULL = 2**20
+# By default glibc hands each large tensor back to the kernel, and takes the next one a small page at a time.
+FEWER_PAGE_FAULTS = ":".join(
+    f"glibc.malloc.{setting}" for setting in ("hugetlb=1", f"mmap_threshold={2**25}", f"trim_threshold={2**28}")
+)
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ def run_worker(
             str(scratch / "order"),
             str(write_end),
         ]
-        env = {**os.environ, "PYTHONPATH": os.pathsep.join(import_path())}
+        env = {"GLIBC_TUNABLES": FEWER_PAGE_FAULTS, **os.environ, "PYTHONPATH": os.pathsep.join(import_path())}
         with (
             open(read_end) as events,
             open(write_end) as workers_end,

@@ -6,17 +6,18 @@ import sys
 from pathlib import Path
 
 from triton_builder.cache.watcher import Watcher
-from triton_builder.processes import collect_garbage_rarely
+from triton_builder.processes import collect_garbage_rarely, importing
 from triton_builder.worker.events import Sender, reporting_to
 from triton_builder.worker.launch import Order
 
 
 def work(order: Order, sender: Sender) -> None:
     watcher = Watcher(order.cache, order.project.code_folders(order.sources))
-    watcher.start()
-    # Imported once the watcher runs, and before the user's folders can hide a library.
-    from triton_builder.eager.user_code import ignore_users_bytecode
-    from triton_builder.worker.steps import Workshop
+    with importing():
+        watcher.start()
+        # Imported once the watcher runs, and before the user's folders can hide a library.
+        from triton_builder.eager.user_code import ignore_users_bytecode
+        from triton_builder.worker.steps import Workshop
 
     ignore_users_bytecode()
     sys.path[:] = order.import_path
