@@ -1,7 +1,7 @@
 # Every target makes the virtual environment that it needs.
 PYTHON ?= python3
 VENV ?= .venv
-EXTRAS ?= dev,huggingface,s3
+EXTRAS ?= dev,huggingface,ray,s3
 ARGS ?=
 # The image to build or publish, such as registry.example.com/speech:1
 export TAG ?= triton-builder-models:latest
@@ -14,7 +14,8 @@ IN_CONTAINER ?= $(shell { nvidia-smi -L && $(ENGINE_ANSWERS); } >/dev/null 2>&1 
 
 .DEFAULT_GOAL := help
 .PHONY: help install build-repo build-in-container image publish validate serve bench
-.PHONY: test test-slow test-hub test-examples test-containers test-gpu benchmarks gpu lint lint-workflows format schema
+.PHONY: test test-slow test-ray test-hub test-examples test-containers test-gpu benchmarks gpu
+.PHONY: lint lint-workflows format schema
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-19s %s\n", $$1, $$2}' Makefile
@@ -50,8 +51,11 @@ bench: $(READY) ## Measure model_repository's latency and throughput
 test: $(READY) ## Run the tests, on a real Triton and TensorRT-RTX
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
-test-slow: $(READY) ## Build Whisper and transcribe speech (needs espeak-ng); fill a disk; install from a wheel and from git
+test-slow: $(READY) ## Build Whisper and transcribe speech (needs espeak-ng); fill a disk; install; deploy under a live Triton
 	$(BIN)/pytest -m slow $(ARGS)
+
+test-ray: $(READY) ## Build on a Ray cluster of two nodes on loopback, and kill a worker
+	$(BIN)/pytest -m ray $(ARGS)
 
 test-hub: $(READY) ## Run init and build on four real models from the Hugging Face Hub
 	$(BIN)/pytest -m hub $(ARGS)
@@ -73,8 +77,8 @@ benchmarks: $(READY) ## Measure the project's own speed and memory targets, in a
 	done; $(BIN)/python benchmarks/checkpoint_memory.py && exit $$status
 
 gpu: ## On a machine with a GPU and a container engine: the GPU tests, then the same benchmarks there
-	$(MAKE) EXTRAS=dev,huggingface,s3,tensorrt test-gpu
-	$(MAKE) EXTRAS=dev,huggingface,s3,tensorrt benchmarks ARGS='--target gpu'
+	$(MAKE) EXTRAS=dev,huggingface,ray,s3,tensorrt test-gpu
+	$(MAKE) EXTRAS=dev,huggingface,ray,s3,tensorrt benchmarks ARGS='--target gpu'
 
 lint: $(READY) ## Check style and types
 	$(BIN)/ruff check .

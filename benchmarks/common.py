@@ -69,7 +69,7 @@ def minilm_spec(path: Path, target: str, revision: str = "main", **keys: object)
 
 
 def cost_of(command: Sequence[object], cwd: Path) -> Cost:
-    """Memory is the sum of each process's own peak, so a command and its worker both count in full."""
+    """Memory is the command's peak plus that of its largest worker, though the two do not come at the same time."""
     peaks: dict[int, int] = {}
     ended = threading.Event()
 
@@ -93,7 +93,7 @@ def cost_of(command: Sequence[object], cwd: Path) -> Cost:
     ended.set()
     if process.returncode:
         sys.exit(said.decode())
-    return Cost(time.perf_counter() - start, sum(sorted(peaks.values())[-2:]))
+    return Cost(time.perf_counter() - start, peaks.pop(process.pid, 0) + max(peaks.values(), default=0))
 
 
 def interleaved(runs: Mapping[str, Callable[[], Figure]], repeats: int) -> dict[str, list[Figure]]:

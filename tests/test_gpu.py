@@ -28,7 +28,7 @@ def test_a_plan_is_run_in_each_of_its_profiles(tmp_path, precision):
     model = {"format": "tensorrt", "precision": precision, "inputs": MASKED_INPUTS, "profiles": profiles}
     report = triton_builder.build(write_spec(tmp_path, "Masked", {"m": model}), target="gpu", server="none")
     manifest = read_manifest(report.repository / "m")
-    assert (manifest.plan.library, manifest.plan.level) == ("tensorrt", "checked")
+    assert (manifest.plans[0].library, manifest.plans[0].level) == ("tensorrt", "checked")
     assert {check.profile for check in manifest.checks if check.sizes["batch"] == 2} == {0, 1}
     assert config_of(report.repository / "m").instance_group[0].profile == ["0", "1"]
     assert [path.name for path in (report.repository / "m/1").iterdir()] == ["model.plan"]

@@ -29,7 +29,7 @@ jobs:
       - run: sudo apt-get update && sudo apt-get install -y espeak-ng
       # The full-disk test mounts a small file system in a user namespace.
       - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
-      - run: make lint test test-slow
+      - run: make lint test test-slow test-ray
 
   examples:
     runs-on: ubuntu-24.04

@@ -11,12 +11,15 @@ from triton_builder.errors import BuilderError, CheckError, InputError, MachineE
 if TYPE_CHECKING:
     from triton_builder.jobs.bench import bench
     from triton_builder.jobs.build import build
+    from triton_builder.jobs.deploy import deploy
     from triton_builder.jobs.doctor import doctor
     from triton_builder.jobs.export import export
     from triton_builder.jobs.image import image
     from triton_builder.jobs.init import init
     from triton_builder.jobs.inspect import inspect
+    from triton_builder.jobs.manifests import manifests
     from triton_builder.jobs.report import report
+    from triton_builder.jobs.rollback import rollback
     from triton_builder.jobs.serve import serve
     from triton_builder.jobs.tune import tune
     from triton_builder.jobs.validate import validate
@@ -29,12 +32,15 @@ __all__ = [
     "MachineError",
     "bench",
     "build",
+    "deploy",
     "doctor",
     "export",
     "image",
     "init",
     "inspect",
+    "manifests",
     "report",
+    "rollback",
     "serve",
     "tune",
     "validate",

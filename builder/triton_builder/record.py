@@ -13,6 +13,7 @@ class Check(Frozen):
     why: str
     errors: dict[str, float]  # by output
     profile: int | None = None  # of a TensorRT plan
+    gpu_type: str | None = None  # whose plan it was, if the spec lists types
 
 
 class Plan(Frozen):
@@ -20,6 +21,8 @@ class Plan(Frozen):
     library: Literal["tensorrt", "tensorrt_rtx"]
     library_version: str
     level: Level
+    gpu_type: str | None = None  # as the spec lists it
+    gpu: Gpu | None = None  # that built and checked it
     version_compatible: bool = False
     hardware_compatibility: str = "none"
     profiles: list[dict[str, list[list[int]]]]  # by input: the min, opt and max shapes
@@ -55,7 +58,7 @@ class Record(Frozen):
     scales: dict[str, float] = {}  # the usual size of each output that may have too few elements to show its own
     route: str | None = None
     checks: list[Check] = []
-    plan: Plan | None = None
+    plans: list[Plan] = []  # one for each type of GPU
     steps: list[Step] = []
     calls: list[str] = []  # the models that a Python model calls
     requirements: list[str] = []  # what it needs from pip
@@ -69,3 +72,8 @@ class Record(Frozen):
     def needs(self) -> list[str]:
         """The models that must be loaded for this one to answer."""
         return [*(step.model for step in self.steps), *self.calls]
+
+    @property
+    def has_stand_in(self) -> bool:
+        """Whether an ONNX graph is served in the place of its plans."""
+        return any(plan.level == "compiled" for plan in self.plans)

@@ -32,7 +32,7 @@ def test_models_are_made_in_the_builder_and_validated_in_the_triton_container(sp
     options = {"in_container": True, "builder_base": triton_image, "image": triton_image}
     report = triton_builder.build(spec, outside, **options)
     assert {(model.status, model.served.server) for model in report.models} == {("built", "docker")}
-    assert read_manifest(repository / "decoder").plan.library == "tensorrt_rtx"
+    assert read_manifest(repository / "decoder").plans[0].library == "tensorrt_rtx"
     assert set(statuses(triton_builder.build(spec, outside, **options)).values()) == {"unchanged"}
 
 

@@ -42,7 +42,7 @@ def test_both_variants_with_their_solvers(example, models):
     assert levels(report) == dict.fromkeys(names, "served")
     manifest = json.loads((report.repository / "zipvoice_decoder/manifest.json").read_text())
     assert (manifest["route"], manifest["precision"]) == ("trace", "fp16")
-    assert manifest["plan"]["profiles"][0]["x"] == [[1, 100, 300], [2, 200, 300], [4, 3000, 300]]
+    assert manifest["plans"][0]["profiles"][0]["x"] == [[1, 100, 300], [2, 200, 300], [4, 3000, 300]]
     assert config_of(report.repository / "distill_decoder").max_batch_size == 4
     noise, text, speech = torch.randn(3, 2, 1500, 100)
     mask = torch.arange(1500) >= torch.tensor([[1500], [900]])

@@ -24,7 +24,7 @@ def test_a_decoders_profiles_come_from_running_its_encoder(tmp_path):
     profiles = [{"batch": {"max": 1}}, {"batch": {"min": 2, "opt": 3}}]
     models = CODEC_MODELS | {"decoder": CODEC_MODELS["decoder"] | {"profiles": profiles, "precision": "fp16"}}
     entry = export(write_spec(tmp_path, "Codec", models), "decoder")
-    plan = entry.record.plan
+    (plan,) = entry.record.plans
     assert plan.profiles == [
         {"latent": [[1, 4, 2], [1, 4, 8], [1, 4, 32]], "gain": [[1], [1], [1]]},
         {"latent": [[2, 4, 2], [3, 4, 8], [4, 4, 32]], "gain": [[2], [3], [4]]},
@@ -56,7 +56,7 @@ def test_a_level_that_the_library_ignores_is_refused(tmp_path):
 def test_a_spec_with_compatibility_settings_builds_without_a_gpu(tmp_path):
     settings = {"version_compatible": True, "hardware_compatibility": "ampere_plus"}
     entry = export(write_spec(tmp_path, "Plain", {"m": {"format": "tensorrt", "tensorrt": settings}}))
-    assert entry.record.plan.level == "compiled"
+    assert entry.record.plans[0].level == "compiled"
 
 
 def test_a_damaged_timing_cache_is_no_obstacle(tmp_path):

@@ -41,7 +41,7 @@ def test_the_manifest_says_what_was_proven_and_names_no_path(codec):
     spec, report = codec
     text = (report.repository / "decoder/manifest.json").read_text()
     manifest = json.loads(text)
-    assert (manifest["format_version"], manifest["level"], manifest["plan"]["level"]) == (1, "served", "compiled")
+    assert (manifest["format_version"], manifest["level"], manifest["plans"][0]["level"]) == (1, "served", "compiled")
     assert manifest["weights"][0]["checkpoint"] == "Codec.safetensors"
     assert {"1/model.onnx", "1/model.rtx.plan", "config.pbtxt", "cases.safetensors"} < manifest["files"].keys()
     assert {check["sizes"]["seq"] for check in manifest["checks"]} > {4, 16, 64}

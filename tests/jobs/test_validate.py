@@ -42,7 +42,8 @@ def test_other_answers_than_the_recorded_ones(repository, server):
 
 @pytest.mark.parametrize("protocol", ["grpc", "http"])
 def test_a_model_that_the_server_lacks(repository, server, protocol):
-    read_manifest(repository / "m").model_copy(update={"version": 2}).write(repository / "m")
+    manifest = read_manifest(repository / "m").model_copy(update={"name": "other"})
+    manifest.write((repository / "m").rename(repository / "other"))
     with pytest.raises(CheckError, match="unknown model"):
         triton_builder.validate(repository, url=getattr(server, f"{protocol}_url"), protocol=protocol)
 

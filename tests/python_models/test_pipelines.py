@@ -165,13 +165,13 @@ def padding_project(folder, ids):
 
 def test_a_profile_spans_every_one_of_the_values_and_says_so(tmp_path):
     record = export(padding_project(tmp_path, {}), "tagger").record
-    assert record.plan.profiles[0]["ids"][::2] == [[1, 1], [4, 10]]
+    assert record.plans[0].profiles[0]["ids"][::2] == [[1, 1], [4, 10]]
     assert "[1, 1] to [4, 10]" in record.notes[0]
 
 
 def test_a_shape_beside_from_sets_the_profile_and_keeps_the_wiring(tmp_path):
     spec = padding_project(tmp_path, {"dtype": "int64", "shape": ["batch", "seq"], "range": [0, 49]})
-    assert export(spec, "tagger").record.plan.profiles[0]["ids"][::2] == [[1, 4], [4, 64]]
+    assert export(spec, "tagger").record.plans[0].profiles[0]["ids"][::2] == [[1, 4], [4, 64]]
     ensemble = export(spec, "pipeline")
     assert [tensor.name for tensor in ensemble.record.contract.inputs] == ["text"]
     for case in read_cases(ensemble.folder / "cases.safetensors"):

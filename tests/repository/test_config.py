@@ -69,7 +69,7 @@ def test_triton_settings(spec, repository):
 
 def test_a_gpu_plan_lists_all_its_profiles(repository):
     plan = Plan(file="model.plan", library="tensorrt", library_version="11", level="checked", profiles=[{}, {}, {}])
-    record = read_manifest(repository / "m").model_copy(update={"platform": "tensorrt_plan", "plan": plan})
+    record = read_manifest(repository / "m").model_copy(update={"platform": "tensorrt_plan", "plans": [plan]})
     (group,) = model_config("m", record, Model(source="s", format="tensorrt", inputs={"x": X})).instance_group
     assert (group.kind, group.profile) == (pb.ModelInstanceGroup.KIND_GPU, ["0", "1", "2"])
 

@@ -31,11 +31,15 @@ TENSORRT_11 = {"Env": ["TRT_VERSION=11.2.1.2"]}
 )
 def test_a_plan_from_tensorrt_11_on_an_a100(repository, config, gpus, settings, certainties):
     plan = Plan(
-        file="model.plan", library="tensorrt", library_version="11.2.1.2", level="checked", profiles=[], **settings
+        file="model.plan",
+        library="tensorrt",
+        library_version="11.2.1.2",
+        level="checked",
+        profiles=[],
+        gpu=A100,
+        **settings,
     )
-    manifest = read_manifest(repository / "m").model_copy(
-        update={"platform": "tensorrt_plan", "plan": plan, "gpu": A100}
-    )
+    manifest = read_manifest(repository / "m").model_copy(update={"platform": "tensorrt_plan", "plans": [plan]})
     conflicts = find_conflicts(manifest, Runtime.of_image("image", config, gpus))
     assert [conflict.certain for conflict in conflicts] == certainties
 

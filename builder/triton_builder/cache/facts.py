@@ -5,13 +5,17 @@ file:../data/mean.json    digest of a file, relative to the spec; None if it is 
 listing:shards            digest of the names in a folder
 natives:.                 digest of a folder's files in formats that native code reads, unseen by Python
 hub:models/org/name@main  the commit of a Hugging Face revision
+interpreter:Python        its version, and the processor's architecture
 
 No name holds a machine's path, so an entry also serves a checkout elsewhere.
 """
 
+import functools
 import logging
 import os
-from collections.abc import Mapping, Sequence
+import platform
+import site
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from triton_builder.cache.digests import Digests, digest_of
@@ -20,6 +24,7 @@ log = logging.getLogger(__name__)
 
 Facts = Mapping[str, str | None]
 
+INTERPRETER = "interpreter:Python"
 NATIVE_FORMATS = (".arrow", ".db", ".gguf", ".h5", ".hdf5", ".model", ".onnx", ".parquet", ".sqlite", "tokenizer.json")
 
 
@@ -40,6 +45,19 @@ class World:
             self._values[fact] = self._look_up(fact)
         return self._values[fact]
 
+    def is_users(self, fact: str) -> bool:
+        """Whether it is about the project, as opposed to what is installed on the machine."""
+        kind, _, name = fact.partition(":")
+        if kind != "module":
+            return kind != "interpreter"
+        places = self._places_of(name)
+        return any(os.path.isfile(path) for path in places if not path.startswith(installed_folders()))
+
+    def has(self, fact: str) -> bool:
+        """Whether what it is about exists here."""
+        kind, _, name = fact.partition(":")
+        return os.path.isdir(self.folder / name) if kind in ("listing", "natives") else self.value(fact) is not None
+
     def find_module(self, relative: str) -> str | None:
         return next(filter(os.path.isfile, self._places_of(relative)), None)
 
@@ -53,6 +71,8 @@ class World:
         kind, _, name = fact.partition(":")
         if kind == "module":
             return next(filter(None, map(self._digests.file, self._places_of(name))), None)
+        if kind == "interpreter":
+            return f"{platform.python_version()} {platform.machine()}"
         if kind == "hub":
             return _hub_commit(name)
         path = Path(os.path.normpath(self.folder / name))
@@ -61,6 +81,15 @@ class World:
         if kind == "listing":
             return digest_of([entry.name for entry in visible_entries(path)])
         return digest_of({file.name: self._digests.file(file) for file in native_files(path)})
+
+
+@functools.cache
+def installed_folders() -> tuple[str, ...]:
+    return as_prefixes([*site.getsitepackages(), site.getusersitepackages()])
+
+
+def as_prefixes(folders: Iterable[str | Path]) -> tuple[str, ...]:
+    return tuple(os.path.join(folder, "") for folder in folders)
 
 
 def visible_entries(folder: Path) -> list[Path]:

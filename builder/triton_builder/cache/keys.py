@@ -1,7 +1,5 @@
 """Cache keys: everything that is known about a model before any of the user's code runs."""
 
-import platform
-
 from triton_builder.cache.digests import digest_of
 from triton_builder.cache.store import Cache
 from triton_builder.errors import InputError
@@ -22,7 +20,7 @@ def key_of(project: Project, name: str, gpu: Gpu | None, cache: Cache) -> str:
     else:
         what = {step: _eager(project, step, cache) for step in section.steps}
     checks = [project.dims(name), project.profiles(name), project.tolerance(name), project.spec.seed]
-    return digest_of([what, checks, gpu, cache.tool_digest, platform.python_version(), platform.machine()])
+    return digest_of([what, checks, gpu, project.is_plan(name) and project.gpu_type, cache.tool_digest])
 
 
 def _eager(project: Project, name: str, cache: Cache) -> object:

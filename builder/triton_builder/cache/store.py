@@ -5,9 +5,9 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -28,17 +28,30 @@ def cache_folder() -> Path:
     return Path(folder).expanduser().resolve()
 
 
+def package_files() -> dict[str, Path]:
+    """Those that are the same in a checkout, a wheel and an image."""
+    files = files_under(Path(__file__).parents[1], without="__pycache__")
+    return {name: file for name, file in files.items() if not name.startswith("containers/dockerfiles/")}
+
+
 @dataclass(frozen=True)
 class Entry:
     folder: Path
     record: Record
+    elsewhere: Mapping[str, Path] = field(default_factory=dict)  # other GPU types' plans, in entries of their own
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         return cls(folder, Record.model_validate_json((folder / "record.json").read_bytes()))
 
+    def path(self, file: str) -> Path:
+        return self.elsewhere.get(file, self.folder / file)
+
+    def facts(self) -> Facts:
+        return dict(json.loads((self.folder / "facts.json").read_bytes()))
+
     def is_intact(self, digests: Digests) -> bool:
-        return all(digests.file(self.folder / file) == digest for file, digest in self.record.files.items())
+        return all(digests.file(self.path(file)) == digest for file, digest in self.record.files.items())
 
 
 class Cache:
@@ -47,24 +60,24 @@ class Cache:
         self.digests = Digests(folder / "digests.json")
 
     @functools.cached_property
-    def tool_digest(self) -> str | None:
+    def tool_digest(self) -> str:
         """Of this package's own files: a version number would miss an install from a branch."""
-        return self.digests.tree(Path(__file__).parents[1])
+        return digest_of({name: self.digests.file(file) for name, file in package_files().items()})
 
     def find(self, key: str, world: World) -> Entry | str:
         """The entry that holds today, or else the reason why none does."""
         reasons = []
         for folder in sorted((self.folder / "models" / key).glob("*"), key=os.path.getmtime, reverse=True):
             try:
-                entry, facts = Entry.read(folder), json.loads((folder / "facts.json").read_bytes())
-                if _entry_id(entry.record, facts) != folder.name:
+                facts = (entry := Entry.read(folder)).facts()
+                if entry_id(entry.record, facts) != folder.name:
                     raise ValueError("the record or the facts were altered")
                 if changed := world.first_change(facts):
                     reasons.append(f"{changed} changed")
                     continue
                 if not entry.is_intact(self.digests):
                     raise ValueError("a file was altered")
-            except (OSError, ValueError):
+            except (OSError, ValueError, TypeError):
                 shutil.rmtree(folder, ignore_errors=True)
                 reasons.append("its cache entry was damaged")
             else:
@@ -76,12 +89,15 @@ class Cache:
     def store(self, key: str, built: Path, record: Record, facts: Facts) -> Path:
         """Move a finished folder into the cache, in one step."""
         digests = {name: digest_file(path) for name, path in files_under(built).items()}
-        record = record.model_copy(update={"files": digests})
+        return self.adopt(key, built, record.model_copy(update={"files": digests}), facts)
+
+    def adopt(self, key: str, built: Path, record: Record, facts: Facts) -> Path:
+        """The same, of a folder whose files are known to have the record's digests."""
         (built / "record.json").write_text(record.model_dump_json(), encoding="utf-8")
         (built / "facts.json").write_text(json.dumps(facts))
-        folder = self.folder / "models" / key / _entry_id(record, facts)
+        folder = self.folder / "models" / key / entry_id(record, facts)
         folder.parent.mkdir(parents=True, exist_ok=True)
-        for name, digest in digests.items():
+        for name, digest in record.files.items():
             self.digests.expect(folder / name, built / name, digest)
         try:
             built.rename(folder)
@@ -102,5 +118,5 @@ class Cache:
             yield Path(folder)
 
 
-def _entry_id(record: Record, facts: Facts) -> str:
-    return digest_of([record.model_dump(), facts])[:32]
+def entry_id(record: Record, facts: Facts) -> str:
+    return digest_of([record.model_dump(), sorted(facts.items())])[:32]

@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import site
 import sys
 import sysconfig
 import time
@@ -12,7 +11,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from triton_builder.cache.facts import Facts, World, native_files
+from triton_builder.cache.facts import INTERPRETER, Facts, World, as_prefixes, installed_folders, native_files
 
 HUB_CACHE = re.compile(r"/(?P<kinds>models|datasets|spaces)--(?P<repository>[^/]+)(/(?P<part>[^/]+)/(?P<rest>.+))?")
 BOOKKEEPING = re.compile(r"/__pycache__/|\.(dist|egg)-info/")
@@ -20,17 +19,9 @@ SYSTEM_FOLDERS = ("/dev", "/etc", "/proc", "/run", "/sys")
 UNSTABLE = "changed during the build"
 
 
-def installed_folders() -> tuple[str, ...]:
-    return as_prefixes([*site.getsitepackages(), site.getusersitepackages()])
-
-
 def hub_home() -> Path:
     folder = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
     return Path(folder).expanduser().absolute()
-
-
-def as_prefixes(folders: Iterable[str | Path]) -> tuple[str, ...]:
-    return tuple(os.path.join(folder, "") for folder in folders)
 
 
 class Watcher:
@@ -40,7 +31,7 @@ class Watcher:
         self._started_ns = time.time_ns()
         self._code_folders = code_folders
         self._installed = installed_folders()
-        # The key covers Python and this package.
+        # The key covers this package, and one fact the standard library.
         self._ignored = as_prefixes([cache, Path(__file__).parents[1], hub_home(), *SYSTEM_FOLDERS])
         self._standard_library = as_prefixes([sysconfig.get_path("stdlib")])
         self._read: set[str] = set()
@@ -58,7 +49,7 @@ class Watcher:
 
     def facts(self, world: World) -> Facts:
         modules = {os.path.abspath(file) for file in _module_files()}
-        facts = {}
+        facts = {INTERPRETER: world.value(INTERPRETER)}
         for path in sorted((self._read - self._written) | modules):
             if self._matters(path):
                 name = self._name(path, world, imported=path in modules)

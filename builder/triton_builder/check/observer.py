@@ -15,7 +15,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from triton_builder.cache.watcher import as_prefixes
+from triton_builder.cache.facts import as_prefixes
 from triton_builder.cases import Arrays
 from triton_builder.check.numbers import numbers_at_hand
 from triton_builder.eager.call import Call, has_compiled_parts

@@ -77,6 +77,11 @@ def build(
     ] = False,
     builder_base: Annotated[str | None, typer.Option(help="Its base. Default: NVIDIA's PyTorch image.")] = None,
     only: Only = None,
+    gpu: Annotated[
+        list[str] | None, typer.Option(metavar="TYPE", help="Only this one of the spec's gpus; repeatable.")
+    ] = None,
+    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Export and check on this Ray cluster.")] = None,
+    ray_wait: Annotated[float, typer.Option(min=0, help="Seconds for a missing type of node to start.")] = 0,
     no_cache: NoCache = False,
     offline: Offline = False,
     refresh: Refresh = False,
@@ -95,6 +100,9 @@ def build(
             in_container=in_container,
             builder_base=builder_base,
             only=only or (),
+            gpus=gpu or (),
+            ray=ray,
+            ray_wait=ray_wait,
             cache=not no_cache,
             offline=offline,
             refresh=refresh,

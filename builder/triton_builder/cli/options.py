@@ -14,6 +14,7 @@ SpecArguments = Annotated[
     typer.Argument(metavar="[SPEC] [KEY=VALUE]...", help="The spec (default: builder.yaml), and changes to it."),
 ]
 TargetOption = Annotated[Target | None, typer.Option(help="What to build for. Default: the spec's, or auto.")]
+BuiltFor = Annotated[Target, typer.Option(help="What the repository must have been built for.")]
 Only = Annotated[list[str] | None, typer.Option(metavar="MODEL", help="This model alone; repeatable.")]
 NoCache = Annotated[bool, typer.Option("--no-cache", help="Export and check everything anew.")]
 RepositoryArgument = Annotated[Path, typer.Argument(help="A model repository.")]

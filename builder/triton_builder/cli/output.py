@@ -12,7 +12,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from triton_builder.cache.upkeep import PARTS, Item
-from triton_builder.jobs.summaries import BuildReport, ImageReport, ModelReport, Report
+from triton_builder.jobs.summaries import BuildReport, DeployReport, ImageReport, ModelReport, Report
 from triton_builder.record import Record
 from triton_builder.serving.server import Server
 
@@ -88,6 +88,21 @@ def show_export(report: "ExportReport", *, as_json: bool) -> None:
     console.print(table)
     notes = [f"{model.name}: {note}" for model in report.models for note in model.notes]
     for line in (*notes, *report.notes, f"Checked against PyTorch (target {report.target}), and not run on Triton."):
+        console.print(line, soft_wrap=True)
+
+
+def show_deployment(report: DeployReport, *, as_json: bool) -> None:
+    if as_json:
+        print_json(report.model_dump(mode="json"))
+        return
+    console, table = make_console(), make_table("model", "status", "version", "before")
+    for model in report.models:
+        table.add_row(Text(model.name, "bold"), model.status, str(model.version), str(model.previous_version or ""))
+    console.print(table)
+    closing = (
+        f"Deployment {report.deployment} is in {report.destination}. A polling Triton takes it up at its next poll."
+    )
+    for line in (*report.notes, closing):
         console.print(line, soft_wrap=True)
 
 

@@ -6,8 +6,16 @@ import typer
 
 import triton_builder
 from triton_builder.cli import output, progress
-from triton_builder.cli.options import ImageOption, Json, RepositoryArgument, ServerOption, Timeout, Verbose, pairs
-from triton_builder.hardware import Target
+from triton_builder.cli.options import (
+    BuiltFor,
+    ImageOption,
+    Json,
+    RepositoryArgument,
+    ServerOption,
+    Timeout,
+    Verbose,
+    pairs,
+)
 from triton_builder.jobs.arguments import ImageRuntime
 from triton_builder.serving.server import DEFAULT_TIMEOUT, LOOPBACK, Protocol
 
@@ -59,7 +67,7 @@ def image(
     push: Annotated[bool, typer.Option("--push", help="Push it once it has passed.")] = False,
     runtime: Annotated[ImageRuntime, typer.Option(help="auto: triton for a GPU's repository, else slim.")] = "auto",
     base: Annotated[str | None, typer.Option(help="A Triton image; for the slim runtime, a Python image.")] = None,
-    target: Annotated[Target, typer.Option(help="What the repository must have been built for.")] = "auto",
+    target: BuiltFor = "auto",
     label: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="A further label; repeatable.")] = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
     as_json: Json = False,

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from triton_builder.cache.digests import digest_of
+from triton_builder.cache.store import package_files
 from triton_builder.containers.engine import Engine
 from triton_builder.containers.images import build_image, find_image, obtain_image
-from triton_builder.files import files_under
 
 log = logging.getLogger(__name__)
 
@@ -31,11 +31,7 @@ def image_with_packages(engine: Engine, base: str, requirements: Sequence[str]) 
 
 def _made(engine: Engine, kind: str, base: str, arguments: Mapping[str, str], files: Mapping[str, bytes]) -> str:
     """The image's tag is a digest of what it is made from, so one that exists is current."""
-    code = {
-        f"builder/triton_builder/{name}": path.read_bytes()
-        for name, path in files_under(PACKAGE).items()
-        if "__pycache__" not in name and not path.is_relative_to(DOCKERFILES)
-    }
+    code = {f"builder/triton_builder/{name}": path.read_bytes() for name, path in package_files().items()}
     context = {"Dockerfile": (DOCKERFILES / f"{kind}.Dockerfile").read_bytes(), **files, **code}
     name = f"localhost/triton-builder/{kind}:{digest_of([obtain_image(engine, base)['Id'], arguments, context])[:16]}"
     if not find_image(engine, name):

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import CodeType, ModuleType
 
-from triton_builder.cache.watcher import as_prefixes, installed_folders
+from triton_builder.cache.facts import as_prefixes, installed_folders
 from triton_builder.errors import BuilderError
 
 LIBRARIES = (*installed_folders(), *as_prefixes([sysconfig.get_path("stdlib"), Path(__file__).parents[1]]))

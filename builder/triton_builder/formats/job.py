@@ -34,6 +34,7 @@ class Job:
     check: Callable[[Sequence[Runner]], list[Check]]
     release: Release
     gpu: Gpu | None
+    gpu_type: Gpu | None  # of the spec's `gpus`
     folder: Path  # becomes the model's version folder
     scratch: Path
     cache: Path

@@ -41,7 +41,14 @@ def logger_of(trt: Any) -> Any:
 
 
 def compile_plan(
-    trt: Any, graph: Path, profiles: Sequence[Profile], settings: TensorRT, *, tf32: bool, timings: Path
+    trt: Any,
+    graph: Path,
+    profiles: Sequence[Profile],
+    settings: TensorRT,
+    *,
+    tf32: bool,
+    timings: Path,
+    rtx_target: Any = None,
 ) -> bytes:
     logger = logger_of(trt)
     logger.reset()
@@ -56,6 +63,10 @@ def compile_plan(
             "Rewrite that operation, try another opset, or use format: onnx.",
         )
     config = configure(trt, builder, settings, tf32=tf32)
+    if rtx_target is not None:
+        config.num_compute_capabilities = 1
+        if not config.set_compute_capability(rtx_target, 0):
+            raise CheckError(f"TensorRT-RTX will not build for {rtx_target}: {logger.reason()}")
     for profile in profiles:
         config.add_optimization_profile(_optimization_profile(builder, network, profile))
     if settings.timing_cache:

@@ -12,6 +12,7 @@ from triton_builder.errors import InputError, suggest
 from triton_builder.spec.schema import S3
 
 ImageRuntime = typing.Literal["auto", "triton", "slim"]
+ManifestKind = typing.Literal["deployment", "kserve"]
 
 
 def as_list(values: Sequence[str]) -> list[str]:

@@ -3,23 +3,25 @@
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Literal
 
+from triton_builder.cache.shared import SharedCache
 from triton_builder.cache.store import Cache, cache_folder
 from triton_builder.errors import InputError
-from triton_builder.hardware import Target, choose_gpu
+from triton_builder.fleet.parts import choose_fleet
+from triton_builder.fleet.supply import Supply
+from triton_builder.hardware import Target
 from triton_builder.jobs.arguments import as_list, require_choice
-from triton_builder.jobs.rollout import Rollout, import_ahead
+from triton_builder.jobs.rollout import Rollout, get_ready
 from triton_builder.jobs.summaries import BuildReport
 from triton_builder.repository import guards
 from triton_builder.repository.publish import Repository
 from triton_builder.serving.launchers import ServerChoice, choose_launcher
 from triton_builder.serving.server import DEFAULT_TIMEOUT
-from triton_builder.spec.project import Project
 from triton_builder.spec.reader import read_project
 from triton_builder.storage.fetching import SourceFiles, freshness_of
-from triton_builder.worker.schedule import obtain_entries
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +39,9 @@ def build(
     in_container: bool = False,
     builder_base: str | None = None,
     only: Sequence[str] = (),
+    gpus: Sequence[str] = (),
+    ray: str | None = None,
+    ray_wait: float = 0,
     cache: bool = True,
     offline: bool = False,
     refresh: bool = False,
@@ -47,46 +52,42 @@ def build(
     require_choice("target", target or "auto", Target)
     if (image and server == "none") or (builder_base and not in_container):
         raise InputError("--image goes with --server docker, and --builder-base with --in-container")
+    if (ray is not None and in_container) or (ray_wait and ray is None):
+        raise InputError("--ray-wait goes with --ray, and --in-container does not")
     freshness = freshness_of(offline=offline, refresh=refresh)
     project = read_project(Path(spec), as_list(overrides))
-    names = project.select(as_list(only))
-    target = target or project.spec.target
-    gpu = choose_gpu(target)
-    log.info("target: %s", f"gpu ({gpu.name})" if gpu else "cpu" + " (no GPU found)" * (target == "auto"))
+    names, target = project.select(as_list(only)), target or project.spec.target
     destination = Repository(Path(repository) if repository else project.path(project.spec.repository))
     if project.folder.is_relative_to(destination.root):
         raise InputError(f"the repository {destination.root} holds the spec", "Give the models a folder of their own.")
     store = Cache(cache_folder())
-    launcher = None
-    if server != "none":
-        server = "docker" if in_container and server == "auto" else server
-        launcher = choose_launcher(server, store.folder, project.release, image=image, gpus=gpu is not None)
-    fell_back = gpu is None and target == "auto"
-    files = SourceFiles(project, store, freshness)
+    shared = SharedCache.from_environment(store)
+    with ExitStack() as stack:
+        stack.callback(store.digests.save)
+        cluster = None
+        if ray is not None:
+            from triton_builder.fleet.cluster import Cluster
 
-    def prepare(missing: Sequence[str]) -> Project:
-        fetched = files.fetch(missing)
-        if launcher:
-            launcher.prepare()  # better to hear before the exports than after them that the server cannot run here
-        import_ahead()
-        return fetched
-
-    with destination.locked():
+            cluster = stack.enter_context(Cluster(ray, project, store, shared, ray_wait))
+        fleet = choose_fleet(project, target, as_list(gpus), cluster.has_gpus if cluster else None)
+        log.info("target: %s", fleet.describe(target))
+        launcher = None
+        if server != "none":
+            server = "docker" if in_container and server == "auto" else server
+            launcher = choose_launcher(server, store.folder, project.release, image=image, gpus=fleet.here is not None)
+        fell_back = not fleet.on_gpu and target == "auto"
+        stack.enter_context(destination.locked())
         published = guards.replaceable(destination, names, may_drop_plans=not fell_back)
-        try:
-            if in_container:
-                from triton_builder.worker.in_container import obtain_entries_in_container
-
-                project = files.fetch(names)
-                entries, built = obtain_entries_in_container(project, names, gpu, store, reuse=cache, base=builder_base)
-            else:
-                project = files.identify(names)
-                entries, built = obtain_entries(project, names, gpu, store, reuse=cache, before_building=prepare)
-            rollout = Rollout(
-                project, entries, store, destination, published, launcher, timeout, gpu is not None, fell_back
-            )
-            models = rollout.run(names, built, reuse=cache)
-        finally:
-            store.digests.save()
+        guards.keep_every_gpu_served(published, names, project.spec.gpus.keys() - {gpu.name for gpu in fleet.types})
+        supply = Supply(SourceFiles(project, store, freshness), store, shared, cache, lambda: get_ready(launcher))
+        parts = fleet.parts(project, names)
+        if cluster:
+            entries, built = supply.on_ray(parts, cluster)
+        elif in_container:
+            entries, built = supply.in_container(parts, fleet, builder_base)
+        else:
+            entries, built = supply.here(parts, fleet)
+        rollout = Rollout(project, entries, store, destination, published, launcher, timeout, fleet.on_gpu, fell_back)
+        models = rollout.run(names, built, reuse=cache)
         notes = guards.notes_on_the_rest(destination, project.names, names)
-    return BuildReport(repository=destination.root, target="gpu" if gpu else "cpu", models=models, notes=notes)
+    return BuildReport(repository=destination.root, target="gpu" if fleet.on_gpu else "cpu", models=models, notes=notes)

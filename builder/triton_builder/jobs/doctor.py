@@ -5,11 +5,12 @@ import shutil
 import subprocess
 import sys
 
-from triton_builder.cache.store import cache_folder
+from triton_builder.cache.shared import URL, SharedCache
+from triton_builder.cache.store import Cache, cache_folder
 from triton_builder.containers.engine import connect
 from triton_builder.containers.images import find_image
 from triton_builder.contract import Frozen
-from triton_builder.errors import MachineError
+from triton_builder.errors import BuilderError, MachineError
 from triton_builder.hardware import find_gpu
 from triton_builder.releases import DEFAULT_RELEASE, find_release
 from triton_builder.serving import embedded_install
@@ -32,7 +33,9 @@ def doctor() -> list[Finding]:
         _library("tensorrt on a GPU", "tensorrt", "With a GPU: pip install '.[tensorrt]', in the server's version"),
         _embedded_server(),
         _engine(),
+        _library("--ray", "ray", "Optional: pip install 'triton-builder[ray]'"),
         _cache(),
+        *_shared_cache(),
     ]
 
 
@@ -83,3 +86,13 @@ def _cache() -> Finding:
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         return Finding(name="cache", ok=False, detail=f"{folder} is not writable", fix="Set TRITON_BUILDER_CACHE")
     return Finding(name="cache", ok=True, detail=f"{folder}, {shutil.disk_usage(existing).free / 2**30:.0f} GiB free")
+
+
+def _shared_cache() -> list[Finding]:
+    if (shared := SharedCache.from_environment(Cache(cache_folder()))) is None:
+        return []
+    try:
+        detail = f"{shared.remote}{', read-only' * shared.read_only}{'' if shared.remote.names('') else ', empty'}"
+    except BuilderError as error:
+        return [Finding(name="shared cache", ok=False, detail=error.message, fix=error.fix or f"Check {URL}")]
+    return [Finding(name="shared cache", ok=True, detail=detail)]

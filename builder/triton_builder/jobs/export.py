@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from triton_builder.cache.digests import Digests
+from triton_builder.cache.shared import SharedCache
 from triton_builder.cache.store import Cache, cache_folder
 from triton_builder.contract import Frozen
 from triton_builder.errors import InputError, abridge
@@ -58,14 +59,14 @@ def export(
     gpu = choose_gpu(target or project.spec.target)
     try:
         project = with_files(project, names, store, freshness)
-        entries, _ = obtain_entries(project, names, gpu, store, reuse=cache)
+        entries, _ = obtain_entries(project, names, gpu, store, reuse=cache, shared=SharedCache.from_environment(store))
         files, models = dict[str, Path](), []
         for name in names:
             own, record = loose_files(project, name, entries[name]), entries[name].record
             if shared := sorted(own.keys() & files.keys()):
                 raise InputError(f"{name} and another model would both be {shared[0]}", "Change export_as.")
             files |= own
-            notes = [*record.notes, *[PLAN_NOT_RUN] * bool(record.plan and record.plan.level == "compiled")]
+            notes = [*record.notes, *[PLAN_NOT_RUN] * record.has_stand_in]
             fields = record.model_dump(include={"format", "precision", "tolerance"})
             error = max(error for check in record.checks for error in check.errors.values())
             models.append(

@@ -15,7 +15,7 @@ from triton_builder.errors import InputError, at
 from triton_builder.hardware import Target
 from triton_builder.jobs.arguments import ImageRuntime, require_choice
 from triton_builder.jobs.summaries import ImageReport, reports_of
-from triton_builder.repository.guards import notes_on_strangers, whole_models
+from triton_builder.repository.guards import notes_on_strangers, require_target, whole_models
 from triton_builder.repository.layers import image_labels, layer_members
 from triton_builder.repository.manifest import Manifest
 from triton_builder.repository.publish import Repository
@@ -46,7 +46,7 @@ def image(
     published, cache = Repository(Path(repository)), Cache(cache_folder())
     published.open()
     manifests = whole_models(published, cache.digests)
-    _require_target(manifests, target)
+    require_target(manifests, target)
     gpus = built_for_gpu(manifests.values())
     slim = runtime == "slim" or (runtime == "auto" and not gpus)
     if slim and (names := [name for name, manifest in manifests.items() if manifest.needs_gpu]):
@@ -74,17 +74,6 @@ def image(
         image_id=built["Id"],
         digest=push_image(engine, tag) if push else None,
     )
-
-
-def _require_target(manifests: Mapping[str, Manifest], target: Target) -> None:
-    for name, manifest in manifests.items():
-        if target != "auto" and manifest.target != target:
-            raise InputError(f"{name} was built for the {manifest.target}", f"Build again with --target {target}.")
-        if manifest.fell_back and target != "cpu":
-            raise InputError(
-                f"{name} should be a TensorRT plan, but no GPU was found when it was built, so it is an ONNX graph",
-                "Build on a GPU, or pass --target cpu if a CPU image is what you want.",
-            )
 
 
 def _slim_server(engine: Engine, base: str, manifests: Mapping[str, Manifest]) -> str:

@@ -117,8 +117,10 @@ class Rollout:
             self.cache.digests.expect(old, shutil.copyfile(source, new), digest)
 
 
-def import_ahead() -> None:
-    """The second half's slow imports, for while this process only waits for a worker."""
+def get_ready(launcher: Launcher | None) -> None:
+    """Before the exports, so that a server which cannot run here fails first, and the slow imports cost no time."""
+    if launcher:
+        launcher.prepare()
     threading.Thread(target=importlib.import_module, args=["triton_builder.repository.layout"]).start()
 
 

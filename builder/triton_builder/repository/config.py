@@ -33,8 +33,11 @@ def model_config(name: str, record: Record, model: Model) -> pb.ModelConfig:
     group = config.instance_group.add(
         count=model.instances.count, kind=f"KIND_{kind.upper()}", gpus=model.instances.gpus
     )
-    if record.plan and record.platform == "tensorrt_plan":
-        group.profile.extend(str(index) for index in range(len(record.plan.profiles)))  # else only the first is used
+    if record.platform == "tensorrt_plan":
+        group.profile.extend(map(str, range(len(record.plans[0].profiles))))  # else only the first is used
+        for plan in record.plans:
+            if plan.gpu_type and plan.gpu:
+                config.cc_model_filenames[plan.gpu.compute_capability] = plan.file
     config.MergeFrom(parse_passthrough(model.config))
     return config
 

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from triton_builder.cache.digests import Digests
 from triton_builder.errors import CheckError, InputError, MachineError, abridge
 from triton_builder.files import files_under
+from triton_builder.hardware import Target
 from triton_builder.repository.manifest import MANIFEST, Manifest
 from triton_builder.repository.publish import Repository
 
@@ -21,6 +22,17 @@ def whole_models(repository: Repository, digests: Digests) -> dict[str, Manifest
         if altered := manifest.altered_files(repository.root / name, digests.file):
             raise CheckError(f"{name}: changed or missing since it was built: {abridge(altered)}", "Build it again.")
     return manifests
+
+
+def require_target(manifests: Mapping[str, Manifest], target: Target) -> None:
+    for name, manifest in manifests.items():
+        if target != "auto" and manifest.target != target:
+            raise InputError(f"{name} was built for the {manifest.target}", f"Build again with --target {target}.")
+        if manifest.fell_back and target != "cpu":
+            raise InputError(
+                f"{name} should be a TensorRT plan, but no GPU was found when it was built, so it is an ONNX graph",
+                "Build on a GPU, or pass --target cpu if it is to be served on CPUs.",
+            )
 
 
 def with_needs(manifests: Mapping[str, Manifest], names: Sequence[str]) -> dict[str, Manifest]:
@@ -45,6 +57,17 @@ def replaceable(repository: Repository, names: Sequence[str], *, may_drop_plans:
                 "Check the driver with nvidia-smi. To replace the plan with its CPU stand-in, pass --target cpu.",
             )
     return published
+
+
+def keep_every_gpu_served(published: Mapping[str, Manifest], names: Sequence[str], left_out: Collection[str]) -> None:
+    """--gpu must not take the other types' plans out of a repository."""
+    for name in names:
+        plans = published[name].plans if name in published else []
+        if lost := [plan.gpu_type for plan in plans if plan.level != "compiled" and plan.gpu_type in left_out]:
+            raise InputError(
+                f"{name} is published with a plan for {lost[0]}, which this build leaves out",
+                "Build for every type, or publish elsewhere with --repository.",
+            )
 
 
 def keep_dependants_working(published: Mapping[str, Manifest], staged: Mapping[str, Manifest]) -> None:

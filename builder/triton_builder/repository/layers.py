@@ -1,4 +1,4 @@
-"""What of a published model goes into a serving image: its layer, and its labels."""
+"""What of a published model goes to a server: its files, and in an image its layer and labels."""
 
 import json
 from collections.abc import Mapping
@@ -8,14 +8,16 @@ from triton_builder.cache.store import CASES
 from triton_builder.repository.manifest import Manifest
 
 
-def layer_members(folder: Path, manifest: Manifest) -> dict[str, Path | None]:
+def served_files(manifest: Manifest) -> list[str]:
     """Only what Triton loads. The manifest stays out too, so validating again does not make a new layer."""
-    version = f"{manifest.version}"
-    unused = {CASES, f"{version}/.keep"}
-    if manifest.plan and manifest.platform != "tensorrt_plan":
-        unused.add(f"{version}/{manifest.plan.file}")
-    files = {f"models/{manifest.name}/{file}": folder / file for file in manifest.files if file not in unused}
-    return {f"models/{manifest.name}/{version}": None, **files}
+    unused = {CASES, *(f"{manifest.version}/{plan.file}" for plan in manifest.plans if manifest.has_stand_in)}
+    return [file for file in manifest.files if file not in unused]
+
+
+def layer_members(folder: Path, manifest: Manifest) -> dict[str, Path | None]:
+    kept = [file for file in served_files(manifest) if file != f"{manifest.version}/.keep"]
+    files = {f"models/{manifest.name}/{file}": folder / file for file in kept}
+    return {f"models/{manifest.name}/{manifest.version}": None, **files}
 
 
 def image_labels(manifests: Mapping[str, Manifest], title: str, version: str, base: str) -> dict[str, str]:

@@ -48,7 +48,7 @@ def lay_out(
     for file, digest in record.files.items():
         if file != WARMUP:
             digests[own := re.sub(f"^{ARTIFACT}/", f"{section.version}/", file)] = digest
-            place(entry.folder / file, own, digest)
+            place(entry.path(file), own, digest)
     for file, content in files.items():
         (folder / file).parent.mkdir(exist_ok=True)
         (folder / file).write_bytes(content)
@@ -75,10 +75,11 @@ def _needs_gpu(record: Record, config: pb.ModelConfig) -> bool:
 
 def _notes(record: Record) -> list[str]:
     notes = list(record.notes)
-    if record.plan and record.plan.level == "compiled":
+    if record.has_stand_in:
+        files = "each of " * (len(record.plans) > 1) + " and ".join(plan.file for plan in record.plans)
         notes.append(
-            f"Built without a GPU, so Triton serves the plan's ONNX graph. {record.plan.file} shows that the graph "
-            "parses and the profiles are sound; Triton does not load it, and it has not been run."
+            f"Built without a GPU, so Triton serves the plan's ONNX graph; {files} shows that the graph parses and the "
+            "profiles are sound. Triton does not load it, and it has not been run."
         )
     if record.route not in (None, "trace", "copy"):
         notes.append(f"Exported by the route '{record.route}'.")

@@ -20,7 +20,7 @@ def loose_files(project: Project, name: str, entry: Entry) -> dict[str, Path]:
     stem = posixpath.splitext(wanted)[0] if wanted else name
     if any("/" in file for file in files):  # a graph names its external data, so that needs a folder to itself
         return {f"{stem}/{posixpath.basename(file)}": path for file, path in files.items()}
-    if wanted and not (record.plan and record.plan.level == "compiled"):  # a stand-in does not get the plan's name
+    if wanted and not record.has_stand_in:  # a stand-in does not get the plan's name
         return dict.fromkeys([wanted], *files.values())
     return {stem + file.removeprefix("model"): path for file, path in files.items()}
 

@@ -44,7 +44,17 @@ class Manifest(Record):
         errors = [error for check in self.checks for error in check.errors.values()]
         return max([*errors, self.served.error] if self.served else errors, default=None)
 
+    @property
+    def compute_capabilities(self) -> set[str] | None:
+        """That Triton finds a plan for. None for a plan that loads on Ampere and all later GPUs."""
+        if any(plan.hardware_compatibility == "ampere_plus" and not plan.gpu_type for plan in self.plans):
+            return None
+        return {plan.gpu.compute_capability for plan in self.plans if plan.gpu}
+
     def write(self, folder: Path) -> None:
+        (folder / MANIFEST).write_bytes(self.as_json())
+
+    def as_json(self) -> bytes:
         fields: dict[str, Any] = {"format_version": self.format_version, "name": self.name} | self.model_dump(
             mode="json"
         )
@@ -52,9 +62,7 @@ class Manifest(Record):
         lines = {key: json.dumps(value) for key, value in fields.items()}
         if self.checks:
             lines["checks"] = "[\n    " + ",\n    ".join(map(json.dumps, fields["checks"])) + "\n  ]"
-        (folder / MANIFEST).write_text(
-            "{\n" + ",\n".join(f'  "{key}": {text}' for key, text in lines.items()) + "\n}\n"
-        )
+        return ("{\n" + ",\n".join(f'  "{key}": {text}' for key, text in lines.items()) + "\n}\n").encode()
 
     def altered_files(self, folder: Path, digest: Callable[[Path], str | None]) -> list[str]:
         return [name for name, expected in self.files.items() if digest(folder / name) != expected]
@@ -62,16 +70,21 @@ class Manifest(Record):
 
 def read_manifest(folder: Path) -> Manifest | None:
     """None for a folder that this tool did not write."""
-    path = folder / MANIFEST
     try:
-        fields = json.loads(path.read_bytes())
+        content = (folder / MANIFEST).read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    manifest = parse_manifest(content, str(folder / MANIFEST))
+    return manifest if manifest and manifest.name == folder.name else None  # a renamed copy is the user's
+
+
+def parse_manifest(content: bytes, place: str) -> Manifest | None:
+    try:
+        fields = json.loads(content)
         if not isinstance(fields, dict) or not {"format_version", "fingerprint"} <= fields.keys():
             return None
         if fields["format_version"] != FORMAT_VERSION:
-            raise InputError(f"{path} has format {fields['format_version']}", "Upgrade triton-builder.")
-        manifest = Manifest.model_validate(fields)
-        return manifest if manifest.name == folder.name else None  # a renamed copy is the user's
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+            raise InputError(f"{place} has format {fields['format_version']}", "Upgrade triton-builder.")
+        return Manifest.model_validate(fields)
     except ValueError as error:
-        raise InputError(f"{path} is damaged", f"Move {folder} out of the repository, and build again.") from error
+        raise InputError(f"{place} is damaged", "Move its folder out of the repository, and build again.") from error

@@ -45,7 +45,7 @@ class InContainer(Launcher):
         log.debug("%s is %s, on %s", self._name, self._image["Id"], self._engine.name)
 
     def obstacle(self, manifest: Manifest) -> str | None:
-        return "it needs a GPU, and was built for the CPU" if manifest.needs_gpu and not self._gpus else None
+        return "it needs a GPU, and the container gets none" if manifest.needs_gpu and not self._gpus else None
 
     def require_can_serve(self, manifests: Mapping[str, Manifest]) -> None:
         super().require_can_serve(manifests)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from triton_builder.hardware import Gpu
+from triton_builder.hardware import AMPERE, Gpu
 from triton_builder.releases import Release, known_releases
 from triton_builder.repository.manifest import Manifest
 
@@ -50,9 +50,9 @@ def find_conflicts(manifest: Manifest, runtime: Runtime) -> Iterator[Conflict]:
     if manifest.format == "torchscript" and served_by and numbers(built_by)[:2] > served_by:
         problem = f"torch {built_by} wrote it, so torch {runtime.torch} in {runtime.name} may not load it"
         yield Conflict(problem, IN_CONTAINER, certain=False)
-    if manifest.platform != "tensorrt_plan" or manifest.plan is None:
+    if manifest.platform != "tensorrt_plan":
         return
-    plan = manifest.plan
+    plan = manifest.plans[0]  # the others have its settings
     if theirs := numbers(runtime.tensorrt):
         # A short version, such as the table's 10.9, stands for all that begin with it.
         ours = numbers(plan.library_version)[: len(theirs)]
@@ -60,17 +60,20 @@ def find_conflicts(manifest: Manifest, runtime: Runtime) -> Iterator[Conflict]:
         if ours != theirs and not (plan.version_compatible and ours < theirs):
             problem = f"TensorRT {plan.library_version} built it, and {runtime.name} has TensorRT {runtime.tensorrt}"
             yield Conflict(problem, IN_CONTAINER, runtime.tensorrt_is_reported)
-    if built_on := manifest.gpu:
-        for gpu in runtime.gpus:
-            anywhere = plan.hardware_compatibility == "ampere_plus" and numbers(gpu.compute_capability) >= (8, 0)
-            if gpu.compute_capability != built_on.compute_capability and not anywhere:
-                yield Conflict(
-                    f"its plan is for {built_on}, and the server has {gpu}",
-                    "Build on the server's type of GPU, or set tensorrt.hardware_compatibility: ampere_plus.",
-                    # On a machine with several types, `instances.gpus` may keep the model off this one.
-                    all(other.compute_capability != built_on.compute_capability for other in runtime.gpus),
-                )
-                break
+    if strangers := [gpu for gpu in runtime.gpus if not _loads_on(manifest, gpu)]:
+        built_on = " and ".join(str(plan.gpu) for plan in manifest.plans)
+        yield Conflict(
+            f"its plan is for {built_on}, and the server has {strangers[0]}",
+            "Build for the server's type of GPU, or set tensorrt.hardware_compatibility: ampere_plus.",
+            # On a machine with several types, `instances.gpus` may keep the model off this one.
+            len(strangers) == len(runtime.gpus),
+        )
+
+
+def _loads_on(manifest: Manifest, gpu: Gpu) -> bool:
+    if manifest.compute_capabilities is None:
+        return numbers(gpu.compute_capability) >= (AMPERE, 0)
+    return gpu.compute_capability in manifest.compute_capabilities
 
 
 def numbers(version: str | None) -> tuple[int, ...]:

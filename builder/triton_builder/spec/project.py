@@ -5,9 +5,11 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Self
 
 from triton_builder.contract import Dim
 from triton_builder.errors import InputError, suggest
+from triton_builder.hardware import Gpu
 from triton_builder.releases import Release, find_release
 from triton_builder.spec.schema import DimRange, Ensemble, Model, Spec, file_of
 from triton_builder.storage.located import Located
@@ -20,6 +22,22 @@ class Project:
     overrides: tuple[str, ...] = ()
     located: Mapping[tuple[str, str], Located] = field(default_factory=dict)  # by owner and key, once fetched
     pinned: Mapping[tuple[str, str], str] = field(default_factory=dict)  # likewise: a place on the Hub, with its commit
+    gpu_type: Gpu | None = None  # the one of the spec's `gpus` that plans are being built for
+
+    def as_plain(self) -> dict[str, Any]:
+        """For a container or a node, which has its own version of every library."""
+        spec = self.spec.model_dump(by_alias=True, exclude_unset=True)
+        located = {key: found.model_dump(mode="json") for key, found in self.located.items()}
+        rest = {"overrides": self.overrides, "pinned": dict(self.pinned)}
+        gpu_type = self.gpu_type and self.gpu_type.model_dump()
+        return {"spec": spec, "file": str(self.file), "located": located, "gpu_type": gpu_type, **rest}
+
+    @classmethod
+    def from_plain(cls, fields: Mapping[str, Any]) -> Self:
+        located = {key: Located.model_validate(found) for key, found in fields["located"].items()}
+        gpu_type = fields["gpu_type"] and Gpu.model_validate(fields["gpu_type"])
+        spec = Spec.model_validate(fields["spec"])
+        return cls(spec, Path(fields["file"]), fields["overrides"], located, fields["pinned"], gpu_type)
 
     @property
     def folder(self) -> Path:
@@ -50,6 +68,9 @@ class Project:
 
     def section(self, name: str) -> Model | Ensemble:
         return self.spec.models.get(name) or self.spec.ensembles[name]
+
+    def is_plan(self, name: str) -> bool:
+        return name in self.spec.models and self.spec.models[name].format == "tensorrt"
 
     def path(self, written: str) -> Path:
         return self.folder / os.path.expanduser(written)
@@ -98,6 +119,13 @@ class Project:
         files = [file_of(self.spec.sources[source].factory) for source in sources]
         folders = [Path(os.path.abspath(self.path(file))).parent for file in files if file]
         return list(dict.fromkeys([*folders, self.folder]))
+
+    def all_code_folders(self) -> list[Path]:
+        """Those of every source, and of the functions that make examples or prepare a module."""
+        functions = [function for model in self.spec.models.values() for function in (model.examples, model.prepare)]
+        files = [file for function in functions if isinstance(function, str) and (file := file_of(function))]
+        folders = [Path(os.path.abspath(self.path(file))).parent for file in files]
+        return [*self.code_folders(tuple(self.spec.sources)), *folders]
 
     def dims(self, name: str) -> dict[str, Dim]:
         """The dims that size a model's examples. A decoder has those of its encoder too."""

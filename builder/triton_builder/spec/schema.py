@@ -25,6 +25,7 @@ from triton_builder.spec.values import (
     ExampleSource,
     FileTemplate,
     Function,
+    GpuTypes,
     Identifier,
     KeyParts,
     Line,
@@ -376,10 +377,9 @@ class Spec(Section):
     target: Annotated[Target, one_of(Target)] = Field(
         "auto", description="What to build for. auto takes the GPU, if there is one."
     )
+    gpus: GpuTypes = Field({}, description="The types of GPU that each get a plan, such as [L4, H100].")
     seed: NonNegativeInt = Field(0, lt=2**32, description="Seeds the factories, the sampled sizes and the examples.")
-    requirements: list[Line] = Field(
-        [], description="What the factories need from pip, for the builder image of --in-container."
-    )
+    requirements: list[Line] = Field([], description="What the factories need from pip, for --in-container and --ray.")
     sources: dict[str, Source] = {}
     dims: dict[Identifier, Annotated[AnyDim, AfterValidator(_complete)]] = Field(
         {}, description="Named axes. `batch` is Triton's batch."

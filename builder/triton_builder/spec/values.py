@@ -1,5 +1,6 @@
 """The kinds of value in a spec, each accepting the ways in which people write it."""
 
+import itertools
 import re
 import typing
 from collections.abc import Mapping
@@ -8,6 +9,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat
 
 from triton_builder.errors import suggest
+from triton_builder.hardware import COMPUTE_CAPABILITIES
 from triton_builder.releases import find_release
 
 FLOAT_NAMES = {
@@ -66,6 +68,22 @@ def _checked_config(fields: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
+def _gpu_types(value: object) -> object:
+    """A list names types that are known, and a mapping gives each one's compute capability."""
+    if isinstance(value, list):
+        for name in [str(name) for name in value if str(name) not in COMPUTE_CAPABILITIES]:
+            hint = suggest(name.upper(), COMPUTE_CAPABILITIES)
+            raise ValueError(f"'{name}' is not known; {hint} For any other, write a mapping: {{NAME: 8.9}}")
+        value = {name: COMPUTE_CAPABILITIES[name] for name in value}
+    if not isinstance(value, dict):
+        raise ValueError("expected a list such as [L4, H100], or a mapping to compute capabilities")
+    types = {name: str(capability) for name, capability in value.items()}  # YAML reads 8.9 as a number
+    for (one, capability), (other, same) in itertools.combinations(types.items(), 2):
+        if capability == same:
+            raise ValueError(f"{one} and {other} both have compute capability {same}, so they share a plan; keep one")
+    return types
+
+
 def _function_or_files(value: object) -> object:
     return [value] if isinstance(value, str) and value.endswith((".npz", ".safetensors")) else value
 
@@ -88,3 +106,7 @@ Count = Annotated[int, Field(strict=True, gt=0, lt=2**31)]
 Tolerance = Annotated[FiniteFloat, Field(gt=0, lt=1)]
 Passthrough = Annotated[dict[str, Any], AfterValidator(_checked_config)]
 ReleaseTag = Annotated[str, BeforeValidator(_release_tag, json_schema_input_type=str | float)]
+GpuTypes = Annotated[
+    dict[ModelName, Annotated[str, matching(r"[1-9]\d?\.\d", "a compute capability such as 8.9")]],
+    BeforeValidator(_gpu_types, json_schema_input_type=list[str] | dict[str, str | float]),
+]

@@ -19,8 +19,8 @@ from triton_builder.cache.store import Cache
 from triton_builder.errors import InputError, MachineError
 from triton_builder.files import flush, write_atomically
 from triton_builder.spec.schema import S3
-from triton_builder.storage.s3_client import Unreachable, connect, reporting, status_of
-from triton_builder.storage.store import Freshness, Store, names_in
+from triton_builder.storage.s3_client import Unreachable, connect, names_at, reporting, status_of
+from triton_builder.storage.store import Freshness, Store
 
 log = logging.getLogger(__name__)
 
@@ -50,14 +50,7 @@ class Bucket(Store):
         return f"s3://{self._name}/{path}"
 
     def names(self, folder: str) -> list[str]:
-        def listing() -> list[str]:
-            pages = self._client.get_paginator("list_objects_v2").paginate(
-                Bucket=self._name, Prefix=f"{folder}/" if folder else "", Delimiter="/"
-            )
-            found = pages.search("[Contents[].Key, CommonPrefixes[].Prefix][]")
-            return names_in(folder, filter(None, found))
-
-        names: list[str] = self._ask(folder, "listing.json", listing)
+        names: list[str] = self._ask(folder, "listing.json", lambda: names_at(self._client, self._name, folder))
         return names
 
     def fetch(self, path: str) -> Path | None:

@@ -14,6 +14,7 @@ from botocore import exceptions
 
 from triton_builder.errors import InputError, MachineError
 from triton_builder.spec.schema import S3
+from triton_builder.storage.store import names_in
 
 KEYS_IN_JSON = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token", "endpoint_url", "region_name")
 NETWORK_ERRORS = (
@@ -69,6 +70,14 @@ def _json_credentials(written: str, file: Path) -> dict[str, str] | None:
     if missing := [key for key in KEYS_IN_JSON[:2] if not fields.get(key)]:
         raise InputError(f"the S3 credentials {written} lack {' and '.join(missing)}")
     return {key: fields[key] for key in KEYS_IN_JSON if fields.get(key)}
+
+
+def names_at(client: Any, bucket: str, folder: str) -> list[str]:
+    """Sub-folders have a slash at the end."""
+    pages = client.get_paginator("list_objects_v2").paginate(
+        Bucket=bucket, Prefix=f"{folder}/" if folder else "", Delimiter="/"
+    )
+    return names_in(folder, filter(None, pages.search("[Contents[].Key, CommonPrefixes[].Prefix][]")))
 
 
 def status_of(error: Exception) -> int | None:

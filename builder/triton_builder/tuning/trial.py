@@ -57,7 +57,8 @@ class Trials:
 
     def _measured(self, settings: Settings) -> tuple[float, Result]:
         keys = written_out(self.project.spec.models[self.name], settings)
-        overrides = [*self.overrides, *(f"models.{self.name}.{key}={json.dumps(value)}" for key, value in keys.items())]
+        overrides = [*self.overrides, "gpus=[]"]  # for the GPU that is measured
+        overrides += [f"models.{self.name}.{key}={json.dumps(value)}" for key, value in keys.items()]
         # The first build has asked the Hub and S3; every candidate must have those same weights.
         offline, place = bool(settings), self.repository
         build(

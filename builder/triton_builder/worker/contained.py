@@ -9,10 +9,8 @@ from pathlib import Path
 
 from triton_builder.cache.store import Cache
 from triton_builder.errors import MachineError
-from triton_builder.hardware import choose_gpu
+from triton_builder.hardware import Gpu
 from triton_builder.spec.project import Project
-from triton_builder.spec.schema import Spec
-from triton_builder.storage.located import Located
 from triton_builder.worker.events import reporting_to
 from triton_builder.worker.schedule import obtain_entries
 
@@ -27,13 +25,9 @@ def main() -> None:
         if not (path := Path(sys.argv[1])).exists():
             raise MachineError(NOT_SHARED, NOT_SHARED_FIX)
         order = pickle.loads(path.read_bytes())
-        located = {key: Located.model_validate(fields) for key, fields in order["located"].items()}
-        spec = Spec.model_validate(order["spec"])
-        project = Project(spec, Path(order["file"]), order["overrides"], located, order["pinned"])
-        cache = Cache(Path(order["cache"]))
-        entries, built = obtain_entries(
-            project, order["names"], choose_gpu(order["target"]), cache, reuse=order["reuse"]
-        )
+        project, cache = Project.from_plain(order["project"]), Cache(Path(order["cache"]))
+        gpu = order["gpu"] and Gpu.model_validate(order["gpu"])
+        entries, built = obtain_entries(project, order["names"], gpu, cache, reuse=order["reuse"])
         cache.digests.save()
         for name, entry in entries.items():
             sender.finished(name, entry.folder, built=name in built)

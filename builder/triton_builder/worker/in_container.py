@@ -5,10 +5,11 @@ import os
 import pickle
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from docker.types import Mount
 
+from triton_builder.cache.keys import key_of
+from triton_builder.cache.shared import SharedCache
 from triton_builder.cache.store import Cache, Entry
 from triton_builder.cache.watcher import hub_home
 from triton_builder.containers.engine import connect
@@ -17,9 +18,9 @@ from triton_builder.containers.recipes import builder_image
 from triton_builder.errors import MachineError
 from triton_builder.hardware import Gpu
 from triton_builder.spec.project import Project
-from triton_builder.spec.schema import file_of
 from triton_builder.worker.contained import NOT_SHARED, NOT_SHARED_FIX
 from triton_builder.worker.events import receive
+from triton_builder.worker.schedule import share_entries, world_of
 
 log = logging.getLogger(__name__)
 
@@ -27,20 +28,29 @@ ADAPTERS = {"huggingface": "transformers>=5", "nemo": "nemo-toolkit[asr]>=3"}
 
 
 def obtain_entries_in_container(
-    project: Project, names: Sequence[str], gpu: Gpu | None, cache: Cache, *, reuse: bool, base: str | None
+    project: Project,
+    names: Sequence[str],
+    gpu: Gpu | None,
+    cache: Cache,
+    *,
+    reuse: bool,
+    base: str | None,
+    gpus: bool = False,
+    shared: SharedCache | None = None,
 ) -> tuple[dict[str, Entry], set[str]]:
+    """`gpus` lets the container see the host's. The shared cache and its credentials stay with the host."""
+    project = _with_home_expanded(project)
     engine = connect()
     image = builder_image(engine, base or project.release.builder_base, _requirements(project))
-    # Plain data only: the container has its own versions of Python and of every library.
+    if shared and reuse:
+        with shared.optional():
+            for name in names:
+                shared.restore_for_container(key_of(project, name, gpu, cache), world_of(project, name, cache))
     order = {
-        "spec": _plain_spec(project),
-        "file": str(project.file),
-        "overrides": project.overrides,
-        "located": {key: located.model_dump(mode="json") for key, located in project.located.items()},
-        "pinned": dict(project.pinned),
+        "project": project.as_plain(),
         "cache": str(cache.folder),
         "names": list(names),
-        "target": "gpu" if gpu else "cpu",
+        "gpu": gpu and gpu.model_dump(),
         "reuse": reuse,
     }
     hub = {name: value for name, value in os.environ.items() if name.startswith("HF_")}
@@ -51,7 +61,7 @@ def obtain_entries_in_container(
             container = lease.start(
                 image,
                 ["python3", "-P", "-m", "triton_builder.worker.contained", str(scratch / "order")],
-                gpus=gpu is not None,
+                gpus=gpus,
                 mounts=_mounts(project, cache),
                 # Without root, the engine maps the container's root to the user.
                 user="0:0" if engine.is_rootless else f"{os.getuid()}:{os.getgid()}",
@@ -61,7 +71,9 @@ def obtain_entries_in_container(
             if "bind source path does not exist" in error.message:
                 raise MachineError(NOT_SHARED, NOT_SHARED_FIX) from error
             raise
-        return receive(container.lines(), len(names), lambda: (f"exited with status {container.wait()}", []))
+        entries, built = receive(container.lines(), len(names), lambda: (f"exited with status {container.wait()}", []))
+    share_entries(project, entries, cache, shared)
+    return entries, built
 
 
 def _requirements(project: Project) -> list[str]:
@@ -70,12 +82,13 @@ def _requirements(project: Project) -> list[str]:
     return [*adapters, *project.spec.requirements, *(line for model in models for line in model.requirements)]
 
 
-def _plain_spec(project: Project) -> dict[str, Any]:
-    spec = project.spec.model_dump(by_alias=True, exclude_unset=True)
-    for source in spec.get("sources", {}).values():  # the container has another home
+def _with_home_expanded(project: Project) -> Project:
+    """The container has another home."""
+    fields = project.as_plain()
+    for source in fields["spec"].get("sources", {}).values():
         source["depends_on"] = [os.path.expanduser(path) for path in source.get("depends_on", ())]
         source["factory"] = source.get("factory") and os.path.expanduser(source["factory"])
-    return spec
+    return Project.from_plain(fields)
 
 
 def _mounts(project: Project, cache: Cache) -> list[Mount]:
@@ -83,16 +96,13 @@ def _mounts(project: Project, cache: Cache) -> list[Mount]:
     writable = [project.folder, cache.folder, hub_home(), *map(Path, filter(None, [os.environ.get("HF_HUB_CACHE")]))]
     for folder in writable:
         folder.mkdir(parents=True, exist_ok=True)
-    read = project.code_folders(tuple(project.spec.sources))
+    read = project.all_code_folders()
     read += [file for located in project.located.values() for file in located.files.values()]
     for source in project.spec.sources.values():
         read += map(project.path, source.depends_on)
     for model in project.spec.models.values():
         read += map(project.path, model.example_files)
         read += [project.path(model.code)] if model.code else []
-        for function in (model.examples, model.prepare):
-            if isinstance(function, str) and (file := file_of(function)):
-                read.append(project.path(file).parent)
     mounted: dict[Path, bool] = {}
     for paths, read_only in ((writable, False), (read, True)):
         # Both a link and what it leads to.

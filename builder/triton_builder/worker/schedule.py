@@ -1,35 +1,49 @@
-"""Finds what the cache holds, and has workers build the rest."""
+"""Finds what the caches hold, and has workers build the rest."""
 
 import collections
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from triton_builder.cache.facts import World
 from triton_builder.cache.keys import key_of
+from triton_builder.cache.shared import URL, SharedCache
 from triton_builder.cache.store import Cache, Entry
-from triton_builder.hardware import Gpu
+from triton_builder.errors import MachineError, abridge
+from triton_builder.hardware import Gpu, choose_gpu, find_gpu
 from triton_builder.spec.project import Project
 from triton_builder.worker.launch import run_worker, search_path
 
 log = logging.getLogger(__name__)
 
 
+def world_of(project: Project, name: str, cache: Cache) -> World:
+    return World(project.folder, search_path(project, project.sources(name)), cache.digests)
+
+
 def find_cached(
-    project: Project, names: Sequence[str], gpu: Gpu | None, cache: Cache, *, reuse: bool
+    project: Project,
+    names: Sequence[str],
+    gpu: Gpu | None,
+    cache: Cache,
+    *,
+    reuse: bool,
+    shared: SharedCache | None = None,
 ) -> tuple[dict[str, Entry], dict[str, str]]:
     """The entries that hold, and the keys of the models that have none."""
     cached, missing = {}, {}
-    worlds = {
-        sources: World(project.folder, search_path(project, sources), cache.digests)
-        for sources in map(project.sources, names)
-    }
+    worlds = {project.sources(name): world_of(project, name, cache) for name in names}
     for name in names:
-        key = key_of(project, name, gpu, cache)
-        found = cache.find(key, worlds[project.sources(name)]) if reuse else "the cache is off"
+        key, world = key_of(project, name, gpu, cache), worlds[project.sources(name)]
+        label = f"{name} for {project.gpu_type.name}" if project.gpu_type else name
+        found = cache.find(key, world) if reuse else "the cache is off"
+        if shared and reuse and not isinstance(found, Entry):
+            with shared.optional():
+                if isinstance(found := shared.restore(key, world) or found, Entry):
+                    log.info("%s: restored from the shared cache", label)
         if isinstance(found, Entry):
             cached[name] = found
         else:
-            log.info("%s: %s", name, found)
+            log.info("%s: %s", label, found)
             missing[name] = key
     return cached, missing
 
@@ -41,10 +55,13 @@ def obtain_entries(
     cache: Cache,
     *,
     reuse: bool,
+    shared: SharedCache | None = None,
     before_building: Callable[[Sequence[str]], Project] | None = None,
 ) -> tuple[dict[str, Entry], set[str]]:
     """An entry for each model, and the names of those that had to be built."""
-    entries, missing = find_cached(project, names, gpu, cache, reuse=reuse)
+    entries, missing = find_cached(project, names, gpu, cache, reuse=reuse, shared=shared)
+    if missing and gpu:
+        _require_gpu(project.gpu_type, list(missing))
     if missing and before_building:
         project = before_building(list(missing))
     groups: dict[tuple[tuple[str, ...], str | None], dict[str, str]] = collections.defaultdict(dict)
@@ -55,4 +72,25 @@ def obtain_entries(
     for (sources, _), group in groups.items():
         log.info("%s: importing torch", ", ".join(sources or group))
         entries |= run_worker(project, sources, group, gpu, cache)
+    share_entries(project, entries, cache, shared)
     return entries, set(missing)
+
+
+def share_entries(project: Project, entries: Mapping[str, Entry], cache: Cache, shared: SharedCache | None) -> None:
+    """Old ones too: the shared cache may be newer than they are, or have let them expire."""
+    if shared:
+        with shared.optional():
+            for name, entry in entries.items():
+                if shared.offer(entry, world_of(project, name, cache)):
+                    log.info("%s: put into the shared cache", name)
+
+
+def _require_gpu(wanted: Gpu | None, missing: Sequence[str]) -> None:
+    if wanted is None:
+        choose_gpu("gpu")  # a container may not see its host's
+    elif not wanted.is_like(own := find_gpu()):
+        raise MachineError(
+            f"no cache has {abridge(missing)} for {wanted}, and this machine has {own or 'no GPU'}",
+            f"Run build --gpu {wanted.name} on such a machine, with the same packages and the same {URL}. "
+            "Or build with --ray.",
+        )

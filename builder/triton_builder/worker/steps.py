@@ -28,6 +28,7 @@ from triton_builder.errors import CheckError, InputError, MachineError, at
 from triton_builder.formats.job import Job
 from triton_builder.formats.ladder import NoRouteHolds, first_route_that_holds
 from triton_builder.formats.profiles import profile_shapes, usual_case
+from triton_builder.hardware import find_gpu
 from triton_builder.record import Record, Weights
 from triton_builder.spec.schema import Model
 from triton_builder.worker.launch import Order
@@ -43,6 +44,7 @@ class Workshop:
         self._project = order.project
         self._watcher = watcher
         self._cache = Cache(order.cache)
+        self._gpu = order.gpu and find_gpu()  # the card itself: the order may name only its type
         device = _prepare_torch(on_gpu=order.gpu is not None)
         self._reference = Reference(order.project, order.sources, device, order.scratch / "python")
 
@@ -85,7 +87,8 @@ class Workshop:
             profiles=[profile_shapes(survey, profile, case) for profile, case in zip(profiles, usual, strict=True)],
             check=lambda runners: check_cases(runners, survey.cases, survey.limit),
             release=project.release,
-            gpu=self._order.gpu,
+            gpu=self._gpu,
+            gpu_type=project.gpu_type,
             folder=folder / ARTIFACT,
             scratch=folder.parent,
             cache=self._cache.folder,
@@ -107,11 +110,11 @@ class Workshop:
             scales=dict(survey.limit.scales),
             route=route,
             checks=artifact.checks,
-            plan=artifact.plan,
+            plans=[artifact.plan] if artifact.plan else [],
             weights=self._weights(),
             notes=notes_on(project, survey, self._reference.sources[str(model.source)], route, self._watcher),
             tools=_tools() | artifact.tools,
-            gpu=self._order.gpu,
+            gpu=self._gpu,
         )
 
     def _explained(self, name: str, survey: Survey, failures: Mapping[str, CheckError]) -> CheckError:

@@ -1,0 +1,82 @@
+"""Moves a destination from one set of versions to another, with a right answer to every request on the way."""
+
+import logging
+import time
+from collections.abc import Iterator, Mapping
+
+from triton_builder.contract import Contract
+from triton_builder.deployment.destination import Destination, Live
+from triton_builder.errors import InputError
+from triton_builder.repository.manifest import Manifest
+
+log = logging.getLogger(__name__)
+
+# Triton notices a change by the newest time among a model's files, and S3's times are whole seconds.
+CLOCK_TICK = 1.1
+
+
+def pinned_versions(live: Mapping[str, Live], name: str) -> set[int]:
+    """Those that the served ensembles use. They stay loaded, since Triton may see a step's new config first."""
+    return {model.pins[name] for model in live.values() if name in model.pins}
+
+
+def require_seamless(live: Mapping[str, Live], coming: Mapping[str, Manifest], *, force: bool) -> list[str]:
+    """With `force`, the faults become notes. An ensemble that would stay broken is refused all the same."""
+    faults = list(_faults(live, coming))
+    for name, manifest in coming.items():
+        left = [other for other, model in live.items() if name in model.pins and other not in coming]
+        if left and not _share_a_config(live[name].manifest, manifest):
+            raise InputError(
+                f"the deployed {left[0]} needs {name} as it is now, and is not being replaced",
+                "Deploy it too, or delete its folder to retire it.",
+            )
+    if faults and not force:
+        raise InputError(faults[0], "Give the new model another name, or pass --force.")
+    return [f"{fault}." for fault in faults]
+
+
+def switch(
+    destination: Destination, live: Mapping[str, Live], coming: Mapping[str, Manifest], versions: Mapping[str, int]
+) -> None:
+    """Each model's config is written after those of the models that it needs."""
+    configs = []
+    for name, manifest in sorted(coming.items(), key=lambda item: _depth(item[0], coming)):
+        old = live.get(name)
+        if old is None or old.version != versions[name] or any(versions[step] != pin for step, pin in old.pins.items()):
+            beside = pinned_versions(live, name) if old and _share_a_config(old.manifest, manifest) else set()
+            configs.append(destination.config_for(name, versions, beside))
+    if configs:
+        time.sleep(CLOCK_TICK)
+    for config in configs:
+        log.info("%s: switching to version %d", config.name, versions[config.name])
+        destination.serve(config)
+
+
+def _depth(name: str, manifests: Mapping[str, Manifest]) -> int:
+    return 1 + max((_depth(need, manifests) for need in manifests[name].needs if need in manifests), default=0)
+
+
+def _faults(live: Mapping[str, Live], coming: Mapping[str, Manifest]) -> Iterator[str]:
+    for name, new in coming.items():
+        if (old := live[name].manifest if name in live else None) is None:
+            continue
+        if not _covers(new.contract, old.contract) or bool(old.max_batch_size) != bool(new.max_batch_size):
+            yield f"{name} has other tensors or narrower dims than the served version, so some requests will fail"
+        elif pinned_versions(live, name) and not _share_a_config(old, new):
+            yield f"{name}'s two versions cannot be loaded together, so its ensemble will fail for a moment"
+
+
+def _covers(new: Contract, old: Contract) -> bool:
+    """Whether it takes every request that the old one took, and gives every output."""
+    ranges = [(dim.sizes, new.dims[name].sizes if name in new.dims else ()) for name, dim in old.dims.items()]
+    takes_all = all(size in wider for sizes, wider in ranges for size in (*sizes[:2], sizes[-1]))
+    return takes_all and set(new.inputs) == set(old.inputs) and set(new.outputs) >= set(old.outputs)
+
+
+def _share_a_config(old: Manifest, new: Manifest) -> bool:
+    """All the loaded versions of a model have one config, and one warm-up."""
+    one, other = (
+        (model.platform, model.contract, model.max_batch_size, [(plan.file, plan.profiles) for plan in model.plans])
+        for model in (old, new)
+    )
+    return one == other

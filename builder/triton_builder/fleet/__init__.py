@@ -1,0 +1,1 @@
+"""Builds for several types of GPU, on several machines."""

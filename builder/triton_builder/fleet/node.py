@@ -1,0 +1,82 @@
+"""What a Ray task does: the steps of a local build, for one model and one type of GPU."""
+
+import dataclasses
+import os
+import socket
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from triton_builder.cache.keys import key_of
+from triton_builder.cache.shared import SharedCache
+from triton_builder.cache.store import Cache, cache_folder
+from triton_builder.errors import BuilderError, InputError
+from triton_builder.fleet.parcel import Data, below, unpack
+from triton_builder.fleet.parts import Part
+from triton_builder.spec.project import Project
+from triton_builder.worker.schedule import obtain_entries, world_of
+
+
+@dataclass(frozen=True)
+class Task:
+    project: dict[str, object]  # as plain data, since a node may have another pydantic
+    step: Part
+    key: str
+    data: Data
+    shared_cache: str
+    reuse: bool
+
+
+@dataclass(frozen=True)
+class Done:
+    entry: str  # its id in the shared cache
+    built: bool
+    host: str
+
+
+def run_task(task: Task) -> Done | BuilderError:
+    """A failed check is returned, not raised: it is a result, and no reason for Ray to try again."""
+    cache, working_folder = Cache(cache_folder()), Path.cwd()
+    _forget_rays_folders(working_folder)
+    # Not in the cache's folder, whose files the watcher passes over.
+    with tempfile.TemporaryDirectory(prefix="triton-builder-") as folder:
+        prefix = Path(folder).resolve()
+        try:
+            return _build(task, working_folder, prefix, cache)
+        except BuilderError as error:
+            error.message = f"{error.message.replace(str(prefix), '')}\n  on the Ray node {socket.gethostname()}"
+            error.fix = error.fix.replace(str(prefix), "")
+            return error
+        finally:
+            cache.digests.save()
+
+
+def _build(task: Task, working_folder: Path, prefix: Path, cache: Cache) -> Done:
+    (name,), shared = task.step.names, SharedCache(task.shared_cache, cache)
+    places, sent = unpack(task.data, working_folder, prefix, cache, shared), Project.from_plain(task.project)
+    located = {
+        key: found.model_copy(update={"files": {part: places[file] for part, file in found.files.items()}})
+        for key, found in sent.located.items()
+        if all(file in places for file in found.files.values())
+    }
+    project = dataclasses.replace(sent, file=below(prefix, sent.file), located=located, gpu_type=task.step.gpu_type)
+    project.folder.mkdir(parents=True, exist_ok=True)
+    if key_of(project, name, task.step.gpu, cache) != task.key:
+        raise InputError(
+            f"{name}: the files that the spec names are not the same on the node",
+            "Give them by paths relative to the spec, so that they travel.",
+        )
+    entries, built = obtain_entries(project, [name], task.step.gpu, cache, reuse=task.reuse)
+    shared.offer(entries[name], world_of(project, name, cache))
+    return Done(entries[name].folder.name, bool(built), socket.gethostname())
+
+
+def _forget_rays_folders(working_folder: Path) -> None:
+    """Ray puts its own copies of some libraries first. A model must get those that a local build would."""
+    import ray
+
+    inside_ray = os.path.join(os.path.dirname(ray.__file__), "")
+    sys.path[:] = [
+        entry for entry in sys.path if not entry.startswith(inside_ray) and Path(entry).absolute() != working_folder
+    ]

@@ -1,0 +1,159 @@
+"""What is written to a destination, in which order, and what a failure leaves."""
+
+import json
+import shutil
+
+import pytest
+
+import triton_builder
+from helpers import config_of, contents, run, statuses
+from triton_builder import InputError, MachineError
+from triton_builder.storage.remote_fsspec import FsspecRemote
+
+
+@pytest.fixture(autouse=True)
+def _no_waiting(monkeypatch):
+    monkeypatch.setattr("triton_builder.deployment.switch.CLOCK_TICK", 0)
+
+
+@pytest.fixture
+def old(releases):
+    return releases[0][0]
+
+
+@pytest.fixture
+def new(releases):
+    return releases[1][0]
+
+
+@pytest.fixture
+def place(tmp_path):
+    return tmp_path / "served [models]"
+
+
+def served(place):
+    return {
+        path.parent.name: list(config_of(path.parent).version_policy.specific.versions)
+        for path in place.glob("*/config.pbtxt")
+    }
+
+
+def pins(place):
+    return {step.model_name: step.model_version for step in config_of(place / "both").ensemble_scheduling.step}
+
+
+def weights(place, name):
+    return (place / name / str(max(served(place)[name])) / "model.onnx").read_bytes()
+
+
+def test_versions_come_beside_the_old_and_rollbacks_go_further_back(old, new, place):
+    assert set(statuses(triton_builder.deploy(old, place)).values()) == {"added"}
+    first = contents(place)
+    assert (triton_builder.deploy(old, place).deployment, contents(place)) == (1, first)
+
+    assert set(statuses(triton_builder.deploy(new, place)).values()) == {"updated"}
+    assert served(place) == {"encoder": [1, 2], "decoder": [1, 2], "alone": [2], "both": [2]}
+    assert pins(place) == {"encoder": 2, "decoder": 2}
+    changed = {path.name for path, content in first.items() if contents(place)[path] != content}
+    assert changed == {"config.pbtxt", "deployments.json"}
+
+    assert triton_builder.rollback(place).deployment == 3
+    assert served(place) == {"encoder": [2, 3], "decoder": [2, 3], "alone": [1], "both": [1]}
+    assert pins(place) == {"encoder": 3, "decoder": 3}
+    assert weights(place, "decoder") == (old / "decoder/1/model.onnx").read_bytes()
+    with pytest.raises(InputError, match=r"no earlier deployment(.|\n)*2: .*alone 2"):
+        triton_builder.rollback(place)
+    triton_builder.rollback(place, to=2)
+    assert weights(place, "decoder") == (new / "decoder/1/model.onnx").read_bytes()
+
+
+def fail_at(monkeypatch, count):
+    """Makes one write fail. Returns the paths written."""
+    written, appearing = [], FsspecRemote._appearing
+
+    def counted(self, path):
+        written.append(path)
+        if len(written) == count:
+            raise MachineError("the disk is gone")
+        return appearing(self, path)
+
+    monkeypatch.setattr(FsspecRemote, "_appearing", counted)
+    return written
+
+
+def test_a_failure_at_any_write_leaves_whole_models_and_can_be_finished_or_undone(old, new, place, tmp_path):
+    triton_builder.deploy(old, place)
+    with pytest.MonkeyPatch.context() as patch:
+        order = fail_at(patch, None)
+        triton_builder.deploy(new, shutil.copytree(place, tmp_path / "counted"))
+    assert [path.partition("/")[2] for path in order[-5:-1]] == ["config.pbtxt"] * 4
+    assert order[-2] == "both/config.pbtxt"
+    for count in range(1, len(order) + 1):
+        broken = shutil.copytree(place, tmp_path / str(count))
+        with pytest.MonkeyPatch.context() as patch:
+            fail_at(patch, count)
+            with pytest.raises(MachineError):
+                triton_builder.deploy(new, broken)
+        now = served(broken)
+        assert all((broken / name / f"manifest.{version}.json").exists() for name in now for version in now[name])
+        assert len(set(pins(broken).values())) == 1
+        assert all(version in now[name] for name, version in pins(broken).items())
+        if now != served(place) and count % 2:
+            triton_builder.rollback(broken)
+        else:
+            triton_builder.deploy(new, broken)
+        source = old if now != served(place) and count % 2 else new
+        assert all(
+            weights(broken, name) == (source / name / "1/model.onnx").read_bytes() for name in ("alone", "decoder")
+        )
+
+
+def test_a_first_deployment_that_fails_leaves_nothing(old, place, monkeypatch):
+    fail_at(monkeypatch, 9)
+    with pytest.raises(MachineError):
+        triton_builder.deploy(old, place)
+    assert list(place.iterdir()) == []
+
+
+def test_a_change_that_clients_would_notice_needs_force(spec, repository, place):
+    triton_builder.deploy(repository, place)
+    triton_builder.build(spec, ["models.m.batching=false"], server="none")
+    before = contents(place)
+    with pytest.raises(InputError, match="some requests will fail"):
+        triton_builder.deploy(repository, place)
+    assert contents(place) == before
+    assert "some requests will fail" in triton_builder.deploy(repository, place, force=True).notes[0]
+
+
+def test_refusals(old, place, tmp_path):
+    shutil.copytree(old, place)
+    with pytest.raises(InputError, match="was not put there by deploy"):
+        triton_builder.deploy(old, place)
+    assert contents(place) == contents(old)
+    with pytest.raises(InputError, match="inside the repository"):
+        triton_builder.deploy(old, old / "inner")
+    with pytest.raises(InputError, match="nothing has been deployed"):
+        triton_builder.rollback(tmp_path / "typo")
+    assert not (tmp_path / "typo").exists()
+
+
+def test_a_version_that_was_deleted_is_not_served_again(old, new, place):
+    for repository in (old, new):
+        triton_builder.deploy(repository, place)
+    shutil.rmtree(place / "alone/1")
+    before = contents(place)
+    with pytest.raises(InputError, match=r"alone/1/model\.onnx is gone"):
+        triton_builder.rollback(place)
+    assert contents(place) == before
+
+
+def test_the_commands_on_s3_and_the_lock(old, new, bucket):
+    url = f"s3://{bucket.name}/prod"
+    assert "Deployment 1 is in" in run("deploy", old, url).stdout
+    bucket.put_object(Key="prod/deploy.lock", Body=b"")
+    done = run("deploy", new, url)
+    assert (done.returncode, f"delete {url}/deploy.lock" in done.stderr) == (2, True)
+    bucket.Object("prod/deploy.lock").delete()
+    triton_builder.deploy(new, url)
+    (alone,) = [one for one in json.loads(run("rollback", url, "--json").stdout)["models"] if one["name"] == "alone"]
+    assert alone == {"name": "alone", "status": "restored", "version": 1, "previous_version": 2}
