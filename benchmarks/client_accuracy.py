@@ -31,6 +31,7 @@ def perf_analyzer(home: Path, url: str, protocol: str, model: str, concurrency: 
     program.chmod(0o755)
     shapes = [f"--shape={name}:{TOKENS}" for name in ("input_ids", "attention_mask")] * (model == "minilm")
     load = ["--concurrency-range", str(concurrency), "--measurement-interval=1000", "--stability-percentage=20"]
+    load += ["--max-trials=60"]  # it gives no figure until its windows agree
     table = home / "result.csv"
     command = [program, "-m", model, "-u", url, "-i", protocol, "--input-data=zero", "-f", table, *shapes, *load]
     environment = os.environ | {"LD_LIBRARY_PATH": str(home / "nvidia/cuda_runtime/lib")}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import socket
 import subprocess
@@ -68,9 +69,20 @@ def statuses_of(done):
     return {model["name"]: model["status"] for model in json.loads(done.stdout)["models"]}
 
 
+def apart_from_the_plans_bytes(repository):
+    """TensorRT-RTX makes other bytes of the same graph now and then, even within one process."""
+    digests = re.compile(rb'(?<=\.plan": ")\w{64}|(?<="fingerprint": ")\w{64}')
+    return {
+        path: len(content) if path.suffix == ".plan" else content and digests.sub(b"", content)
+        for path, content in contents(repository).items()
+    }
+
+
 def test_each_plan_is_built_on_its_type_and_the_repository_is_that_of_a_local_build(cluster, ray, tmp_path):
     top = {"gpus": ["A100", "L4"], "ensembles": {"roundtrip": ["encoder", "decoder"]}}
-    spec = write_spec(tmp_path / "project", "Codec", CODEC_MODELS, **top)
+    spec = write_spec(
+        tmp_path / "project", "Codec", CODEC_MODELS | {"again": CODEC_MODELS["encoder"] | {"precision": "bf16"}}, **top
+    )
     assert (spec.parent / "Codec.safetensors").stat().st_size > 2**20, "too large to travel with the code"
     (spec.parent / ".env").write_text("TOKEN=1")
     assert set(statuses_of(run("build", spec, *ray)).values()) == {"built"}
@@ -82,7 +94,9 @@ def test_each_plan_is_built_on_its_type_and_the_repository_is_that_of_a_local_bu
     alone = {URL: "", "TRITON_BUILDER_CACHE": str(tmp_path / "another cache")}
     local = run("build", spec, "--server=none", "--json", "--repository", tmp_path / "local", **alone)
     assert set(statuses_of(local).values()) == {"built"}
-    assert contents(spec.parent / "model_repository") == contents(tmp_path / "local")
+    on_ray, here = spec.parent / "model_repository", tmp_path / "local"
+    assert contents(on_ray / "encoder") == contents(here / "encoder")
+    assert apart_from_the_plans_bytes(on_ray) == apart_from_the_plans_bytes(here)
 
     again = run("build", spec, *ray)
     assert set(statuses_of(again).values()) == {"unchanged"}

@@ -1,3 +1,5 @@
+import zipfile
+
 import pytest
 import torch
 
@@ -40,3 +42,8 @@ def test_a_module_that_a_call_returns(tmp_path):
 def test_the_file_follows_its_input_to_another_device(tmp_path):
     module = load(export(write_spec(tmp_path, "Positions")), map_location="meta")
     assert module(torch.empty(2, 9, 8, device="meta")).shape == (2, 9, 8)
+
+
+def test_the_file_holds_no_path_of_the_machine_that_traced_it(tmp_path):
+    with zipfile.ZipFile(export(write_spec(tmp_path)).folder / "artifact/model.pt") as archive:
+        assert [name for name in archive.namelist() if bytes(tmp_path) in archive.read(name)] == []

@@ -61,17 +61,19 @@ class Cluster:
         for step in [step for step in steps if not self._wait and not self._offering(step)]:
             raise self._nobody_offers(step)
 
-    def run(self, project: Project, keys: Mapping[Part, str], *, reuse: bool) -> Iterator[tuple[Part, Entry, bool]]:
-        """Each step with its entry, as they finish, and whether it had to be built."""
+    def run(
+        self, project: Project, keys: Mapping[Part, dict[str, str]], *, reuse: bool
+    ) -> Iterator[tuple[Part, dict[str, Entry], set[str]]]:
+        """Each step as it finishes, with its entries and the names of those that had to be built."""
         ray, shared = self._ray, self._shared
         # A process for each task, which changes its import path.
         function, pending = ray.remote(max_calls=1, max_retries=RETRIES)(run_task), {}
-        for step, key in keys.items():
-            data = send_data(project, step.names[0], self._cache, shared)
-            task = Task(project.as_plain(), step, key, data, shared.remote.url, reuse)
+        for step in keys:
+            data = send_data(project, step.names, self._cache, shared)
+            task = Task(project.as_plain(), step, keys[step], data, shared.remote.url, reuse)
             pending[function.options(name=_label(step), **self._needs(step)).remote(task)] = step
         offered = dict.fromkeys(keys, time.monotonic())
-        log.info("building on Ray: %s", abridge(map(_label, keys)))
+        log.info("building on Ray: %s", "; ".join(map(_label, keys)))
         while pending:
             for reference in ray.wait(list(pending), timeout=1)[0]:
                 step = pending.pop(reference)
@@ -80,9 +82,10 @@ class Cluster:
                 if isinstance(result, BuilderError):
                     raise result
                 log.info("%s: %s on %s", _label(step), "built" if result.built else "cached", result.host)
-                entry = shared.take(keys[step], result.entry)
-                self._require_same_files(project, step.names[0], entry)
-                yield step, entry, result.built
+                entries = {name: shared.take(key, result.entries[name]) for name, key in keys[step].items()}
+                for name, entry in entries.items():
+                    self._require_same_files(project, name, entry)
+                yield step, entries, result.built
             for step in pending.values():  # Ray would wait for a lost node for ever
                 if self._offering(step):
                     offered[step] = time.monotonic()
@@ -137,4 +140,4 @@ class Cluster:
 
 
 def _label(step: Part) -> str:
-    return step.names[0] + (f" for {step.gpu_type.name}" if step.gpu_type else "")
+    return abridge(step.names) + (f" for {step.gpu_type.name}" if step.gpu_type else "")

@@ -4,8 +4,9 @@ import logging
 import os
 import re
 import socket
+import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 from triton_builder.errors import InputError, MachineError
@@ -33,7 +34,8 @@ def connected(ray: Any, address: str, environment: Mapping[str, object]) -> Iter
             "From outside the cluster, use ray://HOST:10001. Ray and Python must have the cluster's versions.",
         ) from error
     try:
-        yield
+        with redirect_stdout(sys.stderr):  # Ray reports a lost worker on stdout, which is the report's
+            yield
     finally:
         ray.shutdown()
 

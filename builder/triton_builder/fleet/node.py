@@ -1,4 +1,4 @@
-"""What a Ray task does: the steps of a local build, for one model and one type of GPU."""
+"""What a Ray task does: the steps of a local build, for the models of one source and one type of GPU."""
 
 import dataclasses
 import os
@@ -22,7 +22,7 @@ from triton_builder.worker.schedule import obtain_entries, world_of
 class Task:
     project: dict[str, object]  # as plain data, since a node may have another pydantic
     step: Part
-    key: str
+    keys: dict[str, str]
     data: Data
     shared_cache: str
     reuse: bool
@@ -30,8 +30,8 @@ class Task:
 
 @dataclass(frozen=True)
 class Done:
-    entry: str  # its id in the shared cache
-    built: bool
+    entries: dict[str, str]  # each model's id in the shared cache
+    built: set[str]
     host: str
 
 
@@ -53,7 +53,7 @@ def run_task(task: Task) -> Done | BuilderError:
 
 
 def _build(task: Task, working_folder: Path, prefix: Path, cache: Cache) -> Done:
-    (name,), shared = task.step.names, SharedCache(task.shared_cache, cache)
+    shared = SharedCache(task.shared_cache, cache)
     places, sent = unpack(task.data, working_folder, prefix, cache, shared), Project.from_plain(task.project)
     located = {
         key: found.model_copy(update={"files": {part: places[file] for part, file in found.files.items()}})
@@ -62,14 +62,15 @@ def _build(task: Task, working_folder: Path, prefix: Path, cache: Cache) -> Done
     }
     project = dataclasses.replace(sent, file=below(prefix, sent.file), located=located, gpu_type=task.step.gpu_type)
     project.folder.mkdir(parents=True, exist_ok=True)
-    if key_of(project, name, task.step.gpu, cache) != task.key:
+    for name in [name for name, key in task.keys.items() if key_of(project, name, task.step.gpu, cache) != key]:
         raise InputError(
             f"{name}: the files that the spec names are not the same on the node",
             "Give them by paths relative to the spec, so that they travel.",
         )
-    entries, built = obtain_entries(project, [name], task.step.gpu, cache, reuse=task.reuse)
-    shared.offer(entries[name], world_of(project, name, cache))
-    return Done(entries[name].folder.name, bool(built), socket.gethostname())
+    entries, built = obtain_entries(project, task.step.names, task.step.gpu, cache, reuse=task.reuse)
+    for name, entry in entries.items():
+        shared.offer(entry, world_of(project, name, cache))
+    return Done({name: entry.folder.name for name, entry in entries.items()}, built, socket.gethostname())
 
 
 def _forget_rays_folders(working_folder: Path) -> None:

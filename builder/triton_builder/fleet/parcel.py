@@ -60,16 +60,17 @@ def stage_code(project: Project, cache: Cache, folder: Path) -> dict[str, object
     return {**environment, **({"pip": packages} if packages else {})}
 
 
-def send_data(project: Project, name: str, cache: Cache, shared: SharedCache) -> Data:
-    """All that the spec names for a model, and what native code may read beside the factory."""
-    named = [project.path(file) for source in project.sources(name) for file in project.spec.sources[source].depends_on]
-    for model in (project.spec.models[model] for model in project.involved(name)):
+def send_data(project: Project, names: Sequence[str], cache: Cache, shared: SharedCache) -> Data:
+    """All that the spec names for models of the same sources, and what native code may read beside the factory."""
+    sources, models = project.sources(names[0]), {model for name in names for model in project.involved(name)}
+    named = [project.path(file) for source in sources for file in project.spec.sources[source].depends_on]
+    for model in (project.spec.models[model] for model in models):
         named += map(project.path, [*model.example_files, *filter(None, [model.code])])
-    named += [file for folder in project.code_folders(project.sources(name)) for file in native_files(folder)]
+    named += [file for folder in project.code_folders(sources) for file in native_files(folder)]
     in_place = [file for path in named for file in (files_under(path).values() if path.is_dir() else [path])]
     downloads: list[Path] = []
     for (owner, key), located in project.located.items():
-        if owner in (project.involved(name) if key == "files" else project.sources(name)):
+        if owner in (models if key == "files" else sources):
             for file in located.files.values():
                 is_download = (owner, key) in project.pinned or file.is_relative_to(cache.folder)
                 (downloads if is_download else in_place).append(file)

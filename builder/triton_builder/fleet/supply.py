@@ -11,7 +11,7 @@ from triton_builder.fleet.assembly import assemble
 from triton_builder.fleet.parts import Fleet, Part
 from triton_builder.spec.project import Project
 from triton_builder.storage.fetching import SourceFiles
-from triton_builder.worker.schedule import find_cached, obtain_entries
+from triton_builder.worker.schedule import find_cached, obtain_entries, worker_groups
 
 if TYPE_CHECKING:
     from triton_builder.fleet.cluster import Cluster
@@ -53,22 +53,21 @@ class Supply:
         return _one_by_one(parts, fleet, obtain)
 
     def on_ray(self, parts: Sequence[Part], cluster: "Cluster") -> Obtained:
-        entries, missing = {}, dict[Part, tuple[Part, str]]()
+        entries, steps = {}, dict[Part, dict[str, str]]()
         for part in parts:
             project = _for(part, self.files.identify(part.names))
-            entries[part], keys = find_cached(
+            entries[part.gpu_type], missing = find_cached(
                 project, part.names, part.gpu, self.cache, reuse=self.reuse, shared=self.shared
             )
-            missing |= {dataclasses.replace(part, names=(name,)): (part, key) for name, key in keys.items()}
+            steps |= {dataclasses.replace(part, names=tuple(keys)): keys for keys in worker_groups(project, missing)}
         built = set()
-        if missing:
-            cluster.require_nodes_for(list(missing))
-            project = self.files.fetch([name for step in missing for name in step.names])
+        if steps:
+            cluster.require_nodes_for(list(steps))
+            project = self.files.fetch([name for step in steps for name in step.names])
             self.before_building()
-            keyed = {step: key for step, (_, key) in missing.items()}
-            for step, entry, is_new in cluster.run(project, keyed, reuse=self.reuse):
-                entries[missing[step][0]][step.names[0]] = entry
-                built |= {*step.names} if is_new else set()
+            for step, finished, new in cluster.run(project, steps, reuse=self.reuse):
+                entries[step.gpu_type] |= finished
+                built |= new
         return _joined(list(entries.values())), built
 
 

@@ -40,8 +40,21 @@ def _checked(job: Job, traced: Any) -> Artifact:
     for value, tensor in zip(list(traced.graph.inputs())[1:], job.contract.inputs, strict=True):
         value.setDebugName(tensor.name)
     path = job.folder / "model.pt"
-    torch.jit.save(traced, path)
+    _save_without_paths(traced, path, job.scratch)
     return Artifact("pytorch_libtorch", job.check([TorchScriptRunner(path, job.contract, job.device)]))
+
+
+def _save_without_paths(traced: Any, path: Path, scratch: Path) -> None:
+    """The optional debug records hold the stack at each operation, and so the paths of the machine that traced it."""
+    torch.jit.save(traced, whole := scratch / "with-paths.pt")
+    with whole.open("rb") as source, path.open("wb") as target:
+        reader, writer = torch._C.PyTorchFileReader(source), torch._C.PyTorchFileWriter(target)
+        for name in reader.get_all_records():
+            if not name.endswith((".debug_pkl", "serialization_id")):
+                content = reader.get_record(name)
+                writer.write_record(name, content, len(content))
+        writer.write_end_of_file()
+    whole.unlink()
 
 
 class _KeepExplicitCpu(TorchFunctionMode):

@@ -64,16 +64,22 @@ def obtain_entries(
         _require_gpu(project.gpu_type, list(missing))
     if missing and before_building:
         project = before_building(list(missing))
-    groups: dict[tuple[tuple[str, ...], str | None], dict[str, str]] = collections.defaultdict(dict)
-    for name, key in missing.items():
-        # A `prepare` hook may patch a library for the whole process, so no other model shares that.
-        has_hook = name in project.spec.models and project.spec.models[name].prepare
-        groups[project.sources(name), name if has_hook else None][name] = key
-    for (sources, _), group in groups.items():
+    for group in worker_groups(project, missing):
+        sources = project.sources(next(iter(group)))
         log.info("%s: importing torch", ", ".join(sources or group))
         entries |= run_worker(project, sources, group, gpu, cache)
     share_entries(project, entries, cache, shared)
     return entries, set(missing)
+
+
+def worker_groups(project: Project, keys: Mapping[str, str]) -> list[dict[str, str]]:
+    """The models that one process builds, with their sources loaded once."""
+    groups: dict[object, dict[str, str]] = collections.defaultdict(dict)
+    for name, key in keys.items():
+        # A `prepare` hook may patch a library for the whole process, so no other model shares that.
+        has_hook = name in project.spec.models and project.spec.models[name].prepare
+        groups[project.sources(name), name if has_hook else None][name] = key
+    return list(groups.values())
 
 
 def share_entries(project: Project, entries: Mapping[str, Entry], cache: Cache, shared: SharedCache | None) -> None:
