@@ -1,5 +1,6 @@
 """The load generator against a made-up server, so that nothing depends on how fast this machine is."""
 
+import asyncio
 import contextlib
 import threading
 
@@ -16,19 +17,24 @@ class Gate:
     def __init__(self):
         self.opened, self.waiting = threading.Event(), []
 
-    @contextlib.contextmanager
-    def sender(self):
-        def send(request):
+    @contextlib.asynccontextmanager
+    async def connect(self, count):
+        async def send(request):
             self.waiting.append(request)
-            return self.opened.wait()
+            await asyncio.sleep(0)
+            while not self.opened.is_set():
+                await asyncio.sleep(0.01)
 
-        yield send
+        yield [send] * count
+
+
+LANE = Lane(["request"], lambda _, answer: answer)
 
 
 def flow(rate, lanes, count):
     gate = Gate()
-    traffic = Traffic(gate, rate)
-    with traffic.flowing([Lane(["request"], lambda _, answer: answer)] * lanes):
+    traffic = Traffic(gate.connect, rate)
+    with traffic.flowing([LANE] * lanes):
         wait_for(lambda: len(gate.waiting) >= lanes)
         in_flight = len(gate.waiting)
         gate.opened.set()
@@ -45,6 +51,24 @@ def test_an_open_loop_keeps_its_schedule_while_the_server_stalls():
     first, later = samples[0], samples[1999]
     assert later.due - first.due == pytest.approx(0.002, rel=0.1)
     assert samples[1].due < first.answered <= samples[1].sent
+
+
+@pytest.mark.parametrize("rate", [None, 1000])
+def test_an_interrupt_does_not_wait_for_a_server_that_hangs(rate):
+    gate = Gate()
+    traffic = Traffic(gate.connect, rate)
+    with contextlib.suppress(KeyboardInterrupt), traffic.flowing([LANE]):
+        wait_for(lambda: gate.waiting)
+        raise KeyboardInterrupt
+    assert traffic.samples == []
+
+
+def test_a_fault_of_the_client_is_raised():
+    gate = Gate()
+    gate.opened.set()
+    traffic = Traffic(gate.connect, None)
+    with pytest.RaisesGroup(ZeroDivisionError), traffic.flowing([Lane(["request"], lambda *_: 1 / 0)]):
+        wait_for(traffic.require_flowing)
 
 
 def test_latency_counts_from_when_a_request_was_due_and_leaves_out_failures():

@@ -1,5 +1,6 @@
 """Measures one model under one load: warm up, run until stable, check answers."""
 
+import functools
 import logging
 import time
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,8 @@ from triton_builder.cases import Arrays
 from triton_builder.check.compare import Mismatch
 from triton_builder.contract import BATCH, describe
 from triton_builder.errors import CheckError
-from triton_builder.load.generator import Lane, Sample, Traffic
+from triton_builder.load.connections import senders
+from triton_builder.load.generator import Lane, Traffic
 from triton_builder.load.payloads import Payload
 from triton_builder.load.results import Result
 from triton_builder.load.shared_memory import registered
@@ -21,7 +23,7 @@ from triton_builder.serving.client import Client, RequestFailed
 
 log = logging.getLogger(__name__)
 
-OPEN_LOOP_THREADS = 128
+OPEN_LOOP_LANES = 128
 FEWEST_IN_WINDOW = 10
 BUSY_CLIENT = 0.7  # of the one core that Python can use
 
@@ -43,9 +45,9 @@ class Measurement:
         self._idle = list(self._idle_answers())
 
     def run(self, load: Load) -> Result:
-        traffic = Traffic(self._client, load.request_rate)
+        traffic = Traffic(functools.partial(senders, self._client), load.request_rate)
         with self._lanes(load) as lanes, traffic.flowing(lanes):
-            marks = self._windows(traffic.samples, load, max(FEWEST_IN_WINDOW, 2 * (load.concurrency or 0)))
+            marks = self._windows(traffic, load, max(FEWEST_IN_WINDOW, 2 * (load.concurrency or 0)))
         start, end = marks[-STABLE_WINDOWS - 1 :][0], marks[-1]
         samples, seconds = traffic.samples[start.samples : end.samples], end.time - start.time
         errors = [sample.error for sample in traffic.samples if sample.error is not None]
@@ -83,16 +85,15 @@ class Measurement:
         return self._client.encode(self._manifest.name, self._manifest.version, payload.inputs, self._outputs, shared)
 
     def _idle_answers(self) -> Iterator[Arrays]:
-        with self._client.sender() as send:
-            for payload, request in zip(self._payloads, self._requests, strict=True):
-                try:
-                    yield self._client.decode(send(request), self._outputs)
-                except RequestFailed as error:
-                    raise CheckError(f"{self._manifest.name} fails at {describe(payload.sizes)}: {error}") from error
+        for payload, request in zip(self._payloads, self._requests, strict=True):
+            try:
+                yield self._client.decode(self._client.send(request), self._outputs)
+            except RequestFailed as error:
+                raise CheckError(f"{self._manifest.name} fails at {describe(payload.sizes)}: {error}") from error
 
     @contextmanager
     def _lanes(self, load: Load) -> Iterator[list[Lane]]:
-        count = load.concurrency or OPEN_LOOP_THREADS
+        count = load.concurrency or OPEN_LOOP_LANES
         if not load.shared_memory:
             yield [Lane(self._requests, lambda _, answer: answer)] * count
             return
@@ -111,15 +112,16 @@ class Measurement:
 
             yield [lane() for _ in range(count)]
 
-    def _windows(self, samples: list[Sample], load: Load, fewest: int) -> list[Mark]:
+    def _windows(self, traffic: Traffic, load: Load, fewest: int) -> list[Mark]:
         """The first window is the warm-up, and the marks start at its end."""
-        deadline = time.perf_counter() + load.max_seconds
+        samples, deadline = traffic.samples, time.perf_counter() + load.max_seconds
         marks: list[Mark] = []
         while len(marks) < 2 or time.perf_counter() < deadline:
             count = len(samples)
             time.sleep(load.window)
             # Past the deadline one answer is enough, so that a slow model still gets a figure.
             while len(samples) < count + (fewest if time.perf_counter() < deadline else 1):
+                traffic.require_flowing()
                 time.sleep(0.01)
             marks.append(Mark(time.perf_counter(), time.process_time(), len(samples), self._statistics()))
             is_down = len(marks) > 1 and all(sample.error for sample in samples[count:])

@@ -1,12 +1,13 @@
 """One interface to Triton over gRPC and HTTP. Under load a request is encoded once, and few answers are decoded."""
 
 import dataclasses
+import functools
 import http.client
 import json
 import ssl
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,9 +25,9 @@ from triton_builder.errors import CheckError, MachineError, at
 from triton_builder.serving.server import Protocol
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
+INFER = "/inference.GRPCInferenceService/ModelInfer"
 
 Placement = Mapping[str, Mapping[str, str | int]]  # by tensor: the parameters that say where in shared memory it is
-Send = Callable[[Any], Any]
 
 
 class RequestFailed(CheckError):
@@ -52,8 +53,8 @@ class Client(ABC):
         self.endpoint = endpoint
 
     def infer(self, model: str, version: int, inputs: Arrays, outputs: Sequence[str]) -> Arrays:
-        with self.sender() as send, at(f"the {self.protocol} request failed"):
-            return self.decode(send(self.encode(model, version, inputs, outputs, {})), outputs)
+        with at(f"the {self.protocol} request failed"):
+            return self.decode(self.send(self.encode(model, version, inputs, outputs, {})), outputs)
 
     def executions(self, model: str, version: int) -> dict[int, int]:
         """How often the model has run, by batch size."""
@@ -74,9 +75,7 @@ class Client(ABC):
     def encode(self, model: str, version: int, inputs: Arrays, outputs: Sequence[str], shared: Placement) -> Any: ...
 
     @abstractmethod
-    @contextmanager
-    def sender(self) -> Iterator[Send]:
-        """For one thread."""
+    def send(self, request: Any) -> Any: ...
 
     @abstractmethod
     def decode(self, answer: Any, outputs: Sequence[str]) -> Arrays: ...
@@ -102,19 +101,23 @@ class GrpcClient(Client):
 
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
+        self._channel = self.open_channel(grpc)
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        self.metadata = tuple((name.lower(), value) for name, value in endpoint.headers.items())
+
+    def open_channel(self, api: Any) -> Any:
+        """With grpc or grpc.aio."""
+        endpoint = self.endpoint
         options = [(f"grpc.max_{way}_message_length", 2**31 - 1) for way in ("send", "receive")]
         options.append(("grpc.enable_http_proxy", 0))  # gRPC would send even loopback traffic through http_proxy
-        if endpoint.tls:
-            roots, own = (path and path.read_bytes() for path in (endpoint.ca_cert, endpoint.client_cert))
-            self._channel = grpc.secure_channel(endpoint.url, grpc.ssl_channel_credentials(roots, own, own), options)
-        else:
-            self._channel = grpc.insecure_channel(endpoint.url, options)
-        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
-        self._metadata = [(name.lower(), value) for name, value in endpoint.headers.items()]
+        if not endpoint.tls:
+            return api.insecure_channel(endpoint.url, options)
+        roots, own = (path and path.read_bytes() for path in (endpoint.ca_cert, endpoint.client_cert))
+        return api.secure_channel(endpoint.url, grpc.ssl_channel_credentials(roots, own, own), options)
 
     def _call(self, method: Any, request: object) -> Any:
         try:
-            return method(request, self.endpoint.timeout, self._metadata)
+            return method(request, self.endpoint.timeout, self.metadata)
         except grpc.RpcError as error:
             raise RequestFailed(error.details()) from error
 
@@ -130,10 +133,8 @@ class GrpcClient(Client):
                 setattr(tensor.parameters[key], "string_param" if isinstance(value, str) else "int64_param", value)
         return bytes(request.SerializeToString())
 
-    @contextmanager
-    def sender(self) -> Iterator[Send]:
-        infer = self._channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
-        yield lambda request: self._call(infer, request)
+    def send(self, request: bytes) -> Any:
+        return self._call(self._channel.unary_unary(INFER), request)
 
     def decode(self, answer: bytes, outputs: Sequence[str]) -> Arrays:
         return _arrays(tritonclient.grpc.InferResult(messages.ModelInferResponse.FromString(answer)), outputs)
@@ -161,14 +162,36 @@ class GrpcClient(Client):
         self._channel.close()
 
 
+@dataclass(frozen=True)
+class HttpRequest:
+    method: str
+    host: str
+    path: str
+    body: bytes | None
+    headers: Mapping[str, str]
+
+    @functools.cached_property
+    def on_the_wire(self) -> bytes:
+        headers = {"host": self.host} | {name.lower(): value for name, value in self.headers.items()}
+        headers["content-length"] = str(len(self.body or b""))
+        lines = [f"{self.method} {self.path} HTTP/1.1", *map(": ".join, headers.items()), "", ""]
+        return "\r\n".join(lines).encode("latin-1") + (self.body or b"")
+
+
+def http_answer(status: int, body: bytes, header_length: str | None) -> tuple[bytes, str | None]:
+    if status != 200:
+        raise RequestFailed(f"{status} {body[:2000].decode(errors='replace')}")
+    return body, header_length
+
+
 class HttpClient(Client):
     protocol = "http"
 
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
-        self._tls = ssl.create_default_context(cafile=endpoint.ca_cert) if endpoint.tls else None
-        if self._tls and endpoint.client_cert:
-            self._tls.load_cert_chain(endpoint.client_cert)
+        self.tls = ssl.create_default_context(cafile=endpoint.ca_cert) if endpoint.tls else None
+        if self.tls and endpoint.client_cert:
+            self.tls.load_cert_chain(endpoint.client_cert)
 
     def encode(self, model: str, version: int, inputs: Arrays, outputs: Sequence[str], shared: Placement) -> Any:
         contents = {} if shared else {name: _raw(array) for name, array in inputs.items()}
@@ -180,31 +203,23 @@ class HttpClient(Client):
         wanted = [{"name": name, "parameters": shared.get(name) or {"binary_data": True}} for name in outputs]
         head = json.dumps({"inputs": given, "outputs": wanted}).encode()
         headers = {**self.endpoint.headers, HEADER_LENGTH: str(len(head))}
-        return "POST", f"/v2/models/{model}/versions/{version}/infer", b"".join([head, *contents.values()]), headers
+        path, body = f"/v2/models/{model}/versions/{version}/infer", b"".join([head, *contents.values()])
+        return HttpRequest("POST", self.endpoint.url, path, body, headers)
 
-    @contextmanager
-    def sender(self) -> Iterator[Send]:
+    def send(self, request: HttpRequest) -> tuple[bytes, str | None]:
         url, timeout = self.endpoint.url, self.endpoint.timeout
-        secure = self._tls and http.client.HTTPSConnection(url, timeout=timeout, context=self._tls)
+        secure = self.tls and http.client.HTTPSConnection(url, timeout=timeout, context=self.tls)
         with closing(secure or http.client.HTTPConnection(url, timeout=timeout)) as connection:
-
-            def send(request: Any) -> tuple[bytes, str | None]:
-                try:
-                    connection.request(*request)
-                    body = (response := connection.getresponse()).read()
-                except (OSError, http.client.HTTPException) as error:
-                    connection.close()  # the next request opens another
-                    raise RequestFailed(f"{type(error).__name__}: {error}") from error
-                if response.status != 200:
-                    raise RequestFailed(f"{response.status} {body[:2000].decode(errors='replace')}")
-                return body, response.getheader(HEADER_LENGTH)
-
-            yield send
+            try:
+                connection.request(request.method, request.path, request.body, request.headers)
+                body = (response := connection.getresponse()).read()
+            except (OSError, http.client.HTTPException) as error:
+                raise RequestFailed(f"{type(error).__name__}: {error}") from error
+        return http_answer(response.status, body, response.getheader(HEADER_LENGTH))
 
     def _json(self, path: str, body: object = None) -> Any:
         method, content = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
-        with self.sender() as send:
-            answer = send((method, path, content, dict(self.endpoint.headers)))[0]
+        answer = self.send(HttpRequest(method, self.endpoint.url, path, content, self.endpoint.headers))[0]
         try:
             return json.loads(answer or "{}")
         except ValueError as error:
