@@ -70,7 +70,8 @@ def main() -> bool:
                         client.__name__: functools.partial(client, place, url, protocol, model, concurrency)
                         for client, place in ((bench, repository), (perf_analyzer, home))
                     }
-                    figures = interleaved(runs, options.repeats).values()
+                    # On shared cores the model's own time drifts by a third, and 10% is a narrow target.
+                    figures = interleaved(runs, options.repeats * (3 if model == "minilm" else 1)).values()
                     rates, medians = ([[one[part] for one in each] for each in figures] for part in (0, 1))
                     if model == "minilm":
                         verdicts.append(judge(f"p50 over {protocol}", *medians, "ms", 0.9, 1.1))

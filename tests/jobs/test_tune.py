@@ -60,6 +60,11 @@ def test_a_file_of_the_users_is_not_overwritten(tuned):
         triton_builder.tune(tuned[0], output=edited)
 
 
+def test_a_choice_of_formats_that_leaves_nothing_is_refused(tuned):
+    with pytest.raises(InputError, match=r"no candidate for m on a CPU\n.*onnx fp32, torchscript fp32"):
+        triton_builder.tune(tuned[0], formats=["tensorrt"])
+
+
 def test_no_candidate_within_the_budget_is_status_1(tuned):
     done = run("tune", tuned[0], "--latency-budget=1e-6", "--time-limit=0.001", "--window=0.03", "--server=embedded")
     assert done.returncode == 1

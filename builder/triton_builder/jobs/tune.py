@@ -1,5 +1,6 @@
 """Finds the settings under which each model has its best throughput, and is still right and quick enough."""
 
+import dataclasses
 import logging
 import os
 import time
@@ -71,12 +72,10 @@ def tune(
     project, gpu = with_files(project, names, cache), choose_gpu(target or project.spec.target)
     launcher = choose_launcher(server, cache.folder, project.release, image=image, gpus=gpu is not None)
     load = Load(concurrency=concurrency, window=window, max_seconds=SECONDS_PER_CANDIDATE * window)
+    spaces = {name: _space(project, name, gpu is not None, concurrency, formats, precisions) for name in names}
     tuned = []
-    for index, name in enumerate(names):
+    for index, (name, space) in enumerate(spaces.items()):
         turn_ends = time.monotonic() + (deadline - time.monotonic()) / (len(names) - index)
-        program = project.program_of(name)
-        from_onnx = program is not None and program.is_onnx
-        space = Space(project.spec.models[name], gpu is not None, from_onnx, concurrency, formats, precisions)
         with cache.scratch() as scratch, _only_candidates_logged():
             trials = Trials(
                 spec=path,
@@ -109,6 +108,20 @@ def tune(
     if save:
         write_atomically(Path(save), report.as_json())
     return report
+
+
+def _space(
+    project: Project, name: str, on_gpu: bool, concurrency: int, formats: Sequence[str], precisions: Sequence[str]
+) -> Space:
+    model, program = project.spec.models[name], project.program_of(name)
+    space = Space(model, on_gpu, program is not None and program.is_onnx, concurrency, formats, precisions)
+    if model.format != "python" and not any(space.variants()):
+        every = dataclasses.replace(space, formats=(), precisions=()).variants()
+        raise InputError(
+            f"--formats and --precisions leave no candidate for {name} on a {'GPU' if on_gpu else 'CPU'}",
+            f"There are: {', '.join(' '.join(variant.values()) for variant in every)}.",
+        )
+    return space
 
 
 def _chosen(project: Project, models: Sequence[str], dims: Sequence[str]) -> list[str]:
