@@ -10,6 +10,7 @@ import pytest
 import triton_builder
 from helpers import COMMAND, save_weights, statuses
 from triton_builder import InputError, MachineError
+from triton_builder.cache.shared import URL
 from triton_builder.cache.store import Cache
 from triton_builder.repository.manifest import read_manifest
 from triton_builder.spec.reader import read_project
@@ -24,7 +25,10 @@ def _empty_caches(_checked_codec, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
 
 
-def test_models_are_made_in_the_builder_and_validated_in_the_triton_container(spec, repository, triton_image, tmp_path):
+def test_models_are_made_in_the_builder_and_validated_in_the_triton_container(
+    spec, repository, triton_image, tmp_path, monkeypatch
+):
+    monkeypatch.setenv(URL, str(tmp_path / "shared"))
     with (spec.parent / "model.py").open("a") as code:
         code.write("import os\nassert os.path.isdir('/opt/triton-builder'), 'this is not the builder'\n")
     save_weights(tmp_path, "Codec", seed=9)
@@ -33,6 +37,9 @@ def test_models_are_made_in_the_builder_and_validated_in_the_triton_container(sp
     report = triton_builder.build(spec, outside, **options)
     assert {(model.status, model.served.server) for model in report.models} == {("built", "docker")}
     assert read_manifest(repository / "decoder").plans[0].library == "tensorrt_rtx"
+    assert set(statuses(triton_builder.build(spec, outside, **options)).values()) == {"unchanged"}
+
+    monkeypatch.setenv("TRITON_BUILDER_CACHE", str(tmp_path / "second machine"))
     assert set(statuses(triton_builder.build(spec, outside, **options)).values()) == {"unchanged"}
 
 
