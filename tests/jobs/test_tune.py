@@ -122,7 +122,7 @@ def test_the_report_is_one_page_in_which_names_stay_text(tuned, tmp_path):
     page = Page((tmp_path / "report.html").read_text())
     assert not {"img", "script", "link"} & set(page.tags)
     assert page.links == ["#model-1"]
-    assert page.text.count(MARKUP) == 4  # the title, the heading and two notes
+    assert page.text.count(MARKUP) == 3  # the title, the heading, and the note that both results have
     checks = json.loads((repository / "m/manifest.json").read_text())["checks"]
     assert (page.tags.count("svg"), page.tags.count("circle")) == (3, 2 * len(checks) + 2)
     for said in ("Not run on Triton", "not NVIDIA's native", "winner", "refused: m: the int8 export differs"):

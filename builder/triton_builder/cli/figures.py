@@ -4,7 +4,7 @@ import shlex
 from typing import TYPE_CHECKING
 
 from triton_builder.cli.output import make_console, make_table, print_json
-from triton_builder.load.results import BenchReport
+from triton_builder.load.results import BenchReport, notes_of
 
 if TYPE_CHECKING:
     from triton_builder.tuning.results import TuneReport
@@ -30,7 +30,7 @@ def show_bench(report: BenchReport, *, as_json: bool) -> None:
             table.add_row(result.load, *map(_figure, (result.throughput, *latencies, *inside)), *counts)
         console.print(f"{model} at {shape}", style="bold", soft_wrap=True)
         console.print(table)
-    notes = [f"{result.label}: {note}" for result in report.results for note in result.notes]
+    notes = notes_of(report.results)
     for line in (*notes, "Times are in ms; queue, compute and the mean batch are by Triton's own statistics."):
         console.print(line, soft_wrap=True)
     if report.server == "embedded":

@@ -75,6 +75,17 @@ class Result(Frozen):
         return mine == theirs and all(getattr(self, key) == getattr(other, key) for key in keys)
 
 
+def notes_of(results: Sequence[Result]) -> list[str]:
+    """A note that holds under every load of a size stands once."""
+    lines = []
+    for result in results:
+        alike = [other for other in results if (other.model, other.shape) == (result.model, result.shape)]
+        for note in result.notes:
+            is_common = all(note in other.notes for other in alike)
+            lines.append(f"{result.model} at {result.shape}: {note}" if is_common else f"{result.label}: {note}")
+    return list(dict.fromkeys(lines))
+
+
 class Saved(Frozen):
     format_version: int = FORMAT_VERSION
 

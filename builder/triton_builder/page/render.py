@@ -8,7 +8,7 @@ import jinja2
 
 from triton_builder import __version__
 from triton_builder.contract import describe
-from triton_builder.load.results import BenchReport, Result
+from triton_builder.load.results import BenchReport, Result, notes_of
 from triton_builder.page import charts
 from triton_builder.page.charts import Chart, Point
 from triton_builder.repository.manifest import Manifest
@@ -27,7 +27,9 @@ def render(
         results = [result for bench in benches for result in bench.results if result.model == name]
         tuned = [(tune, one) for tune in tunes for one in tune.models if one.model == name]
         drawn = [*_error_charts(manifest), *_latency_charts(results, manifest.fingerprint)]
-        sections.append({"model": manifest, "charts": drawn, "results": results, "tuned": tuned})
+        sections.append(
+            {"model": manifest, "charts": drawn, "results": results, "notes": notes_of(results), "tuned": tuned}
+        )
     servers = {document.server for document in benches} | {document.server for document in tunes}
     servers |= {manifest.served.server for manifest in manifests.values() if manifest.served}
     return environment.get_template("report.html").render(
