@@ -10,12 +10,13 @@ import pytest
 
 import triton_builder
 from helpers import contents, statuses, write_spec
+from triton_builder import MachineError
 from triton_builder.cache.facts import World
 from triton_builder.cache.shared import READ_ONLY, URL, SharedCache
 from triton_builder.cache.store import Cache, Entry
 from triton_builder.spec.reader import read_project
 from triton_builder.storage.fetching import with_files
-from triton_builder.worker.schedule import find_cached
+from triton_builder.worker.schedule import find_cached, world_of
 
 
 @pytest.fixture(scope="module")
@@ -154,18 +155,52 @@ def test_a_read_only_job_uploads_nothing(first, tmp_path, monkeypatch):
     assert not (tmp_path / "shared").exists()
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/cache", "nonsense://user:hunter2@host/cache", "/dev/null/cache"])
+@pytest.mark.parametrize(
+    "url",
+    [
+        "s3://bucket/cache",
+        "s3://key:hunter2@bucket/cache",
+        "nonsense://user:hunter2@host/cache",
+        "nonsense://user:hunter2/x@host/cache",
+        "/dev/null/cache",
+    ],
+)
 def test_a_cache_out_of_reach_is_one_warning(first, bucket, monkeypatch, caplog, url):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
         monkeypatch.setenv(URL, url)
         monkeypatch.setenv("TRITON_BUILDER_CACHE", str(first / "cache"))
-        overrides = ["seed=1"] * url.startswith("s3")  # one of them has to build
+        overrides = ["seed=1"] * url.startswith("s3://bucket")  # one of them has to build
         report = triton_builder.build(first / "project/builder.yaml", overrides, server="none", repository=first / "r")
     assert report.models[0].level == "checked"
-    assert ["without the shared cache" in warning for warning in warnings_in(caplog)] == [True]
+    assert ["the shared cache: " in warning for warning in warnings_in(caplog)] == [True]
     assert "hunter2" not in caplog.text
+
+
+def test_a_cache_that_cannot_be_written_still_restores(shared, checkout, tmp_path, caplog):
+    entry, cache = look_up(checkout), Cache(tmp_path / "another")
+    remote = SharedCache.from_environment(cache)
+    with remote.optional(writing=True):
+        raise MachineError("the disk is full")
+    assert len(warnings_in(caplog)) == 1
+    assert remote.take(entry.folder.parent.name, entry.folder.name).record == entry.record
+
+
+def test_what_was_just_built_again_displaces_a_newer_entry(shared, checkout, tmp_path):
+    good, cache = look_up(checkout), Cache(tmp_path / "another")
+    key, remote = good.folder.parent.name, SharedCache.from_environment(cache)
+    world = world_of(read_project(checkout), "m", cache)
+
+    def built(record):
+        files = shutil.copytree(good.folder, tmp_path / "built")
+        return Entry.read(cache.adopt(key, files, record, good.facts()))
+
+    remote.offer(built(good.record.model_copy(update={"notes": ["stale"]})), world, is_new=True)
+    remote.offer(good, world)
+    assert remote.restore(key, world).record.notes == ["stale"]
+    remote.offer(built(good.record), world, is_new=True)
+    assert remote.restore(key, world).record == good.record
 
 
 def test_writers_and_readers_at_once(first, shared, checkout, tmp_path, caplog):

@@ -8,6 +8,9 @@ import pytest
 import triton_builder
 from helpers import config_of, contents, run, statuses
 from triton_builder import InputError, MachineError
+from triton_builder.deployment.destination import Destination
+from triton_builder.deployment.switch import require_seamless
+from triton_builder.storage.remote import open_remote
 from triton_builder.storage.remote_fsspec import FsspecRemote
 
 
@@ -98,14 +101,72 @@ def test_a_failure_at_any_write_leaves_whole_models_and_can_be_finished_or_undon
         assert all((broken / name / f"manifest.{version}.json").exists() for name in now for version in now[name])
         assert len(set(pins(broken).values())) == 1
         assert all(version in now[name] for name, version in pins(broken).items())
-        if now != served(place) and count % 2:
+        if count % 2 and count > 1:  # the first write notes that a deployment has begun
             triton_builder.rollback(broken)
+            assert is_serving(broken, old)
         else:
             triton_builder.deploy(new, broken)
-        source = old if now != served(place) and count % 2 else new
-        assert all(
-            weights(broken, name) == (source / name / "1/model.onnx").read_bytes() for name in ("alone", "decoder")
-        )
+            assert is_serving(broken, new)
+
+
+def is_serving(place, repository):
+    names = [name for name in ("alone", "decoder") if (place / name).exists()]
+    return all(weights(place, name) == (repository / name / "1/model.onnx").read_bytes() for name in names)
+
+
+def test_a_rollback_after_a_failed_upload_keeps_the_last_good_deployment(old, new, place):
+    for repository in (old, new):
+        triton_builder.deploy(repository, place)
+    with pytest.MonkeyPatch.context() as patch:
+        fail_at(patch, 3)
+        with pytest.raises(MachineError):
+            triton_builder.deploy(old, place)
+    assert "had broken off" in triton_builder.rollback(place).notes[-1]
+    assert is_serving(place, new)
+    triton_builder.rollback(place)
+    assert is_serving(place, old)
+
+
+def test_a_rollback_that_breaks_off_is_finished_by_the_next(old, new, place, tmp_path):
+    for repository in (old, new):
+        triton_builder.deploy(repository, place)
+    with pytest.MonkeyPatch.context() as patch:
+        order = fail_at(patch, None)
+        triton_builder.rollback(shutil.copytree(place, tmp_path / "counted"))
+    for count in range(1, len(order) + 1):
+        broken = shutil.copytree(place, tmp_path / str(count))
+        with pytest.MonkeyPatch.context() as patch:
+            fail_at(patch, count)
+            with pytest.raises(MachineError):
+                triton_builder.rollback(broken)
+        triton_builder.rollback(broken)
+        assert is_serving(broken, old)
+
+
+def test_rollbacks_get_past_a_model_that_was_added_and_one_that_was_retired(old, new, repository, place):
+    for one in (old, new, repository):
+        triton_builder.deploy(one, place)
+    shutil.rmtree(place / "alone")
+    for expected in (new, old):
+        triton_builder.rollback(place)
+        assert is_serving(place, expected)
+
+
+def test_a_deleted_models_numbers_are_not_used_again(old, new, place):
+    triton_builder.deploy(old, place)
+    shutil.rmtree(place / "alone")
+    triton_builder.deploy(new, place)
+    assert served(place)["alone"] == [2]
+    with pytest.raises(InputError, match=r"alone/manifest\.1\.json is gone"):
+        triton_builder.rollback(place)
+
+
+def test_two_versions_of_a_python_step_do_not_share_other_parameters(old, place):
+    triton_builder.deploy(old, place)
+    live = Destination(open_remote(str(place))).survey(())
+    changed = live["encoder"].manifest.model_copy(update={"python_config": "other"})
+    with pytest.raises(InputError, match="the deployed both needs encoder as it is now"):
+        require_seamless(live, {"encoder": changed}, force=True)
 
 
 def test_a_first_deployment_that_fails_leaves_nothing(old, place, monkeypatch):
@@ -130,8 +191,9 @@ def test_refusals(old, place, tmp_path):
     with pytest.raises(InputError, match="was not put there by deploy"):
         triton_builder.deploy(old, place)
     assert contents(place) == contents(old)
-    with pytest.raises(InputError, match="inside the repository"):
-        triton_builder.deploy(old, old / "inner")
+    for inside in (old / "inner", f"file://{old}/inner"):
+        with pytest.raises(InputError, match="inside the repository"):
+            triton_builder.deploy(old, inside)
     with pytest.raises(InputError, match="nothing has been deployed"):
         triton_builder.rollback(tmp_path / "typo")
     assert not (tmp_path / "typo").exists()
@@ -149,7 +211,7 @@ def test_a_version_that_was_deleted_is_not_served_again(old, new, place):
 
 def test_the_commands_on_s3_and_the_lock(old, new, bucket):
     url = f"s3://{bucket.name}/prod"
-    assert "Deployment 1 is in" in run("deploy", old, url).stdout
+    assert "Deployment 1 is in" in run("deploy", ".", url, cwd=old).stdout
     bucket.put_object(Key="prod/deploy.lock", Body=b"")
     done = run("deploy", new, url)
     assert (done.returncode, f"delete {url}/deploy.lock" in done.stderr) == (2, True)

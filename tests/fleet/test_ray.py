@@ -88,7 +88,9 @@ def test_each_plan_is_built_on_its_type_and_the_repository_is_that_of_a_local_bu
     assert set(statuses_of(run("build", spec, *ray)).values()) == {"built"}
     for kind, plan in {"A100": "model.sm80.rtx.plan", "L4": "model.sm89.rtx.plan"}.items():
         assert [path.name for path in (cluster / kind).rglob("*.plan")] == [plan]
-    sent = {path.name for path in (cluster / "ray").rglob("*") if "working_dir_files" in path.parts}
+    sent = {
+        path.name for path in (cluster / "ray").rglob("*") if "working_dir_files" in path.parts and path.stat().st_size
+    }
     assert sent & {"model.py", ".env", "Codec.safetensors"} == {"model.py"}
 
     alone = {URL: "", "TRITON_BUILDER_CACHE": str(tmp_path / "another cache")}
@@ -101,6 +103,11 @@ def test_each_plan_is_built_on_its_type_and_the_repository_is_that_of_a_local_bu
     again = run("build", spec, *ray)
     assert set(statuses_of(again).values()) == {"unchanged"}
     assert "Ray" not in again.stderr
+
+
+def test_from_outside_the_cluster(cluster, ray, tmp_path):
+    ray[1] = (cluster / "from outside").read_text()
+    assert statuses_of(run("build", write_spec(tmp_path / "project", gpus=["L4"]), *ray)) == {"m": "built"}
 
 
 def test_the_step_of_a_killed_worker_is_run_again(ray, tmp_path):
@@ -122,6 +129,7 @@ def test_the_step_of_a_killed_worker_is_run_again(ray, tmp_path):
     [
         (["gpus=[L4, H100]"], "no node of the Ray cluster offers the GPU type H100; it has A100, L4"),
         (["gpus=[H100]", "--ray-wait=1"], "offers the GPU type H100"),
+        (["gpus=[L4]", "--ray-wait=1", "--target=auto"], "nodes of the type L4 offer no GPU"),
         (["gpus=[L4]", "--target=gpu"], "nodes of the type L4 offer no GPU"),
     ],
 )
@@ -138,6 +146,14 @@ def test_a_file_that_did_not_travel_is_noticed_and_depends_on_sends_it(ray, tmp_
     done = run("build", spec, *ray)
     assert (done.returncode, "reads ../scale.txt, which was not the same" in done.stderr) == (2, True), done.stderr
     assert statuses_of(run("build", spec, "sources.Plain.depends_on=[../scale.txt]", *ray)) == {"m": "built"}
+
+
+def test_code_that_asks_whether_a_hidden_file_exists_does_not_build_another_model(ray, tmp_path):
+    spec = write_spec(tmp_path / "project")
+    (spec.parent / ".scale").write_text("2")
+    add_code(spec, "\nimport os\nSCALE = open('.scale').read() if os.path.exists('.scale') else '1'\n")
+    done = run("build", spec, *ray)
+    assert (done.returncode, "reads .scale, which was not the same" in done.stderr) == (2, True), done.stderr
 
 
 def test_a_nodes_error_comes_back_with_its_status(ray, tmp_path):

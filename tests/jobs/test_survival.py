@@ -59,7 +59,7 @@ def test_a_server_that_dies_during_validation(spec, repository):
 @pytest.mark.slow
 @pytest.mark.parametrize("full", ["repository", "cache"])
 def test_a_full_disk(tmp_path, full):
-    """A 1 MB model, and a file system with 300 kB left for the second build."""
+    """A 1 MB model, and a file system with 300 kB left for the second build, whose weights are half that size."""
     spec = write_spec(
         tmp_path, "Codec", {"m": {"module": "ballast", "inputs": {"x": {"dtype": "float32", "shape": [512]}}}}
     )
@@ -73,10 +73,10 @@ def test_a_full_disk(tmp_path, full):
         {build}
         cp -r {folders["repository"]} before
         cat /dev/zero > small/filler 2> /dev/null || truncate -s -300K small/filler
-        {build} seed=1 2> said || echo status $? >> said
+        {build} models.m.precision=bf16 2> said || echo status $? >> said
         diff -r before {folders["repository"]}
         rm small/filler
-        {build} seed=1
+        {build} models.m.precision=bf16
     """
     subprocess.run(["unshare", "--map-root-user", "--mount", "sh", "-c", script], cwd=tmp_path, check=True)
     said = (tmp_path / "said").read_text()

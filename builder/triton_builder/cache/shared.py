@@ -12,7 +12,6 @@ import json
 import logging
 import os
 import re
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -71,13 +70,18 @@ class SharedCache:
         return self._opened
 
     @contextmanager
-    def optional(self) -> Iterator[None]:
+    def optional(self, *, writing: bool = False) -> Iterator[None]:
         try:
             yield
         except BuilderError as error:
             if not self._failure:
-                log.warning("going on without the shared cache: %s. %s", error.message, error.fix)
-            self._failure = error
+                log.warning(
+                    "going on without %sthe shared cache: %s. %s", "writing " * writing, error.message, error.fix
+                )
+            if writing:
+                self.read_only = True  # a full disk, or credentials that only read, still serve for restoring
+            else:
+                self._failure = error
 
     def restore(self, key: str, world: World) -> Entry | str | None:
         """The newest entry that holds here, now in the local cache. Or else what keeps the nearest from holding."""
@@ -111,7 +115,7 @@ class SharedCache:
             f"{URL} must name a place that all machines share.",
         )
 
-    def offer(self, entry: Entry, world: World) -> bool:
+    def offer(self, entry: Entry, world: World, *, is_new: bool = False) -> bool:
         """Upload whatever the shared cache lacks of an entry. Returns whether that was anything."""
         if self.read_only:
             return False
@@ -122,9 +126,12 @@ class SharedCache:
         sent = [self.put_file(entry.folder / file, digest) for file, digest in entry.record.files.items()]
         if self.remote.size(f"{FILES}/{listing.libraries}") != len(libraries):
             self.remote.write(f"{FILES}/{listing.libraries}", libraries)
-        if any(_identity(name) == entry.folder.name for name in self.remote.names(f"{ENTRIES}/{key}")):
+        listed = [_identity(name) for name in sorted(self.remote.names(f"{ENTRIES}/{key}"), reverse=True)]
+        # What was just built comes first, even if it was there before, so that --no-cache displaces a stale entry.
+        if entry.folder.name in (listed[:1] if is_new else listed):
             return any(sent)
-        path = f"{ENTRIES}/{key}/{time.time_ns():020}-{entry.folder.name}.json"
+        built_at = (entry.folder / "record.json").stat().st_mtime_ns
+        path = f"{ENTRIES}/{key}/{built_at:020}-{entry.folder.name}.json"
         self.remote.write(path, listing.model_dump_json().encode())
         return True
 

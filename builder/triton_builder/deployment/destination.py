@@ -14,6 +14,7 @@ from pathlib import Path
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as pb
 
+from triton_builder.deployment.history import History
 from triton_builder.errors import BuilderError, InputError
 from triton_builder.repository.layers import served_files
 from triton_builder.repository.manifest import Manifest, parse_manifest
@@ -47,15 +48,17 @@ class Destination:
     def __init__(self, remote: Remote) -> None:
         self.remote = remote
         self._unfinished: set[str] = set()
+        self._history = History()
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> Iterator[History]:
         if not self.remote.claim(LOCK):
             raise InputError(
                 f"another deployment to {self.remote} is under way", f"If it was killed, delete {self.remote}/{LOCK}."
             )
         try:
-            yield
+            self._history = History.read(self.remote)
+            yield self._history
         finally:
             for path in (*self._unfinished, LOCK):  # Triton does not start beside a model that has no sound config
                 with suppress(BuilderError):
@@ -127,8 +130,9 @@ class Destination:
         self.remote.write(f"{config.name}/{CONFIG}", HEADER + text.encode())
 
     def _next_version(self, name: str) -> int:
-        """No number is used twice, not even that of an upload which broke off."""
-        return 1 + max((int(entry) for entry in self.remote.names(name) if entry.isdecimal()), default=0)
+        """No number is used twice, not even that of an upload which broke off, or of a model that was deleted."""
+        present = (int(entry) for entry in self.remote.names(name) if entry.isdecimal())
+        return 1 + max([self._history.highest_version(name), *present])
 
     def _required(self, path: str) -> bytes:
         if (content := self.remote.read(path)) is None:

@@ -22,6 +22,7 @@ class Deployment(Frozen):
 class History(Frozen):
     format_version: int = FORMAT_VERSION
     deployments: list[Deployment] = []
+    fall_back_to: int | None = None  # set while a change is unfinished: what a rollback then restores
 
     @classmethod
     def read(cls, remote: Remote) -> Self:
@@ -37,23 +38,32 @@ class History(Frozen):
                 f"{remote}/{HISTORY} is damaged", "Restore it, or delete it to start a new one."
             ) from error
 
-    def record(self, remote: Remote, versions: Versions, restores: int | None = None) -> int:
-        """Returns the deployment's number. One that changes nothing gets no new one."""
-        last = self.deployments[-1] if self.deployments else Deployment(number=0, versions={})
-        if last.versions == versions:
-            return last.number
-        added = Deployment(number=last.number + 1, versions=versions, restores=restores)
-        longer = self.model_copy(update={"deployments": [*self.deployments, added]})
-        remote.write(HISTORY, longer.model_dump_json(indent=2).encode())
-        return added.number
+    def highest_version(self, name: str) -> int:
+        return max((deployment.versions.get(name, 0) for deployment in self.deployments), default=0)
 
-    def to_restore(self, number: int | None, live: Versions) -> Deployment:
+    def begin(self, remote: Remote, restores: int | None = None) -> None:
+        """If the change breaks off, `rollback` undoes a deployment, and finishes a rollback."""
+        if self.deployments:
+            self._write(remote, self.deployments, restores or self.deployments[-1].number)
+
+    def record(self, remote: Remote, versions: Versions, restores: int | None = None) -> int:
+        """Returns the deployment's number. One that changes nothing, and goes no further back, gets no new one."""
+        last = self.deployments[-1] if self.deployments else Deployment(number=0, versions={})
+        is_same = last.versions == versions and restores in (None, last.restores or last.number)
+        added = [] if is_same else [Deployment(number=last.number + 1, versions=versions, restores=restores)]
+        self._write(remote, [*self.deployments, *added], None)
+        return last.number + len(added)
+
+    def _write(self, remote: Remote, deployments: list[Deployment], fall_back_to: int | None) -> None:
+        history = History(deployments=deployments, fall_back_to=fall_back_to)
+        remote.write(HISTORY, history.model_dump_json(indent=2).encode())
+
+    def to_restore(self, number: int | None) -> Deployment:
         """By default the one before today's, so that a second rollback goes further back and not forth again."""
         known = {deployment.number: deployment for deployment in self.deployments}
         if number is None and known:
             last = self.deployments[-1]
-            was_interrupted = any(live.get(name) != version for name, version in last.versions.items())
-            number = last.number if was_interrupted else (last.restores or last.number) - 1
+            number = self.fall_back_to or (last.restores or last.number) - 1
         if number not in known:
             wanted = f"deployment {number}" if number else "earlier deployment"
             lines = [

@@ -75,8 +75,6 @@ def _covers(new: Contract, old: Contract) -> bool:
 
 def _share_a_config(old: Manifest, new: Manifest) -> bool:
     """All the loaded versions of a model have one config, and one warm-up."""
-    one, other = (
-        (model.platform, model.contract, model.max_batch_size, [(plan.file, plan.profiles) for plan in model.plans])
-        for model in (old, new)
-    )
-    return one == other
+    keys = ("platform", "contract", "max_batch_size", "python_config")
+    one, other = ([(plan.file, plan.profiles) for plan in model.plans] for model in (old, new))
+    return one == other and all(getattr(old, key) == getattr(new, key) for key in keys)

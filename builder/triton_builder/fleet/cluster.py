@@ -55,7 +55,8 @@ class Cluster:
         return self._connected
 
     def has_gpus(self) -> bool:
-        return any(node.get("GPU") for node in self._nodes())
+        """Or may soon have: an autoscaler starts them only once there are tasks."""
+        return bool(self._wait and self._project.spec.gpus) or any(node.get("GPU") for node in self._nodes())
 
     def require_nodes_for(self, steps: Sequence[Part]) -> None:
         for step in [step for step in steps if not self._wait and not self._offering(step)]:

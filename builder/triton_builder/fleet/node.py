@@ -45,7 +45,8 @@ def run_task(task: Task) -> Done | BuilderError:
         try:
             return _build(task, working_folder, prefix, cache)
         except BuilderError as error:
-            error.message = f"{error.message.replace(str(prefix), '')}\n  on the Ray node {socket.gethostname()}"
+            where = f"on the Ray node {socket.gethostname()}, where large and hidden files not in the spec are empty"
+            error.message = f"{error.message.replace(str(prefix), '')}\n  {where}"
             error.fix = error.fix.replace(str(prefix), "")
             return error
         finally:
@@ -69,7 +70,7 @@ def _build(task: Task, working_folder: Path, prefix: Path, cache: Cache) -> Done
         )
     entries, built = obtain_entries(project, task.step.names, task.step.gpu, cache, reuse=task.reuse)
     for name, entry in entries.items():
-        shared.offer(entry, world_of(project, name, cache))
+        shared.offer(entry, world_of(project, name, cache), is_new=name in built)
     return Done({name: entry.folder.name for name, entry in entries.items()}, built, socket.gethostname())
 
 

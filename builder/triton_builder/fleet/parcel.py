@@ -16,6 +16,7 @@ from triton_builder.cache.shared import SharedCache
 from triton_builder.cache.store import Cache, package_files
 from triton_builder.errors import InputError
 from triton_builder.files import files_under
+from triton_builder.python_models.files import own_files
 from triton_builder.spec.project import Project
 
 log = logging.getLogger(__name__)
@@ -35,20 +36,20 @@ class Data:
 
 def stage_code(project: Project, cache: Cache, folder: Path) -> dict[str, object]:
     """Returns the runtime environment. This package goes along, so that every node runs the same steps."""
-    files, total = set(), 0
-    private = {project.path(key) for source in project.spec.sources.values() if (key := source.s3.credentials)}
-    private = {path.resolve() for path in private}
-    for file in (file for top in _code_folders(project) for file in _small_files(top, cache)):
-        if file not in files and file.resolve() not in private:
-            files.add(file)
+    copies = {folder / "triton_builder" / name: file for name, file in package_files().items()}
+    total, private, tree = 0, _credentials(project), folder / "project" / FOLDERS
+    tree.mkdir(parents=True)
+    for file in {file for top in _code_folders(project) for file in _files_around(top, cache)}:
+        (copy := below(tree, file)).parent.mkdir(parents=True, exist_ok=True)
+        # Without an empty file in its place, code that asks whether it exists would build another model unnoticed.
+        copy.touch()
+        if _travels_with_code(file) and file.resolve() not in private:
+            copies[copy] = file
             if (total := total + file.stat().st_size) > MOST_CODE_BYTES:
                 raise InputError(
                     f"the small files around the spec and its code are over {MOST_CODE_BYTES // 2**20} MiB, at {file}",
                     "They travel to Ray's nodes. Put a file named .rayignore into each folder that need not.",
                 )
-    (folder / "project" / FOLDERS).mkdir(parents=True)
-    copies = {below(folder / "project" / FOLDERS, file): file for file in files}
-    copies |= {folder / "triton_builder" / name: file for name, file in package_files().items()}
     for copy, file in copies.items():
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, copy)
@@ -65,9 +66,12 @@ def send_data(project: Project, names: Sequence[str], cache: Cache, shared: Shar
     sources, models = project.sources(names[0]), {model for name in names for model in project.involved(name)}
     named = [project.path(file) for source in sources for file in project.spec.sources[source].depends_on]
     for model in (project.spec.models[model] for model in models):
-        named += map(project.path, [*model.example_files, *filter(None, [model.code])])
+        named += map(project.path, model.example_files)
+        named += own_files(project.path(model.code)).values() if model.code else []
     named += [file for folder in project.code_folders(sources) for file in native_files(folder)]
     in_place = [file for path in named for file in (files_under(path).values() if path.is_dir() else [path])]
+    for file in _credentials(project) & {file.resolve() for file in in_place}:
+        raise InputError(f"the credentials in {file} would travel to the shared cache", "Move them out of that folder.")
     downloads: list[Path] = []
     for (owner, key), located in project.located.items():
         if owner in (models if key == "files" else sources):
@@ -104,14 +108,20 @@ def _code_folders(project: Project) -> set[Path]:
     return set(map(top, project.all_code_folders()))
 
 
-def _small_files(top: Path, cache: Cache) -> Iterator[Path]:
-    """Hidden files stay behind: a .env must not reach a cluster."""
+def _credentials(project: Project) -> set[Path]:
+    return {project.path(file).resolve() for source in project.spec.sources.values() if (file := source.s3.credentials)}
+
+
+def _files_around(top: Path, cache: Cache) -> Iterator[Path]:
     for parent, folders, names in os.walk(top, followlinks=True):
         here = Path(parent)
         folders[:] = [name for name in folders if not _stays(here / name, cache)]
-        for file in (here / name for name in names if not name.startswith(".")):
-            if file.is_file() and (file.suffix == ".py" or file.stat().st_size <= LARGEST_WITH_CODE):
-                yield file
+        yield from (here / name for name in names if (here / name).is_file())
+
+
+def _travels_with_code(file: Path) -> bool:
+    """Hidden files stay behind: a .env must not reach a cluster."""
+    return not file.name.startswith(".") and (file.suffix == ".py" or file.stat().st_size <= LARGEST_WITH_CODE)
 
 
 def _stays(folder: Path, cache: Cache) -> bool:

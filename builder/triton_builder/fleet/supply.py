@@ -11,7 +11,7 @@ from triton_builder.fleet.assembly import assemble
 from triton_builder.fleet.parts import Fleet, Part
 from triton_builder.spec.project import Project
 from triton_builder.storage.fetching import SourceFiles
-from triton_builder.worker.schedule import find_cached, obtain_entries, worker_groups
+from triton_builder.worker.schedule import find_cached, obtain_entries, share_entries, worker_groups
 
 if TYPE_CHECKING:
     from triton_builder.fleet.cluster import Cluster
@@ -59,6 +59,7 @@ class Supply:
             entries[part.gpu_type], missing = find_cached(
                 project, part.names, part.gpu, self.cache, reuse=self.reuse, shared=self.shared
             )
+            share_entries(project, entries[part.gpu_type], (), self.cache, self.shared)
             steps |= {dataclasses.replace(part, names=tuple(keys)): keys for keys in worker_groups(project, missing)}
         built = set()
         if steps:

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from triton_builder.cache.store import Cache, cache_folder
 from triton_builder.deployment.destination import Destination
-from triton_builder.deployment.history import History
 from triton_builder.deployment.switch import require_seamless, switch
 from triton_builder.errors import InputError, abridge
 from triton_builder.hardware import Target
@@ -30,18 +29,20 @@ def deploy(
     built = Repository(Path(repository))
     built.open()
     place = Destination(open_remote(os.fspath(destination), s3_settings(s3)))
-    if Path(place.remote.url).resolve().is_relative_to(built.root):
+    folder = place.remote.url.removeprefix("file://")
+    if "://" not in folder and Path(folder).resolve().is_relative_to(built.root):
         raise InputError(f"{place.remote} is inside the repository itself", "Deploy to a place of its own.")
     manifests = whole_models(built, Cache(cache_folder()).digests)
     require_target(manifests, target)
     for name, manifest in manifests.items():
         if lacking := [need for need in manifest.needs if need not in manifests]:
             raise InputError(f"{name} needs {lacking[0]}, which the repository lacks", "Build it.")
-    with place.locked():
-        history, live = History.read(place.remote), place.survey(manifests)
+    with place.locked() as history:
+        live = place.survey(manifests)
         notes = require_seamless(live, manifests, force=force)
         before = {name: model.version for name, model in live.items()}
         versions = dict(before)
+        history.begin(place.remote)
         for name, manifest in manifests.items():
             if name not in live or live[name].manifest.files != manifest.files:
                 versions[name] = place.add_version(built.root / name, manifest, is_first=name not in live)

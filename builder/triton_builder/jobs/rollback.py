@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 
 from triton_builder.deployment.destination import Destination
-from triton_builder.deployment.history import HISTORY, History
+from triton_builder.deployment.history import HISTORY
 from triton_builder.deployment.switch import pinned_versions, require_seamless, switch
 from triton_builder.errors import InputError, abridge
 from triton_builder.jobs.arguments import s3_settings
@@ -23,16 +23,17 @@ def rollback(
     place = Destination(open_remote(os.fspath(destination), s3_settings(s3)))
     if HISTORY not in place.remote.names(""):
         raise InputError(f"nothing has been deployed to {place.remote}")
-    with place.locked():
-        history, live = History.read(place.remote), place.survey(())
+    with place.locked() as history:
+        live = place.survey(())
         before = {name: model.version for name, model in live.items()}
-        earlier = history.to_restore(to, before)
+        earlier = history.to_restore(to)
         manifests = {name: place.manifest(name, version) for name, version in earlier.versions.items() if name in live}
         for name, manifest in manifests.items():
             place.require_whole(name, earlier.versions[name])
             if lacking := [need for need in manifest.needs if need not in live]:
                 raise InputError(f"{name} needs {lacking[0]}, which has been deleted")
         notes, versions = require_seamless(live, manifests, force=force), dict(before)
+        history.begin(place.remote, restores=earlier.number)
         for name, manifest in manifests.items():
             if manifest.files != live[name].manifest.files:
                 # An ensemble keeps today's version loaded, and Triton serves the highest number.
@@ -41,6 +42,8 @@ def rollback(
         switch(place, live, manifests, versions)
         number = history.record(place.remote, versions, restores=earlier.number)
     notes.append(f"These are the models of deployment {earlier.number}.")
+    if history.fall_back_to and to is None:
+        notes.append("The last change had broken off. Roll back again to go further back.")
     if later := [name for name in live if name not in manifests]:
         notes.append(f"Added since, and still served: {abridge(later)}.")
     models = deployed_models(manifests, before, versions, "restored")

@@ -12,18 +12,21 @@ def files_of(project: Project, name: str) -> dict[str, Path]:
     """By their names beside model.py."""
     written = str(project.spec.models[name].code)
     code = project.path(written)
-    if code.is_file():
-        files = {"model.py": code}
-    elif not (code / "model.py").is_file():
+    if not code.is_file() and not (code / "model.py").is_file():
         raise InputError(f"models.{name}.code: {written} is neither a file nor a folder with a model.py")
-    elif project.folder.is_relative_to(code.resolve()):
+    if project.folder.is_relative_to(code.resolve()):
         raise InputError(f"models.{name}.code: {written} holds the whole project", "Name model.py, or its own folder.")
-    else:
-        files = {file: path for file, path in files_under(code).items() if not _is_litter(file)}
+    files = own_files(code)
     for file, path in project.extra_files(name).items():
         if files.setdefault(file, path) != path:
             raise InputError(f"models.{name}.files: its code has a {file} already")
     return files
+
+
+def own_files(code: Path) -> dict[str, Path]:
+    if code.is_file():
+        return {"model.py": code}
+    return {file: path for file, path in files_under(code).items() if not _is_litter(file)}
 
 
 def copy_files(project: Project, name: str, folder: Path) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as pb
 
-from triton_builder.cache.digests import digest_file
+from triton_builder.cache.digests import digest_file, digest_of
 from triton_builder.cache.store import ARTIFACT, WARMUP, Entry
 from triton_builder.cases import read_cases
 from triton_builder.contract import BATCH
@@ -64,6 +64,7 @@ def lay_out(
         dynamic_batching=config.HasField("dynamic_batching"),
         needs_gpu=_needs_gpu(record, config) or any(step.needs_gpu for step in steps.values()),
         needs_python=record.format == "python" or any(step.needs_python for step in steps.values()),
+        python_config=digest_of(section.model_dump(include={"config"})) if record.format == "python" else None,
         fingerprint=fingerprint,
     )
 

@@ -35,6 +35,7 @@ class Manifest(Record):
     dynamic_batching: bool
     needs_gpu: bool
     needs_python: bool = False  # it is a Python model, or needs one
+    python_config: str | None = None  # the digest of a Python model's `config`, which can change its answers
     served: Served | None = None
     fingerprint: str  # of all that decides this folder's files
 

@@ -8,6 +8,8 @@ from pathlib import Path
 from triton_builder.errors import needs_extra
 from triton_builder.spec.schema import S3
 
+SECRETS = re.compile(r"(?<=://)(?:[^/@]*:.*|[^/]*)@|\?.*")  # a password may have slashes
+
 
 class Remote(ABC):
     """Paths are relative to its URL. A file appears whole or not at all. Any failure is a BuilderError."""
@@ -17,7 +19,15 @@ class Remote(ABC):
 
     def __str__(self) -> str:
         """Without the password or the token that a URL may hold."""
-        return re.sub(r"(?<=://)[^/]*@|\?.*", "", self.url)
+        return SECRETS.sub("", self.url)
+
+    def masked(self, message: str) -> str:
+        """A library may quote any piece of a URL that it cannot parse."""
+        message = message.replace(self.url, str(self))
+        for secret in SECRETS.findall(self.url):
+            for piece in re.findall(r"[^/:@?&=]{4,}", secret):
+                message = message.replace(piece, "***")
+        return message
 
     @abstractmethod
     def names(self, folder: str) -> list[str]:

@@ -99,5 +99,5 @@ class FsspecRemote(Remote):
         except MachineError:
             raise
         except Exception as error:  # each of fsspec's back ends has its own family
-            cause = str(error).replace(self.url, str(self))
+            cause = self.masked(str(error))
             raise MachineError(f"{self} cannot be used: {type(error).__name__}: {cause}") from error

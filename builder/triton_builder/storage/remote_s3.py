@@ -10,18 +10,15 @@ from botocore.exceptions import ClientError
 from s3transfer.exceptions import RetriesExceededError
 from s3transfer.manager import TransferManager
 
-from triton_builder.errors import InputError
 from triton_builder.spec.schema import S3
 from triton_builder.storage.remote import Remote
-from triton_builder.storage.s3_client import Unreachable, connect, names_at, reporting, status_of
+from triton_builder.storage.s3_client import Unreachable, bucket_and_key, connect, names_at, reporting, status_of
 
 
 class S3Remote(Remote):
     def __init__(self, url: str, settings: S3) -> None:
         super().__init__(url)
-        self._bucket, _, self._prefix = url.removeprefix("s3:/").removeprefix("/").partition("/")
-        if not self._bucket:
-            raise InputError(f"'{url}' names no bucket", "Write s3://BUCKET/PREFIX.")
+        self._bucket, self._prefix = bucket_and_key(url)
         self._client = connect(settings, Path())
 
     def _key(self, path: str) -> str:

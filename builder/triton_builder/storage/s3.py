@@ -16,10 +16,10 @@ from botocore.exceptions import ClientError
 
 from triton_builder.cache.digests import digest_of
 from triton_builder.cache.store import Cache
-from triton_builder.errors import InputError, MachineError
+from triton_builder.errors import MachineError
 from triton_builder.files import flush, write_atomically
 from triton_builder.spec.schema import S3
-from triton_builder.storage.s3_client import Unreachable, connect, names_at, reporting, status_of
+from triton_builder.storage.s3_client import Unreachable, bucket_and_key, connect, names_at, reporting, status_of
 from triton_builder.storage.store import Freshness, Store
 
 log = logging.getLogger(__name__)
@@ -29,9 +29,7 @@ ATTEMPTS_WITHOUT_PROGRESS = 3
 
 
 def open_bucket(url: str, settings: S3, base: Path, cache: Cache, freshness: Freshness) -> tuple[Store, str]:
-    bucket, _, key = url.removeprefix("s3://").partition("/")
-    if not bucket:
-        raise InputError(f"'{url}' names no bucket", "Write s3://BUCKET/KEY.")
+    bucket, key = bucket_and_key(url)
     return Bucket(bucket, settings, base, cache, freshness), key
 
 

@@ -72,6 +72,19 @@ def _json_credentials(written: str, file: Path) -> dict[str, str] | None:
     return {key: fields[key] for key in KEYS_IN_JSON if fields.get(key)}
 
 
+def bucket_and_key(url: str) -> tuple[str, str]:
+    """The errors do not quote the URL, which may hold a secret."""
+    bucket, _, key = url.removeprefix("s3:/").removeprefix("/").partition("/")
+    if not bucket:
+        raise InputError("an s3:// URL names no bucket", "Write s3://BUCKET/KEY.")
+    if ":" in bucket or "@" in bucket:
+        raise InputError(
+            "an s3:// URL cannot hold credentials or an endpoint",
+            "Write s3://BUCKET/KEY, and give the rest in the S3 settings or AWS's variables.",
+        )
+    return bucket, key
+
+
 def names_at(client: Any, bucket: str, folder: str) -> list[str]:
     """Sub-folders have a slash at the end."""
     pages = client.get_paginator("list_objects_v2").paginate(

@@ -72,7 +72,7 @@ def obtain_entries_in_container(
                 raise MachineError(NOT_SHARED, NOT_SHARED_FIX) from error
             raise
         entries, built = receive(container.lines(), len(names), lambda: (f"exited with status {container.wait()}", []))
-    share_entries(project, entries, cache, shared)
+    share_entries(project, entries, built, cache, shared)
     return entries, built
 
 

@@ -2,7 +2,7 @@
 
 import collections
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from triton_builder.cache.facts import World
 from triton_builder.cache.keys import key_of
@@ -68,7 +68,7 @@ def obtain_entries(
         sources = project.sources(next(iter(group)))
         log.info("%s: importing torch", ", ".join(sources or group))
         entries |= run_worker(project, sources, group, gpu, cache)
-    share_entries(project, entries, cache, shared)
+    share_entries(project, entries, missing, cache, shared)
     return entries, set(missing)
 
 
@@ -82,12 +82,14 @@ def worker_groups(project: Project, keys: Mapping[str, str]) -> list[dict[str, s
     return list(groups.values())
 
 
-def share_entries(project: Project, entries: Mapping[str, Entry], cache: Cache, shared: SharedCache | None) -> None:
+def share_entries(
+    project: Project, entries: Mapping[str, Entry], built: Collection[str], cache: Cache, shared: SharedCache | None
+) -> None:
     """Old ones too: the shared cache may be newer than they are, or have let them expire."""
     if shared:
-        with shared.optional():
+        with shared.optional(writing=True):
             for name, entry in entries.items():
-                if shared.offer(entry, world_of(project, name, cache)):
+                if shared.offer(entry, world_of(project, name, cache), is_new=name in built):
                     log.info("%s: put into the shared cache", name)
 
 
