@@ -15,7 +15,7 @@ import torch.distributed.checkpoint as dcp
 from triton_builder.cache.store import Cache
 from triton_builder.checkpoints.formats import open_checkpoint
 from triton_builder.checkpoints.matching import load_strictly
-from triton_builder.spec.schema import S3, Source
+from triton_builder.spec.sources import S3, Source
 from triton_builder.storage.fetching import Fetcher
 
 LAYERS, WIDTH, TARGET = 30, 2048, 1.3

@@ -26,7 +26,7 @@ from triton_builder.checkpoints.formats import open_checkpoint
 from triton_builder.checkpoints.matching import load_strictly
 from triton_builder.serving.client import Endpoint, GrpcClient
 from triton_builder.spec.reader import read_project
-from triton_builder.spec.schema import S3, Source
+from triton_builder.spec.sources import S3, Source
 from triton_builder.storage.fetching import Fetcher, with_files
 from triton_builder.worker.launch import Order, search_path
 from triton_builder.worker.steps import Workshop

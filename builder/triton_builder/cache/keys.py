@@ -6,7 +6,8 @@ from triton_builder.errors import InputError
 from triton_builder.hardware import Gpu
 from triton_builder.python_models.files import files_of
 from triton_builder.spec.project import Project
-from triton_builder.spec.schema import FILE_KEYS, LOADING_KEYS, SERVING_KEYS, Model
+from triton_builder.spec.schema import SERVING_KEYS, Model
+from triton_builder.spec.sources import FILE_KEYS, LOADING_KEYS
 
 EAGER_KEYS = {"module", "method", "inputs", "constants", "outputs", "examples", "batch_axis"}
 

@@ -14,7 +14,7 @@ from triton_builder.checkpoints.keys import EMA_COUNTERS, EMA_WORD, ema_prefixes
 from triton_builder.checkpoints.selection import Selection, select
 from triton_builder.checkpoints.torch_file import OPT_IN
 from triton_builder.errors import InputError, abridge
-from triton_builder.spec.schema import Source
+from triton_builder.spec.sources import Source
 
 MOST_LISTED = 8
 FIX = (

@@ -17,7 +17,7 @@ from triton_builder.eager.user_code import import_file, reported_as
 from triton_builder.errors import InputError, abridge, at, needs_extra, suggest
 from triton_builder.processes import importing
 from triton_builder.spec.project import Project
-from triton_builder.spec.schema import file_of
+from triton_builder.spec.sources import file_of
 from triton_builder.storage.located import Located
 
 if TYPE_CHECKING:

@@ -1,6 +1,7 @@
 """Checks on the arguments of Python callers, which no command-line parser has seen."""
 
 import math
+import os
 import re
 import typing
 from collections.abc import Mapping, Sequence
@@ -9,9 +10,10 @@ from pathlib import Path
 import pydantic
 
 from triton_builder.errors import InputError, suggest
-from triton_builder.spec.schema import S3
+from triton_builder.spec.sources import S3
 
 ImageRuntime = typing.Literal["auto", "triton", "slim"]
+PathLike = str | os.PathLike[str]
 ManifestKind = typing.Literal["deployment", "kserve"]
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import math
-import os
 import re
 import ssl
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +13,14 @@ from triton_builder.cache.store import Cache, cache_folder
 from triton_builder.contract import BATCH
 from triton_builder.errors import InputError, suggest
 from triton_builder.files import write_atomically
-from triton_builder.jobs.arguments import as_list, require_choice, require_file_name, require_positive, split_url
+from triton_builder.jobs.arguments import (
+    PathLike,
+    as_list,
+    require_choice,
+    require_file_name,
+    require_positive,
+    split_url,
+)
 from triton_builder.load.measurement import Load, Measurement
 from triton_builder.load.payloads import Payload, payloads_at, recorded_sizes, require_known_dims, sizes_to_send
 from triton_builder.load.results import (
@@ -38,7 +44,6 @@ log = logging.getLogger(__name__)
 
 MOST_CONCURRENCY = 1024
 FEWEST_REQUESTS = 4
-PathLike = str | os.PathLike[str]
 
 
 def bench(

@@ -15,7 +15,7 @@ from triton_builder.contract import ExportFormat, Frozen
 from triton_builder.drafting.draft import Block, Draft, model_name
 from triton_builder.errors import InputError, needs_extra
 from triton_builder.jobs.arguments import require_choice, s3_settings
-from triton_builder.spec.schema import file_of
+from triton_builder.spec.sources import file_of
 from triton_builder.storage.fetching import Fetcher
 from triton_builder.storage.layouts import WEIGHTS, final_folder
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from triton_builder.cache.store import Cache, cache_folder
 from triton_builder.files import write_atomically
-from triton_builder.jobs.arguments import require_file_name
+from triton_builder.jobs.arguments import PathLike, require_file_name
 from triton_builder.load.results import BenchReport, read_saved
 from triton_builder.page.render import render
 from triton_builder.repository.guards import whole_models
@@ -15,8 +15,6 @@ from triton_builder.repository.publish import Repository
 from triton_builder.tuning.results import TuneReport
 
 log = logging.getLogger(__name__)
-
-PathLike = str | os.PathLike[str]
 
 
 def report(

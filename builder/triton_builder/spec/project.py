@@ -11,7 +11,8 @@ from triton_builder.contract import Dim
 from triton_builder.errors import InputError, suggest
 from triton_builder.hardware import Gpu
 from triton_builder.releases import Release, find_release
-from triton_builder.spec.schema import DimRange, Ensemble, Model, Spec, file_of
+from triton_builder.spec.schema import DimRange, Ensemble, Model, Spec
+from triton_builder.spec.sources import file_of
 from triton_builder.storage.located import Located
 
 

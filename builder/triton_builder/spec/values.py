@@ -6,7 +6,7 @@ import typing
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat
 
 from triton_builder.errors import suggest
 from triton_builder.hardware import COMPUTE_CAPABILITIES
@@ -24,6 +24,10 @@ DTYPE_ALIASES = {alias: names[0] for short, names in FLOAT_NAMES.items() for ali
     "str": "string",
     "bytes": "string",
 }
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
 
 def matching(pattern: str, expected: str) -> AfterValidator:

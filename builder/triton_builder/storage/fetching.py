@@ -11,7 +11,7 @@ from triton_builder.cache.digests import digest_of
 from triton_builder.cache.store import Cache
 from triton_builder.errors import InputError, at, needs_extra
 from triton_builder.spec.project import Project
-from triton_builder.spec.schema import FILE_KEYS, S3
+from triton_builder.spec.sources import FILE_KEYS, S3
 from triton_builder.storage.hub import open_hub
 from triton_builder.storage.layouts import WEIGHTS, locate, require_content
 from triton_builder.storage.located import Located

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 
 from triton_builder.errors import needs_extra
-from triton_builder.spec.schema import S3
+from triton_builder.spec.sources import S3
 
 SECRETS = re.compile(r"(?<=://)(?:[^/@]*:.*|[^/]*)@|\?.*")  # a password may have slashes
 

@@ -10,7 +10,7 @@ from botocore.exceptions import ClientError
 from s3transfer.exceptions import RetriesExceededError
 from s3transfer.manager import TransferManager
 
-from triton_builder.spec.schema import S3
+from triton_builder.spec.sources import S3
 from triton_builder.storage.remote import Remote
 from triton_builder.storage.s3_client import Unreachable, bucket_and_key, connect, names_at, reporting, status_of
 

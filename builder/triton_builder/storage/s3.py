@@ -18,7 +18,7 @@ from triton_builder.cache.digests import digest_of
 from triton_builder.cache.store import Cache
 from triton_builder.errors import MachineError
 from triton_builder.files import flush, write_atomically
-from triton_builder.spec.schema import S3
+from triton_builder.spec.sources import S3
 from triton_builder.storage.s3_client import Unreachable, bucket_and_key, connect, names_at, reporting, status_of
 from triton_builder.storage.store import Freshness, Store
 

@@ -13,7 +13,7 @@ import urllib3
 from botocore import exceptions
 
 from triton_builder.errors import InputError, MachineError
-from triton_builder.spec.schema import S3
+from triton_builder.spec.sources import S3
 from triton_builder.storage.store import names_in
 
 KEYS_IN_JSON = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token", "endpoint_url", "region_name")

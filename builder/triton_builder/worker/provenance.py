@@ -7,7 +7,7 @@ from triton_builder.check.survey import Survey
 from triton_builder.eager.sources import LoadedSource
 from triton_builder.record import Weights
 from triton_builder.spec.project import Project
-from triton_builder.spec.schema import FILE_KEYS
+from triton_builder.spec.sources import FILE_KEYS
 
 
 def weights_of(project: Project, name: str, loaded: LoadedSource, watcher: Watcher) -> Weights:

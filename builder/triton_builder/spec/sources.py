@@ -1,0 +1,79 @@
+"""The keys of a source in builder.yaml."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from triton_builder.spec.values import AttributePath, Function, KeyParts, Line, Section, matching, one_of
+
+WeightsKind = Literal["ema", "regular"]
+
+
+class S3(Section):
+    """How to reach an s3:// checkpoint. What is left out comes from AWS's usual variables and files."""
+
+    endpoint: Annotated[str, matching(r"https?://\S+", "an http:// or https:// URL")] | None = Field(
+        None, description="The server, if it is not AWS."
+    )
+    region: Line | None = None
+    profile: Line | None = Field(None, description="A profile of AWS's config and credentials files.")
+    credentials: Line | None = Field(None, description="A credentials file: AWS's INI format, or JSON.")
+    anonymous: bool = Field(False, description="Send no credentials, for a public bucket.")
+    verify_etag: bool = Field(True, description="Compare a download with its ETag, where that is an MD5 digest.")
+
+
+class Source(Section):
+    """A model and its weights: from a factory, Hugging Face or NeMo, or a TorchScript or ONNX checkpoint alone."""
+
+    factory: Function | None = Field(
+        None, description="FILE.py:NAME or package.module:NAME of a class or function that returns the module."
+    )
+    huggingface: Line | None = Field(None, description="A transformers model: ORG/NAME[@REVISION], a folder or a URL.")
+    nemo: Line | None = Field(None, description="A .nemo file, or its URL.")
+    args: dict[str, Any] = Field({}, description="Arguments of the factory or of transformers; NeMo's export config.")
+    checkpoint: Line | None = Field(
+        None, description="A file, a folder, or an hf:// or s3:// URL. Omit it if the factory loads the weights."
+    )
+    weights: Annotated[WeightsKind, one_of(WeightsKind)] | None = Field(
+        None, description="Which of the checkpoint's weights to take. Default: ema, if it has any."
+    )
+    prefix: str | None = Field(None, description="Where the weights stand in the checkpoint. Default: found out.")
+    rename: dict[KeyParts, KeyParts] = Field({}, description="Parts of the checkpoint's keys, and the module's names.")
+    load_into: AttributePath | None = Field(None, description="The sub-module that the checkpoint was saved from.")
+    allow_missing: list[Line] = Field([], description="Keys that the checkpoint may lack, by name or pattern.")
+    allow_unexpected: list[Line] = Field([], description="Keys that the module may lack, by name or pattern.")
+    allow_pickle: bool = Field(False, description="Let the checkpoint run its own code as it loads.")
+    s3: S3 = Field(default_factory=S3)
+    depends_on: list[Line] = Field([], description="Further files and folders whose change must cause a rebuild.")
+
+    @property
+    def is_program(self) -> bool:
+        """Whether its checkpoint must hold the model's code too."""
+        return not (self.factory or self.huggingface or self.nemo)
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        given = {key for key in self.model_fields_set if getattr(self, key) not in (None, False, [], {})}
+        if len(given & {"factory", "huggingface", "nemo"}) > 1:
+            raise ValueError("give only one of 'factory', 'huggingface' and 'nemo'")
+        if self.is_program and not self.checkpoint:
+            raise ValueError(
+                "give 'factory', 'huggingface', 'nemo', or a 'checkpoint' that is a TorchScript or ONNX file"
+            )
+        if self.is_program and (idle := given & {"args", *LOADING_KEYS}):
+            raise ValueError(f"'{min(idle)}' needs a 'factory'")
+        if not self.checkpoint and (idle := given & LOADING_KEYS):
+            raise ValueError(f"'{min(idle)}' needs a 'checkpoint'")
+        if uneven := [old for old, new in self.rename.items() if new.count("*") > old.count("*")]:
+            raise ValueError(f"rename: the new name of '{uneven[0]}' has more wildcards than it has")
+        return self
+
+
+FILE_KEYS = ("huggingface", "nemo", "checkpoint")
+LOADING_KEYS = {"weights", "prefix", "rename", "load_into", "allow_missing", "allow_unexpected", "allow_pickle"}
+
+
+def file_of(function: str | None) -> str | None:
+    """The file in FILE.py:NAME, or None for package.module:NAME."""
+    location = (function or "").rpartition(":")[0]
+    return location if location.endswith(".py") else None
