@@ -99,7 +99,7 @@ def test_a_server_that_falls_behind_fails_any_budget(bench):
 
 
 def test_a_saved_benchmark_of_format_1_still_opens(bench):
-    (failure,) = bench(models=["encoder"], baseline=Path(__file__).with_name("bench_format_1.json")).failures
+    (failure,) = bench(models=["encoder"], baseline=Path(__file__).parents[1] / "stored/bench_1.json").failures
     assert "p95 rose from 1e-06" in failure
 
 
