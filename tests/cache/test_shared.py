@@ -139,8 +139,9 @@ def test_damage_is_a_warning_and_a_read_only_job_changes_nothing(shared, checkou
     assert contents(shared) == before
 
 
-def test_a_damaged_entry_is_built_again_and_mended(first, shared, checkout):
-    flip_a_byte(shared)
+def test_a_damaged_entry_is_built_again_and_all_its_files_are_mended(first, shared, checkout):
+    for file in shared.glob("v1/files/*"):
+        file.write_bytes(file.read_bytes()[::-1])
     report = triton_builder.build(checkout, server="none")
     assert statuses(report) == {"m": "built"}
     assert contents(report.repository) == contents(first / "project/model_repository")

@@ -180,7 +180,7 @@ def test_a_change_that_clients_would_notice_needs_force(spec, repository, place)
     triton_builder.deploy(repository, place)
     triton_builder.build(spec, ["models.m.batching=false"], server="none")
     before = contents(place)
-    with pytest.raises(InputError, match="some requests will fail"):
+    with pytest.raises(InputError, match="batching would be turned off, so some requests will fail"):
         triton_builder.deploy(repository, place)
     assert contents(place) == before
     assert "some requests will fail" in triton_builder.deploy(repository, place, force=True).notes[0]
@@ -194,6 +194,11 @@ def test_refusals(old, place, tmp_path):
     for inside in (old / "inner", f"file://{old}/inner"):
         with pytest.raises(InputError, match="inside the repository"):
             triton_builder.deploy(old, inside)
+    with pytest.raises(InputError, match="lacks a slash"):
+        triton_builder.deploy(old, "s3:/bucket/models")
+    triton_builder.deploy(old, tmp_path / "deployed")
+    with pytest.raises(InputError, match="is a place that deploy writes"):
+        triton_builder.validate(tmp_path / "deployed")
     with pytest.raises(InputError, match="nothing has been deployed"):
         triton_builder.rollback(tmp_path / "typo")
     assert not (tmp_path / "typo").exists()

@@ -156,6 +156,16 @@ def test_code_that_asks_whether_a_hidden_file_exists_does_not_build_another_mode
     assert (done.returncode, "reads .scale, which was not the same" in done.stderr) == (2, True), done.stderr
 
 
+def test_a_failure_on_a_large_file_that_stayed_behind_names_it(ray, tmp_path):
+    spec = write_spec(tmp_path / "project")
+    (spec.parent / "vocab.json").write_text("[]" + " " * 2**20)
+    add_code(spec, "\nimport json\njson.load(open('vocab.json'))\n")
+    done = run("build", spec, *ray)
+    assert (done.returncode, "JSONDecodeError" in done.stderr) == (2, True), done.stderr
+    keeps_access_times = not os.statvfs(tempfile.gettempdir()).f_flag & os.ST_NOATIME
+    assert ("reads vocab.json, which did not travel" in done.stderr) == keeps_access_times
+
+
 def test_a_nodes_error_comes_back_with_its_status(ray, tmp_path):
     done = run("build", write_spec(tmp_path / "project"), "models.m.module=fcc", *ray)
     assert (done.returncode, "did you mean 'fc'" in done.stderr, "on the Ray node" in done.stderr) == (2, True, True)

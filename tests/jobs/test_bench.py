@@ -1,5 +1,6 @@
 """On the real server. No test depends on a time: budgets and baselines are far out of reach, or impossible to miss."""
 
+import contextlib
 import csv
 import functools
 import http.server
@@ -19,6 +20,7 @@ import urllib3
 import triton_builder
 from helpers import run, save_weights
 from triton_builder import InputError, MachineError
+from triton_builder.load.measurement import Measurement
 
 QUICK = {"window": 0.03, "max_seconds": 0.2}
 FLAGS = ["--window=0.03", "--max-seconds=0.2"]
@@ -77,6 +79,24 @@ def test_a_server_with_other_weights_is_found_out(codec, server, tmp_path):
     assert done.returncode == 1
     assert "answers that were checked are wrong" in done.stderr
     assert "rows/s" in done.stdout
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http"])
+def test_a_server_that_goes_away_ends_the_sweep_and_keeps_its_results(repository, monkeypatch, protocol):
+    def stop_and_run(self, load):
+        if load.request_rate:
+            serving.close()
+        return measure(self, load)
+
+    measure = Measurement.run
+    monkeypatch.setattr(Measurement, "run", stop_and_run)
+    with contextlib.ExitStack() as serving:
+        url = getattr(serving.enter_context(triton_builder.serve(repository, server="embedded")), f"{protocol}_url")
+        report = triton_builder.bench(repository, url=url, concurrency=[1], request_rate=[400, 500], **QUICK)
+    sound, gone = report.results
+    assert (sound.errors, gone.errors) == (0, gone.requests)
+    assert [word in " ".join(gone.notes) for word in ("cut short", "stable", "keep up")] == [True, False, False]
+    assert report.failures[-1] == "the server stopped answering after 2 of 3 measurements"
 
 
 def test_budgets_and_baselines(bench, tmp_path):

@@ -2,6 +2,9 @@
 
 import html.parser
 import json
+import math
+from pathlib import Path
+from types import SimpleNamespace
 
 import onnx
 import pytest
@@ -10,9 +13,10 @@ import torch
 import triton_builder
 from helpers import config_of, export, load, run, save_weights, write_spec
 from triton_builder import InputError
-from triton_builder.load.results import Result
+from triton_builder.load.results import BenchReport, Result, read_saved
 from triton_builder.spec.reader import read_project
-from triton_builder.tuning.search import Space
+from triton_builder.tuning.results import Candidate
+from triton_builder.tuning.search import Space, search
 
 MARKUP = "<img src=x onerror=alert(1)>&"
 
@@ -58,6 +62,22 @@ def test_a_file_of_the_users_is_not_overwritten(tuned):
     edited.write_text(tuned[1].spec.read_text() + "# reviewed\n")
     with pytest.raises(InputError, match="not what tune wrote"):
         triton_builder.tune(tuned[0], output=edited)
+
+
+@pytest.mark.parametrize(("refused", "winner"), [("none", {"format": "onnx"}), ("onnx", None)])
+def test_a_spec_that_is_ruled_out_cannot_win(tmp_path, refused, winner):
+    """However fast it is."""
+    measured = read_saved(BenchReport, Path(__file__).parents[1] / "stored/bench_1.json", "bench").results[0]
+
+    def run_trial(settings):
+        if settings.get("format") == refused:
+            return Candidate(settings=settings, outcome="refused")
+        result = measured.model_copy(update={"throughput": 1 if "format" in settings else 9})
+        return Candidate(settings=settings, outcome="measured", result=result)
+
+    space = Space(read_project(write_spec(tmp_path)).spec.models["m"], False, False, 8, ["onnx"], ["fp32"])
+    found = search(space, SimpleNamespace(run=run_trial, name="m", largest_batch=4, percentile="p95"), math.inf)
+    assert (found.winner and found.candidates[found.winner].settings) == winner
 
 
 def test_a_choice_of_formats_that_leaves_nothing_is_refused(tuned):

@@ -52,6 +52,7 @@ class SharedCache:
         self.read_only = read_only
         self._url, self._local = url, local
         self._failure: BuilderError | None = None
+        self._saw_damage = False  # then files are uploaded again, since a size does not show which others are damaged
         self._libraries: dict[str, dict[str, str | None]] = {}
 
     @classmethod
@@ -124,7 +125,7 @@ class SharedCache:
         libraries = json.dumps({fact: value for fact, value in facts.items() if fact not in own}).encode()
         listing = Listing(key=key, record=entry.record, own_facts=own, libraries=hashlib.sha256(libraries).hexdigest())
         sent = [self.put_file(entry.folder / file, digest) for file, digest in entry.record.files.items()]
-        if self.remote.size(f"{FILES}/{listing.libraries}") != len(libraries):
+        if self._lacks(listing.libraries, len(libraries)):
             self.remote.write(f"{FILES}/{listing.libraries}", libraries)
         listed = [_identity(name) for name in sorted(self.remote.names(f"{ENTRIES}/{key}"), reverse=True)]
         # What was just built comes first, even if it was there before, so that --no-cache displaces a stale entry.
@@ -136,7 +137,7 @@ class SharedCache:
         return True
 
     def put_file(self, file: Path, digest: str) -> bool:
-        if is_new := self.remote.size(f"{FILES}/{digest}") != file.stat().st_size:
+        if is_new := self._lacks(digest, file.stat().st_size):
             self.remote.upload(file, f"{FILES}/{digest}")
         return is_new
 
@@ -148,6 +149,9 @@ class SharedCache:
         if digest_file(file) != digest:
             self._discard(_place_of(digest))
             raise Damaged(f"the file {digest[:12]} has another digest")
+
+    def _lacks(self, digest: str, size: int) -> bool:
+        return self._saw_damage or self.remote.size(f"{FILES}/{digest}") != size
 
     def _listings(self, key: str, identity: str | None = None) -> Iterator[tuple[str, Listing]]:
         names = [name for name in self.remote.names(f"{ENTRIES}/{key}") if identity in (None, _identity(name))]
@@ -184,6 +188,7 @@ class SharedCache:
             yield
         except Damaged as damage:
             log.warning("passing over a damaged entry of the shared cache: %s", damage.message)
+            self._saw_damage = True
             self._discard(path)
 
     def _discard(self, path: str) -> None:

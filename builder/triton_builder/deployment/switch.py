@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Iterator, Mapping
 
-from triton_builder.contract import Contract
 from triton_builder.deployment.destination import Destination, Live
 from triton_builder.errors import InputError
 from triton_builder.repository.manifest import Manifest
@@ -31,7 +30,7 @@ def require_seamless(live: Mapping[str, Live], coming: Mapping[str, Manifest], *
                 "Deploy it too, or delete its folder to retire it.",
             )
     if faults and not force:
-        raise InputError(faults[0], "Give the new model another name, or pass --force.")
+        raise InputError(faults[0], "If no client sends such requests, or they may fail, pass --force.")
     return [f"{fault}." for fault in faults]
 
 
@@ -60,17 +59,24 @@ def _faults(live: Mapping[str, Live], coming: Mapping[str, Manifest]) -> Iterato
     for name, new in coming.items():
         if (old := live[name].manifest if name in live else None) is None:
             continue
-        if not _covers(new.contract, old.contract) or bool(old.max_batch_size) != bool(new.max_batch_size):
-            yield f"{name} has other tensors or narrower dims than the served version, so some requests will fail"
+        if loss := next(_losses(old, new), None):
+            yield f"{name}: {loss}, so some requests will fail"
         elif pinned_versions(live, name) and not _share_a_config(old, new):
             yield f"{name}'s two versions cannot be loaded together, so its ensemble will fail for a moment"
 
 
-def _covers(new: Contract, old: Contract) -> bool:
-    """Whether it takes every request that the old one took, and gives every output."""
-    ranges = [(dim.sizes, new.dims[name].sizes if name in new.dims else ()) for name, dim in old.dims.items()]
-    takes_all = all(size in wider for sizes, wider in ranges for size in (*sizes[:2], sizes[-1]))
-    return takes_all and set(new.inputs) == set(old.inputs) and set(new.outputs) >= set(old.outputs)
+def _losses(old: Manifest, new: Manifest) -> Iterator[str]:
+    """The requests that the new one would turn away, and the outputs that it would not give."""
+    before, after = old.contract, new.contract
+    changed = (set(before.inputs) ^ set(after.inputs)) | (set(before.outputs) - set(after.outputs))
+    for name in sorted(tensor.name for tensor in changed):
+        yield f"the tensor '{name}' is not the same as in the served version"
+    for name, dim in before.dims.items():
+        wider = after.dims[name].sizes if name in after.dims else ()
+        for size in [size for size in (dim.max, *dim.sizes[:2]) if size not in wider]:
+            yield f"it would no longer take {name}={size}"
+    if bool(old.max_batch_size) != bool(new.max_batch_size):
+        yield f"batching would be turned {'on' if new.max_batch_size else 'off'}"
 
 
 def _share_a_config(old: Manifest, new: Manifest) -> bool:

@@ -112,7 +112,10 @@ class Cluster:
         name = step.gpu_type.name
         types = sorted({key.removeprefix(TYPE) for node in self._nodes() for key in node if key.startswith(TYPE)})
         if name in types:
-            return MachineError(f"the Ray nodes of the type {name} offer no GPU, or no CPU", "Or pass --target cpu.")
+            return MachineError(
+                f"the Ray nodes of the type {name} offer no GPU, or no CPU",
+                "Check their drivers and resources, or pass --target cpu.",
+            )
         return MachineError(
             f"no node of the Ray cluster offers the GPU type {name}; it has {', '.join(types) or 'none'}",
             f"Add a node with the resource {TYPE}{name}, choose types with --gpu, or let one start with --ray-wait.",

@@ -31,7 +31,7 @@ def connected(ray: Any, address: str, environment: Mapping[str, object]) -> Iter
         ray.shutdown()
         raise MachineError(
             f"cannot join the Ray cluster at {address}: {str(error).strip()[:500]}",
-            "From outside the cluster, use ray://HOST:10001. Ray and Python must have the cluster's versions.",
+            "Ray's version, Python's and any token must be the cluster's. From outside it, use ray://HOST:10001.",
         ) from error
     try:
         with redirect_stdout(sys.stderr):  # Ray reports a lost worker on stdout, which is the report's

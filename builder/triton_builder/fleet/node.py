@@ -11,7 +11,8 @@ from pathlib import Path
 from triton_builder.cache.keys import key_of
 from triton_builder.cache.shared import SharedCache
 from triton_builder.cache.store import Cache, cache_folder
-from triton_builder.errors import BuilderError, InputError
+from triton_builder.errors import BuilderError, InputError, abridge
+from triton_builder.files import files_under
 from triton_builder.fleet.parcel import Data, below, unpack
 from triton_builder.fleet.parts import Part
 from triton_builder.spec.project import Project
@@ -45,9 +46,11 @@ def run_task(task: Task) -> Done | BuilderError:
         try:
             return _build(task, working_folder, prefix, cache)
         except BuilderError as error:
-            where = f"on the Ray node {socket.gethostname()}, where large and hidden files not in the spec are empty"
-            error.message = f"{error.message.replace(str(prefix), '')}\n  {where}"
+            error.message = f"{error.message.replace(str(prefix), '')}\n  on the Ray node {socket.gethostname()}"
             error.fix = error.fix.replace(str(prefix), "")
+            if stayed := _empty_files_read(prefix):
+                hint = f"The code reads {abridge(stayed)}, which did not travel: list that in depends_on."
+                error.fix = f"{hint} {error.fix}".strip()
             return error
         finally:
             cache.digests.save()
@@ -72,6 +75,12 @@ def _build(task: Task, working_folder: Path, prefix: Path, cache: Cache) -> Done
     for name, entry in entries.items():
         shared.offer(entry, world_of(project, name, cache), is_new=name in built)
     return Done({name: entry.folder.name for name, entry in entries.items()}, built, socket.gethostname())
+
+
+def _empty_files_read(prefix: Path) -> list[str]:
+    """By their access times, which `unpack` has set to 0. A file system that keeps none gives no hint."""
+    files = ((file, file.lstat()) for file in files_under(prefix).values())
+    return [file.name for file, status in files if not status.st_size and status.st_atime and not status.st_mtime]
 
 
 def _forget_rays_folders(working_folder: Path) -> None:

@@ -85,6 +85,9 @@ def unpack(data: Data, working_folder: Path, prefix: Path, cache: Cache, shared:
     """On a node. Returns where each file of the data now is."""
     if (working_folder / FOLDERS).exists():
         shutil.copytree(working_folder / FOLDERS, prefix, dirs_exist_ok=True)
+    for file in files_under(prefix).values():
+        if not file.stat().st_size and file.suffix != ".py":
+            os.utime(file, (0, 0))
     places = {path: _received(digest, cache, shared) for path, digest in data.downloads.items()}
     for path, digest in data.in_place.items():
         places[path] = link = below(prefix, path)

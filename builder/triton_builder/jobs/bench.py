@@ -1,6 +1,7 @@
 """Measures a repository's models from the client's side, on a launched Triton or a running one."""
 
 import dataclasses
+import itertools
 import logging
 import math
 import re
@@ -35,7 +36,7 @@ from triton_builder.load.results import (
 from triton_builder.repository.guards import whole_models, with_needs
 from triton_builder.repository.manifest import Manifest
 from triton_builder.repository.publish import Repository
-from triton_builder.serving.client import CLIENTS, Client, Endpoint, connect
+from triton_builder.serving.client import CLIENTS, Client, Endpoint, RequestFailed, connect
 from triton_builder.serving.launchers import ServerChoice, launcher_for
 from triton_builder.serving.replay import as_served, recorded_cases
 from triton_builder.serving.server import DEFAULT_TIMEOUT, Launcher, Protocol
@@ -116,13 +117,10 @@ def bench(
         else _remote(str(url), endpoint, protocol)
     )
     with reaching as client:
-        version, results = client.server_version(), list[Result]()
-        for manifest, payloads in workloads:
-            measurement = Measurement(client, as_served(manifest, client), payloads)
-            for load in loads:
-                log.info("%s: measuring (%d of %d)", manifest.name, len(results) + 1, len(workloads) * len(loads))
-                results.append(measurement.run(load))
+        version, count = client.server_version(), len(workloads) * len(loads)
+        results = list(_sweep(client, workloads, loads))
     failures = list(failures_of(results, percentile, latency_budget, old, max_regression / 100))
+    failures += [f"the server stopped answering after {len(results)} of {count} measurements"] * (len(results) < count)
     kind = launcher.kind if launcher else "remote"
     report = BenchReport(server=kind, server_version=version, results=results, failures=failures)
     if csv:
@@ -135,6 +133,23 @@ def bench(
     elif save:
         write_atomically(Path(save), report.as_json())
     return report
+
+
+def _sweep(
+    client: Client, workloads: Sequence[tuple[Manifest, list[Payload]]], loads: Sequence[Load]
+) -> Iterator[Result]:
+    """Ends early if the server is gone, so that what was measured is kept."""
+    numbers = itertools.count(1)
+    for manifest, payloads in workloads:
+        measurement = Measurement(client, as_served(manifest, client), payloads)
+        for load in loads:
+            log.info("%s: measuring (%d of %d)", manifest.name, next(numbers), len(workloads) * len(loads))
+            yield (result := measurement.run(load))
+            try:
+                if result.errors:
+                    client.server_version()
+            except RequestFailed:
+                return
 
 
 def _chosen(manifests: Mapping[str, Manifest], names: Sequence[str]) -> list[Manifest]:

@@ -26,6 +26,8 @@ from triton_builder.tuning.results import Tuned, TuneReport
 from triton_builder.tuning.search import Space, search
 from triton_builder.tuning.trial import Trials
 
+log = logging.getLogger(__name__)
+
 SECONDS_PER_CANDIDATE = 10
 
 
@@ -121,6 +123,8 @@ def _space(
             f"--formats and --precisions leave no candidate for {name} on a {'GPU' if on_gpu else 'CPU'}",
             f"There are: {', '.join(' '.join(variant.values()) for variant in every)}.",
         )
+    if model.format == "tensorrt" and not on_gpu:
+        log.warning("%s is a TensorRT model, tuned here for CPUs: the winner may be another format", name)
     return space
 
 

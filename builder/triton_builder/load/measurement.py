@@ -55,8 +55,14 @@ class Measurement:
         stable = is_stable(traffic.samples, marks, open_loop=bool(load.request_rate))
         notes = [f"The first error: {errors[0]}"] if errors else []
         notes += [f"The first wrong answer: {faults[0]}."] if faults else []
-        notes += [] if stable else [f"It was not stable after {load.max_seconds:g} s."]
-        kept_up = sum(one.sent - one.due for one in samples) <= sum(one.answered - one.sent for one in samples)
+        is_down = all(sample.error for sample in traffic.samples[marks[-2].samples : end.samples])
+        kept_up = is_down or sum(one.sent - one.due for one in samples) <= sum(
+            one.answered - one.sent for one in samples
+        )
+        if is_down:
+            notes.append("It was cut short: every request of a window failed.")
+        elif not stable:
+            notes.append(f"It was not stable after {load.max_seconds:g} s.")
         has_answers = all(payload.answers for payload in self._payloads)
         notes += _doubts(len(samples), (end.cpu - start.cpu) / seconds, kept_up=kept_up, has_answers=has_answers)
         rows = sum(self._payloads[sample.payload].sizes.get(BATCH, 1) for sample in samples if sample.error is None)

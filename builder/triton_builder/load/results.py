@@ -140,7 +140,8 @@ def failures_of(
         if baseline is None:
             continue
         if (old := next(filter(result.same_setting, baseline.results), None)) is None:
-            yield f"{result.label}: the baseline has no such measurement, so nothing was compared"
+            way = result.protocol + " with shared memory" * result.shared_memory
+            yield f"{result.label}: the baseline has no such measurement over {way}, so nothing was compared"
         elif latency > old.latency(percentile) * (1 + slack):
             yield f"{result.label}: {percentile} rose from {old.latency(percentile):.4g} to {latency:.4g} ms"
         elif result.concurrency and result.throughput < old.throughput * (1 - slack):

@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 
 from triton_builder.cache.digests import Digests
+from triton_builder.deployment.history import HISTORY
 from triton_builder.errors import CheckError, InputError, MachineError, abridge
 from triton_builder.files import files_under
 from triton_builder.hardware import Target
@@ -15,6 +16,7 @@ def whole_models(repository: Repository, digests: Digests) -> dict[str, Manifest
     """The published models, once it is clear that their files are the ones that were checked."""
     manifests = repository.manifests()
     if not manifests:
+        _refuse_destination(repository)
         raise InputError(
             f"{repository.root} holds no model that triton-builder wrote", "Run triton-builder build first."
         )
@@ -22,6 +24,14 @@ def whole_models(repository: Repository, digests: Digests) -> dict[str, Manifest
         if altered := manifest.altered_files(repository.root / name, digests.file):
             raise CheckError(f"{name}: changed or missing since it was built: {abridge(altered)}", "Build it again.")
     return manifests
+
+
+def _refuse_destination(repository: Repository) -> None:
+    if (repository.root / HISTORY).exists():
+        raise InputError(
+            f"{repository.root} is a place that deploy writes, not one that build does",
+            "Name the repository that was built; validate and bench reach a running server with --url.",
+        )
 
 
 def require_target(manifests: Mapping[str, Manifest], target: Target) -> None:
@@ -47,6 +57,7 @@ def replaceable(repository: Repository, names: Sequence[str], *, may_drop_plans:
     published = repository.manifests()
     for name in names:
         if name not in published and os.path.lexists(repository.root / name):
+            _refuse_destination(repository)
             raise InputError(
                 f"{repository.root / name} was not written by triton-builder, so it will not be replaced",
                 "Move it out of the repository, or give the model another name.",

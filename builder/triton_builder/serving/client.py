@@ -259,7 +259,10 @@ def connect(endpoint: Endpoint, protocol: str | None) -> Client:
                 return kind(endpoint)
             except RequestFailed as error:
                 failures.append(f"\n  over {name}: {error}")
-    raise MachineError(f"no Triton answers at {endpoint.url}{''.join(failures)}", "Start one, or leave out --url.")
+    raise MachineError(
+        f"no Triton answers at {endpoint.url}{''.join(failures)}",
+        "Check the port, its protocol and TLS, or leave out --url.",
+    )
 
 
 def _raw(array: Array) -> bytes:

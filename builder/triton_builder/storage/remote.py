@@ -5,7 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from pathlib import Path
 
-from triton_builder.errors import needs_extra
+from triton_builder.errors import InputError, needs_extra
 from triton_builder.spec.sources import S3
 
 SECRETS = re.compile(r"(?<=://)(?:[^/@]*:.*|[^/]*)@|\?.*")  # a password may have slashes
@@ -62,6 +62,8 @@ class Remote(ABC):
 
 
 def open_remote(url: str, s3: S3 | None = None) -> Remote:
+    if scheme := re.match(r"([a-z][a-z0-9]+):/(?!/)", url):
+        raise InputError(f"a URL lacks a slash after {scheme[0]}", f"Write {scheme[1]}://, or ./ before a folder.")
     if url.startswith("s3://"):
         # Not through s3fs, which works with only a few old versions of botocore.
         with needs_extra("s3", "an s3:// URL"):

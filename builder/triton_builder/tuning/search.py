@@ -23,6 +23,10 @@ class Space:
     formats: Sequence[str]
     precisions: Sequence[str]
 
+    def allows(self, form: str, precision: str) -> bool:
+        is_asked = form in (self.formats or [form]) and precision in (self.precisions or [precision])
+        return is_asked or form == "python"
+
     def variants(self) -> Iterator[Settings]:
         """A CPU serves a plan as its ONNX graph, and computes fp16 no faster than fp32."""
         if self.model.format == "python":
@@ -35,7 +39,7 @@ class Space:
         ]
         for form, precision in [*pairs, ("torchscript", "bf16")]:
             possible = not (self.from_onnx and (form == "torchscript" or precision == "bf16"))
-            if possible and form in (self.formats or [form]) and precision in (self.precisions or [precision]):
+            if possible and self.allows(form, precision):
                 yield {"format": form, "precision": precision}
 
     def parallelism(self) -> Iterator[Settings]:
@@ -65,7 +69,9 @@ class Space:
 def search(space: Space, trials: Trials, deadline: float) -> Tuned:
     """No candidate starts after the deadline, except the spec as it stands."""
     tried, own = [trials.run({})], space.model.model_dump()
-    best, finished = tried[0], True
+    # The spec is measured for comparison even where --formats or --precisions rule it out.
+    nothing, finished = Candidate(settings={}, outcome="refused"), True
+    best = tried[0] if space.allows(space.model.format, space.model.precision) else nothing
     stages: list[Callable[[Settings], Iterator[Settings]]] = [
         lambda _: space.variants(),
         lambda _: space.parallelism(),
@@ -80,6 +86,8 @@ def search(space: Space, trials: Trials, deadline: float) -> Tuned:
             if finished := time.monotonic() < deadline:
                 tried.append(trials.run(settings))
                 best = tried[-1] if _beats(tried[-1], best, trials.percentile) else best
+        if best is nothing:
+            break
     winner = tried.index(best) if best.outcome == "measured" else None
     return Tuned(model=trials.name, candidates=tried, winner=winner, finished=finished)
 
