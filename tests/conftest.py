@@ -7,6 +7,7 @@ import pytest
 
 import triton_builder
 from helpers import CODEC_MODELS, MASKED_INPUTS, write_spec
+from triton_builder.cache.facts import installed_folders
 from triton_builder.cache.store import cache_folder
 from triton_builder.serving import embedded_install
 
@@ -28,8 +29,13 @@ def embedded(cache):
 
 
 @pytest.fixture(autouse=True)
-def _restore_import_path(monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def _restore_import_path():
+    """What a library has added stays: ONNX Runtime does so once, and imports from there later."""
+    before = list(sys.path)
+    yield
+    sys.path[:] = before + [
+        entry for entry in sys.path if entry not in before and entry.startswith(installed_folders())
+    ]
 
 
 @pytest.fixture(scope="session")

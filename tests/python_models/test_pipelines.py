@@ -163,6 +163,18 @@ def padding_project(folder, ids):
     return spec
 
 
+def test_a_folder_that_it_adds_to_the_import_path_serves_later_imports(tmp_path):
+    spec = write_project(tmp_path)
+    (tmp_path / "tokenizer/lib").mkdir()
+    (tmp_path / "tokenizer/letters.py").rename(tmp_path / "tokenizer/lib/later.py")
+    adding = "import sys\nsys.path.append(str(Path(__file__).with_name('lib')))"
+    code = TOKENIZER.replace("from letters import numbered", adding)
+    (tmp_path / "tokenizer/model.py").write_text(
+        code.replace("responses = []", "from later import numbered; responses = []")
+    )
+    assert export(spec, "tokenizer").record.contract.outputs[0].shape == ("batch", 6)
+
+
 def test_a_profile_spans_every_one_of_the_values_and_says_so(tmp_path):
     record = export(padding_project(tmp_path, {}), "tagger").record
     assert record.plans[0].profiles[0]["ids"][::2] == [[1, 1], [4, 10]]

@@ -86,7 +86,8 @@ class PythonRunner(Runner):
         try:
             instance = attribute(import_file(self._folder / "model.py"), "TritonPythonModel")()
         finally:
-            sys.path[:] = [*import_path, str(self._folder)]
+            # What it or a library has added stays, for the imports that come later.
+            sys.path[:] = dict.fromkeys([*import_path, *sys.path, str(self._folder)])
         if hasattr(instance, "initialize"):
             instance.initialize(
                 {
