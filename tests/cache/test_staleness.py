@@ -22,7 +22,7 @@ from triton_builder.spec.reader import read_project
 from triton_builder.worker.schedule import find_cached
 
 FACTORY = """
-import glob, json, os, sys
+import glob, json, os, pathlib, sys, tempfile
 import safetensors.torch, torch
 from helper import FACTOR
 sys.path.append(os.path.join(os.path.dirname(__file__), "../../vendored"))
@@ -39,6 +39,12 @@ class Net(torch.nn.Module):
             open("optional.json")
         except FileNotFoundError:
             pass
+        os.path.exists("flag"), os.path.isfile("adapter.pt"), pathlib.Path("extras").is_dir()
+        list(pathlib.Path("patches").glob("*.pt"))
+        if not os.path.isdir("outputs"):
+            os.makedirs("outputs")
+        with tempfile.TemporaryDirectory() as scratch:
+            os.path.exists(scratch)
         open("log.txt", "a").write("called")
 
     def forward(self, x):
@@ -57,6 +63,7 @@ def write_project(folder):
         "../vendored/far.py": "",
         "data/settings.json": "{}",
         "shards/0": "",
+        "flag": "",
         "declared/thing": "",
     }
     for name, text in files.items():
@@ -92,6 +99,7 @@ def is_cached(folder, cache, *overrides):
 
 
 def append_to(path):
+    path.parent.mkdir(exist_ok=True)
     with path.open("a") as file:
         file.write("\n")
 
@@ -108,6 +116,9 @@ def append_to(path):
         "code/vocabulary.model",
         "shards/1",
         "optional.json",
+        "adapter.pt",
+        "extras/0",
+        "patches/0.pt",
         "declared/thing",
         "declared/another",
     ],
@@ -117,7 +128,12 @@ def test_a_change_to(project, cache, file):
     assert not is_cached(project, cache)
 
 
-@pytest.mark.parametrize("file", ["code/unused.py", "log.txt", "notes.md", "builder.yaml", "data/other.json"])
+def test_the_removal_of_a_file_that_was_only_asked_about(project, cache):
+    (project / "flag").unlink()
+    assert not is_cached(project, cache)
+
+
+@pytest.mark.parametrize("file", ["code/unused.py", "log.txt", "notes.md", "builder.yaml", "data/other.json", "flag"])
 def test_no_change_from(project, cache, file):
     append_to(project / file)
     assert is_cached(project, cache)

@@ -156,6 +156,16 @@ def test_code_that_asks_whether_a_hidden_file_exists_does_not_build_another_mode
     assert (done.returncode, "reads .scale, which was not the same" in done.stderr) == (2, True), done.stderr
 
 
+def test_code_that_asks_about_a_folder_which_stayed_does_not_build_another_model(ray, tmp_path):
+    spec = write_spec(tmp_path / "project")
+    (spec.parent / "data").mkdir()
+    for name in (".rayignore", "doubled"):
+        (spec.parent / "data" / name).touch()
+    add_code(spec, "\nimport os\nSCALE = 1 + os.path.exists('data/doubled')\n")
+    done = run("build", spec, *ray)
+    assert (done.returncode, "reads data/doubled, which was not the same" in done.stderr) == (2, True), done.stderr
+
+
 def test_a_failure_on_a_large_file_that_stayed_behind_names_it(ray, tmp_path):
     spec = write_spec(tmp_path / "project")
     (spec.parent / "vocab.json").write_text("[]" + " " * 2**20)

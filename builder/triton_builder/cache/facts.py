@@ -2,6 +2,7 @@
 
 module:torch/nn/init.py   digest of the file that an import would find
 file:../data/mean.json    digest of a file, relative to the spec; None if it is absent
+exists:adapter.pt         'file' or 'folder'; None if it is absent
 listing:shards            digest of the names in a folder
 natives:.                 digest of a folder's files in formats that native code reads, unseen by Python
 hub:models/org/name@main  the commit of a Hugging Face revision
@@ -78,6 +79,8 @@ class World:
         path = Path(os.path.normpath(self.folder / name))
         if kind == "file":
             return self._digests.file(path)
+        if kind == "exists":
+            return what_is_at(path)
         if kind == "listing":
             return digest_of([entry.name for entry in visible_entries(path)])
         return digest_of({file.name: self._digests.file(file) for file in native_files(path)})
@@ -90,6 +93,10 @@ def installed_folders() -> tuple[str, ...]:
 
 def as_prefixes(folders: Iterable[str | Path]) -> tuple[str, ...]:
     return tuple(os.path.join(folder, "") for folder in folders)
+
+
+def what_is_at(path: str | Path) -> str | None:
+    return "folder" if os.path.isdir(path) else "file" if os.path.exists(path) else None
 
 
 def visible_entries(folder: Path) -> list[Path]:

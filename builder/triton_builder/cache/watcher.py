@@ -11,12 +11,21 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from triton_builder.cache.facts import INTERPRETER, Facts, World, as_prefixes, installed_folders, native_files
+from triton_builder.cache.facts import (
+    INTERPRETER,
+    Facts,
+    World,
+    as_prefixes,
+    installed_folders,
+    native_files,
+    what_is_at,
+)
 
 HUB_CACHE = re.compile(r"/(?P<kinds>models|datasets|spaces)--(?P<repository>[^/]+)(/(?P<part>[^/]+)/(?P<rest>.+))?")
 BOOKKEEPING = re.compile(r"/__pycache__/|\.(dist|egg)-info/")
 SYSTEM_FOLDERS = ("/dev", "/etc", "/proc", "/run", "/sys")
 UNSTABLE = "changed during the build"
+EXISTENCE_TESTS = {os.path: ("exists", "lexists", "isfile", "isdir"), Path: ("exists", "is_file", "is_dir")}
 
 
 def hub_home() -> Path:
@@ -37,6 +46,8 @@ class Watcher:
         self._read: set[str] = set()
         self._written: set[str] = set()
         self._listed: set[str] = set()
+        self._made_folders: set[str] = set()
+        self._asked_about: dict[str, str | None] = {}  # what was there at the time
 
     def start(self) -> None:
         import safetensors
@@ -46,6 +57,10 @@ class Watcher:
         # These two open files in native code, which raises no audit event.
         for module, name in ((safetensors, "safe_open"), (torch.jit, "load")):
             setattr(module, name, self._watching(getattr(module, name)))
+        # Nor is there an event for these.
+        for owner, names in EXISTENCE_TESTS.items():
+            for name in names:
+                setattr(owner, name, self._noting_answers(getattr(owner, name)))
 
     def facts(self, world: World) -> Facts:
         modules = {os.path.abspath(file) for file in _module_files()}
@@ -58,6 +73,9 @@ class Watcher:
             if self._matters(f"{path}/"):
                 name = f"listing:{os.path.relpath(path, world.folder)}"
                 facts[name] = self._settled_value(world, name, [path])
+        for path in sorted(self._asked_about.keys() - self._written - self._made_folders):
+            if self._matters(f"{path}/") and not path.startswith(self._installed):
+                facts[f"exists:{os.path.relpath(path, world.folder)}"] = self._asked_about[path]
         for folder in self._code_folders:
             name = f"natives:{os.path.relpath(folder, world.folder)}"
             facts[name] = self._settled_value(world, name, native_files(folder))
@@ -82,11 +100,13 @@ class Watcher:
             _add(self._written if overwrites else self._read, arguments[0])
         elif event == "os.rename":
             _add(self._written, arguments[1])
+        elif event == "os.mkdir":
+            _add(self._made_folders, arguments[0])
         elif event in ("os.listdir", "os.scandir") and self._user_is_asking():
             _add(self._listed, "." if arguments[0] is None else arguments[0])
 
     def _user_is_asking(self) -> bool:
-        """Imports and libraries list the user's folders too, in search of their own things."""
+        """Imports and libraries look into the user's folders too, in search of their own things."""
         for frame, _ in traceback.walk_stack(sys._getframe(2)):
             file = frame.f_code.co_filename
             if "importlib" in file or file.startswith((*self._installed, *self._ignored)):
@@ -102,6 +122,15 @@ class Watcher:
             return reader(*arguments, **keywords)
 
         return watched
+
+    def _noting_answers(self, test: Callable[..., bool]) -> Callable[..., bool]:
+        @functools.wraps(test)
+        def noted(*arguments: Any, **keywords: Any) -> bool:
+            if arguments and self._user_is_asking() and (path := _absolute(arguments[0])):
+                self._asked_about.setdefault(path, what_is_at(path))
+            return test(*arguments, **keywords)
+
+        return noted
 
     def _matters(self, path: str) -> bool:
         if path.startswith(self._ignored) or HUB_CACHE.search(path) or BOOKKEEPING.search(path):
@@ -131,8 +160,13 @@ class Watcher:
 
 
 def _add(paths: set[str], path: object) -> None:
-    if isinstance(path, str | bytes | os.PathLike):
-        paths.add(os.path.abspath(os.fsdecode(path)))
+    if absolute := _absolute(path):
+        paths.add(absolute)
+
+
+def _absolute(path: object) -> str | None:
+    """None for a descriptor or a stream."""
+    return os.path.abspath(os.fsdecode(path)) if isinstance(path, str | bytes | os.PathLike) else None
 
 
 def _module_files() -> list[str]:

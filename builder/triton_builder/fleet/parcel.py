@@ -41,7 +41,7 @@ def stage_code(project: Project, cache: Cache, folder: Path) -> dict[str, object
     tree.mkdir(parents=True)
     for file in {file for top in _code_folders(project) for file in _files_around(top, cache)}:
         (copy := below(tree, file)).parent.mkdir(parents=True, exist_ok=True)
-        # Without an empty file in its place, code that asks whether it exists would build another model unnoticed.
+        # Without an empty file in its place, a library that asks whether it exists would build another model unnoticed.
         copy.touch()
         if _travels_with_code(file) and file.resolve() not in private:
             copies[copy] = file
