@@ -14,11 +14,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
+import psutil
 import pytest
 import urllib3
 
 import triton_builder
-from helpers import run, save_weights
+from helpers import run, running, save_weights, wait_for
 from triton_builder import InputError, MachineError
 from triton_builder.load.measurement import Measurement
 
@@ -99,6 +100,28 @@ def test_a_server_that_goes_away_ends_the_sweep_and_keeps_its_results(repository
     assert report.failures[-1] == "the server stopped answering after 2 of 3 measurements"
 
 
+def test_a_launched_server_that_dies_leaves_the_results_so_far(repository, monkeypatch, tmp_path):
+    def kill_and_run(self, load):
+        if load.request_rate:
+            (triton,) = [child for child in set(psutil.Process().children()) - others if child.name() == "tritonserver"]
+            triton.kill()
+            wait_for(lambda: not running([triton]))
+        return measure(self, load)
+
+    measure, others, saved = Measurement.run, set(psutil.Process().children()), tmp_path / "saved.json"
+    monkeypatch.setattr(Measurement, "run", kill_and_run)
+    triton_builder.bench(repository, server="embedded", concurrency=[1], request_rate=[400], save=saved, **QUICK)
+    document = json.loads(saved.read_text())
+    assert [bool(result["errors"]) for result in document["results"]] == [False, True]
+    assert document["failures"][-1].startswith("Triton was killed")
+
+
+def test_a_repeated_flag_adds_to_its_list(codec, server):
+    flags = ["--model=encoder", "--concurrency=1,2", "--concurrency=3", "--json", *FLAGS]
+    done = run("bench", codec[1].repository, "--url", server.grpc_url, *flags)
+    assert [result["concurrency"] for result in json.loads(done.stdout)["results"]] == [1, 2, 3]
+
+
 def test_budgets_and_baselines(bench, tmp_path):
     measure, saved = functools.partial(bench, models=["encoder"]), tmp_path / "saved.json"
     assert measure(latency_budget=10**6, save=saved).failures == []
@@ -135,6 +158,7 @@ def test_a_saved_benchmark_of_format_1_still_opens(bench):
         ({"csv": "."}, "is a folder"),
         ({"concurrency": [0]}, "above 0"),
         ({"headers": {"a": "b\r\nc: d"}}, "characters that a header cannot have"),
+        ({"max_regression": 5}, "nothing to compare with"),
         ({"baseline": __file__}, "not a result of bench"),
         ({"ca_cert": __file__}, "certificate cannot be read"),
     ],

@@ -8,7 +8,7 @@ import pytest
 
 from helpers import wait_for
 from triton_builder.load.generator import Lane, Sample, Traffic
-from triton_builder.load.statistics import Mark, is_stable, latency_of, server_times
+from triton_builder.load.statistics import Mark, is_stable, keeps_up, latency_of, server_times
 
 
 class Gate:
@@ -92,6 +92,22 @@ def test_stability(windows, closed, opened):
         samples += [Sample(0, 0, latency, 0, None)] * count
         marks.append(Mark(len(marks), 0, len(samples), None))
     assert [is_stable(samples, marks, open_loop=flag) for flag in (False, True)] == [closed, opened]
+
+
+@pytest.mark.parametrize(
+    ("rate", "answers", "late", "kept_up"),
+    [
+        (8, 240, 0, True),
+        (8, 210, 0, True),  # by chance
+        (8, 150, 0, False),  # the queue grows on the server, and every request still leaves on time
+        (1000, 29_000, 0, True),
+        (1000, 27_000, 0, False),
+        (8, 240, 2, False),  # the backlog of a stall is never worked off
+    ],
+)
+def test_keeping_up_for_thirty_seconds(rate, answers, late, kept_up):
+    marks = [Mark(0, 0, 0, None), Mark(30, 0, answers, None)]
+    assert keeps_up([Sample(0, late, late + 1, 0, None)] * answers, marks, rate) == kept_up
 
 
 def test_the_servers_times_are_those_between_two_readings():

@@ -33,15 +33,16 @@ Window = Annotated[float, typer.Option(metavar="SECONDS", help="A run is stable 
 Save = Annotated[Path | None, typer.Option(help="Write the results here, as JSON.")]
 
 
-def _numbers(flag: str, text: str | None, kind: Callable[[str], Number]) -> list[Number]:
+def _numbers(flag: str, texts: list[str] | None, kind: Callable[[str], Number]) -> list[Number]:
     try:
-        return [kind(part) for part in text.split(",")] if text is not None else []
+        return [kind(word) for word in _words(texts)]
     except ValueError:
-        raise InputError(f"{flag} takes numbers, such as 1,2,4, not '{text}'") from None
+        raise InputError(f"{flag} takes numbers, such as 1,2,4, not '{','.join(texts or ())}'") from None
 
 
-def _words(text: str | None) -> list[Any]:
-    return [word.strip() for word in text.split(",")] if text else []
+def _words(texts: list[str] | None) -> list[Any]:
+    """A list comes with commas, or by repeating its flag."""
+    return [word.strip() for text in texts or () for word in text.split(",")]
 
 
 def _header(text: str) -> tuple[str, str]:
@@ -54,11 +55,15 @@ def _header(text: str) -> tuple[str, str]:
 def bench(
     repository: RepositoryArgument,
     model: Models = None,
-    concurrency: Annotated[str | None, typer.Option(metavar="1,2,4", help="Requests in flight. Default: 1.")] = None,
-    request_rate: Annotated[
-        str | None, typer.Option(metavar="50,100", help="Requests a second, in an open loop.")
+    concurrency: Annotated[
+        list[str] | None, typer.Option(metavar="1,2,4", help="Requests in flight. Default: 1.")
     ] = None,
-    batch: Annotated[str | None, typer.Option(metavar="1,8", help="Rows in a request. Default: the fewest.")] = None,
+    request_rate: Annotated[
+        list[str] | None, typer.Option(metavar="50,100", help="Requests a second, in an open loop.")
+    ] = None,
+    batch: Annotated[
+        list[str] | None, typer.Option(metavar="1,8", help="Rows in a request. Default: the fewest.")
+    ] = None,
     dim: Annotated[list[str] | None, typer.Option(metavar="NAME=16,64", help="Default: its opt; repeatable.")] = None,
     mixed: Annotated[bool, typer.Option("--mixed", help="Send all the sizes in one run.")] = False,
     shared_memory: Annotated[bool, typer.Option("--shared-memory", help="Pass tensors through /dev/shm.")] = False,
@@ -67,7 +72,9 @@ def bench(
     latency_budget: Budget = None,
     percentile: PercentileOption = "p95",
     baseline: Annotated[Path | None, typer.Option(help="Saved results that these must not fall behind.")] = None,
-    max_regression: Annotated[float, typer.Option(min=0, metavar="PERCENT", help="By how much they may.")] = 10.0,
+    max_regression: Annotated[
+        float | None, typer.Option(min=0, metavar="PERCENT", help="By how much they may. Default: 10.")
+    ] = None,
     save: Save = None,
     csv: Annotated[Path | None, typer.Option(help="Write the results here, as CSV.")] = None,
     server: ServerOption = "auto",
@@ -92,7 +99,7 @@ def bench(
             concurrency=_numbers("--concurrency", concurrency, int),
             request_rate=_numbers("--request-rate", request_rate, float),
             batch=_numbers("--batch", batch, int),
-            dims={name: _numbers("--dim", sizes, int) for name, sizes in pairs(dim).items()},
+            dims={name: _numbers("--dim", [sizes], int) for name, sizes in pairs(dim).items()},
             mixed=mixed,
             shared_memory=shared_memory,
             window=window,
@@ -127,8 +134,8 @@ def tune(
     percentile: PercentileOption = "p95",
     time_limit: Annotated[float, typer.Option(metavar="SECONDS", help="No candidate starts after this.")] = 600,
     window: Window = 1.0,
-    formats: Annotated[str | None, typer.Option(metavar="onnx,tensorrt", help="Try only these.")] = None,
-    precisions: Annotated[str | None, typer.Option(metavar="fp32,fp16", help="Try only these.")] = None,
+    formats: Annotated[list[str] | None, typer.Option(metavar="onnx,tensorrt", help="Try only these.")] = None,
+    precisions: Annotated[list[str] | None, typer.Option(metavar="fp32,fp16", help="Try only these.")] = None,
     spec: Annotated[Path | None, typer.Option("--output", "-o", help="Default: SPEC.tuned.yaml.")] = None,
     save: Save = None,
     target: TargetOption = None,
@@ -140,7 +147,7 @@ def tune(
 ) -> None:
     """Find the fastest settings that stay right, and write them as a spec that extends yours."""
     with progress.running(as_json=as_json, verbose=verbose):
-        sizes = {name: _numbers("--dim", size, int) for name, size in pairs(dim).items()}
+        sizes = {name: _numbers("--dim", [size], int) for name, size in pairs(dim).items()}
         if any(len(listed) > 1 for listed in sizes.values()):
             raise InputError("tune takes one size for each dim")
         tuned = triton_builder.tune(

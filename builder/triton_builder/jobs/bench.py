@@ -6,13 +6,13 @@ import logging
 import math
 import re
 import ssl
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 from triton_builder.cache.store import Cache, cache_folder
 from triton_builder.contract import BATCH
-from triton_builder.errors import InputError, suggest
+from triton_builder.errors import CheckError, InputError, suggest
 from triton_builder.files import write_atomically
 from triton_builder.jobs.arguments import (
     PathLike,
@@ -45,6 +45,7 @@ log = logging.getLogger(__name__)
 
 MOST_CONCURRENCY = 1024
 FEWEST_REQUESTS = 4
+DEFAULT_REGRESSION = 10.0  # percent
 
 
 def bench(
@@ -62,7 +63,7 @@ def bench(
     latency_budget: float | None = None,
     percentile: Percentile = "p95",
     baseline: PathLike | None = None,
-    max_regression: float = 10.0,
+    max_regression: float | None = None,
     save: PathLike | None = None,
     csv: PathLike | None = None,
     server: ServerChoice = "auto",
@@ -86,6 +87,8 @@ def bench(
         raise InputError(f"at {slowest:g} requests a second, {max_seconds:g} s bring too few", "Raise --max-seconds.")
     if batch and BATCH in (dims or {}):
         raise InputError("the batch is given twice, by --batch and by --dim")
+    if max_regression is not None and not baseline:
+        raise InputError("--max-regression has nothing to compare with", "Name saved results with --baseline.")
     if save:
         require_file_name(Path(save), ".json")
         require_room_to_save(BenchReport, Path(save), "bench")
@@ -111,16 +114,19 @@ def bench(
         raise InputError(
             "a launched container has shared memory of its own", "Run one with --ipc=host, and pass --url."
         )
+    crashes: list[str] = []
     reaching = (
-        _launched(launcher, published.root, needed, endpoint, protocol)
+        _launched(launcher, published.root, needed, endpoint, protocol, crashes.append)
         if launcher
         else _remote(str(url), endpoint, protocol)
     )
     with reaching as client:
         version, count = client.server_version(), len(workloads) * len(loads)
         results = list(_sweep(client, workloads, loads))
-    failures = list(failures_of(results, percentile, latency_budget, old, max_regression / 100))
+    slack = (DEFAULT_REGRESSION if max_regression is None else max_regression) / 100
+    failures = list(failures_of(results, percentile, latency_budget, old, slack))
     failures += [f"the server stopped answering after {len(results)} of {count} measurements"] * (len(results) < count)
+    failures += crashes
     kind = launcher.kind if launcher else "remote"
     report = BenchReport(server=kind, server_version=version, results=results, failures=failures)
     if csv:
@@ -189,14 +195,22 @@ def _endpoint(
 
 @contextmanager
 def _launched(
-    launcher: Launcher, root: Path, manifests: Mapping[str, Manifest], endpoint: Endpoint, protocol: Protocol | None
+    launcher: Launcher,
+    root: Path,
+    manifests: Mapping[str, Manifest],
+    endpoint: Endpoint,
+    protocol: Protocol | None,
+    on_crash: Callable[[str], None],
 ) -> Iterator[Client]:
     launcher.require_can_serve(manifests)
     with launcher.launch(root, models=list(manifests), timeout=endpoint.timeout) as running:
         address = running.http_url if protocol == "http" else running.grpc_url
         with closing(CLIENTS[protocol or "grpc"](dataclasses.replace(endpoint, url=address))) as client:
             yield client
-        running.require_alive()
+        try:
+            running.require_alive()
+        except CheckError as crash:
+            on_crash(crash.message)  # not raised, so that what was measured is kept
 
 
 def _remote(url: str, endpoint: Endpoint, protocol: Protocol | None) -> closing[Client]:

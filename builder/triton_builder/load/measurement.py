@@ -17,7 +17,7 @@ from triton_builder.load.generator import Lane, Traffic
 from triton_builder.load.payloads import Payload
 from triton_builder.load.results import Result
 from triton_builder.load.shared_memory import registered
-from triton_builder.load.statistics import STABLE_WINDOWS, Mark, is_stable, latency_of, server_times
+from triton_builder.load.statistics import STABLE_WINDOWS, Mark, is_stable, keeps_up, latency_of, server_times
 from triton_builder.repository.manifest import Manifest
 from triton_builder.serving.client import Client, RequestFailed
 
@@ -56,9 +56,7 @@ class Measurement:
         notes = [f"The first error: {errors[0]}"] if errors else []
         notes += [f"The first wrong answer: {faults[0]}."] if faults else []
         is_down = all(sample.error for sample in traffic.samples[marks[-2].samples : end.samples])
-        kept_up = is_down or sum(one.sent - one.due for one in samples) <= sum(
-            one.answered - one.sent for one in samples
-        )
+        kept_up = is_down or not load.request_rate or keeps_up(traffic.samples, marks, load.request_rate)
         if is_down:
             notes.append("It was cut short: every request of a window failed.")
         elif not stable:
@@ -155,7 +153,7 @@ def _doubts(count: int, busy: float, *, kept_up: bool, has_answers: bool) -> Ite
     if busy > BUSY_CLIENT:
         yield f"The client is the bottleneck: it used {busy:.0%} of a core. Run several, or send larger batches."
     elif not kept_up:
-        yield "Requests were sent late, which their latency includes: the server does not keep up with this rate."
+        yield "The server does not keep up with this rate, so the latency grows for as long as the run lasts."
     if count < STABLE_WINDOWS * FEWEST_IN_WINDOW:
         yield f"The figures rest on {count} answer{'s' * (count != 1)}; raise --max-seconds."
     if not has_answers:

@@ -1,6 +1,7 @@
 """Windows of a run, when they count as stable, and what they add up to."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -38,6 +39,15 @@ def is_stable(samples: Sequence[Sample], marks: Sequence[Mark], *, open_loop: bo
         rates.append((end.samples - start.samples) / (end.time - start.time))
     series = [medians] if open_loop else [medians, rates]
     return all(abs(value / np.mean(values) - 1) <= STABLE_WITHIN for values in series for value in values)
+
+
+def keeps_up(samples: Sequence[Sample], marks: Sequence[Mark], rate: float) -> bool:
+    """Requests are answered as fast as they fall due, and spend longer on the server than waiting to be sent."""
+    due = rate * (marks[-1].time - marks[0].time)
+    fewest = 0.95 * due - 3 * math.sqrt(due)  # arrivals are random, and a stall may straddle the last edge
+    last = samples[marks[-STABLE_WINDOWS - 1 :][0].samples : marks[-1].samples]
+    is_punctual = sum(one.sent - one.due for one in last) <= sum(one.answered - one.sent for one in last)
+    return is_punctual and marks[-1].samples - marks[0].samples >= fewest
 
 
 def latency_of(samples: Sequence[Sample]) -> Latency | None:
