@@ -1,6 +1,7 @@
 """deployments.json, at the top of a destination: which version of each model every deployment served."""
 
 import json
+from datetime import UTC, datetime
 from typing import Self
 
 from triton_builder.contract import Frozen
@@ -15,8 +16,13 @@ Versions = dict[str, int]  # by model
 
 class Deployment(Frozen):
     number: int
+    time: datetime
     versions: Versions
     restores: int | None = None  # the deployment that a rollback went back to
+
+    def __str__(self) -> str:
+        models = ", ".join(f"{name} {version}" for name, version in self.versions.items())
+        return f"{self.number} ({self.time:%Y-%m-%d %H:%M %Z}): {models}"
 
 
 class History(Frozen):
@@ -48,9 +54,10 @@ class History(Frozen):
 
     def record(self, remote: Remote, versions: Versions, restores: int | None = None) -> int:
         """Returns the deployment's number. One that changes nothing, and goes no further back, gets no new one."""
-        last = self.deployments[-1] if self.deployments else Deployment(number=0, versions={})
+        now = datetime.now(UTC).replace(microsecond=0)
+        last = self.deployments[-1] if self.deployments else Deployment(number=0, time=now, versions={})
         is_same = last.versions == versions and restores in (None, last.restores or last.number)
-        added = [] if is_same else [Deployment(number=last.number + 1, versions=versions, restores=restores)]
+        added = [] if is_same else [Deployment(number=last.number + 1, time=now, versions=versions, restores=restores)]
         self._write(remote, [*self.deployments, *added], None)
         return last.number + len(added)
 
@@ -66,9 +73,6 @@ class History(Frozen):
             number = self.fall_back_to or (last.restores or last.number) - 1
         if number not in known:
             wanted = f"deployment {number}" if number else "earlier deployment"
-            lines = [
-                f"{one.number}: {', '.join(f'{name} {version}' for name, version in one.versions.items())}"
-                for one in self.deployments[-10:]
-            ]
+            lines = [str(deployment) for deployment in self.deployments[-10:]]
             raise InputError(f"there is no {wanted} to go back to", "\n  ".join(["There are:", *lines]) * bool(lines))
         return known[known[number].restores or number]
