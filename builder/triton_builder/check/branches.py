@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 
 from triton_builder.cases import Array, Arrays
-from triton_builder.check.observer import Observation, Site
+from triton_builder.check.observer import Observation
+from triton_builder.check.sites import Site
 from triton_builder.check.sizes import sizes_around
 from triton_builder.contract import Dim, Sizes
 from triton_builder.spec.schema import Input

@@ -1,13 +1,8 @@
 """Watches a model run, for the places where it turns sizes or data into Python values, which a trace freezes."""
 
 import math
-import os
-import sys
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from types import FrameType
 from typing import Any, Literal
 from unittest import mock
 
@@ -15,12 +10,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from triton_builder.cache.facts import as_prefixes
 from triton_builder.cases import Arrays
 from triton_builder.check.numbers import numbers_at_hand
+from triton_builder.check.sites import Site, callers, current_site
 from triton_builder.eager.call import Call, has_compiled_parts
 from triton_builder.eager.reference import to_arrays, to_tensors
-from triton_builder.eager.user_code import is_library
 
 Origin = Literal["size", "data"]
 
@@ -43,18 +37,6 @@ CONVERSIONS = {
 COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 REMAINDERS = {"mod", "remainder", "fmod"}
 PRODUCTS = {"mul", "pow", "square", "div", "truediv", "matmul", "linear"}
-MACHINERY = as_prefixes([Path(torch.__file__).parent, Path(__file__).parents[1]])
-
-
-@dataclass(frozen=True)
-class Site:
-    line: str  # file.py:12
-    module: str  # the attribute path of the module that was running; empty for the outermost
-
-    def __str__(self) -> str:
-        return f"{self.line} (in '{self.module}')" if self.module else self.line
-
-
 Operands = dict[tuple[Site, int], tuple[float, float]]
 
 
@@ -151,9 +133,9 @@ class _Observer(TorchFunctionMode):
         halves = [tensor for tensor in made if tensor.dtype == torch.float16]
         if halves and given and not self.seen.out_of_range and _finite(given):
             if not _finite(halves):
-                self.seen.out_of_range = "overflows", self._site()
+                self.seen.out_of_range = "overflows", current_site(self._names)
             elif name in PRODUCTS and _zeros(halves) - _zeros(given) > 0.5:
-                self.seen.out_of_range = "underflows", self._site()
+                self.seen.out_of_range = "underflows", current_site(self._names)
 
     def _follow(self, name: str, arguments: object, result: object) -> None:
         plain = list(_leaves(arguments, int | float | slice))
@@ -167,7 +149,10 @@ class _Observer(TorchFunctionMode):
             if origin == "data":
                 self.seen.thresholds.append(other)
             elif (size := _number(args[0])) is not None:
-                found, site = self.seen.remainders if name in REMAINDERS else self.seen.comparisons, self._site()
+                found, site = (
+                    self.seen.remainders if name in REMAINDERS else self.seen.comparisons,
+                    current_site(self._names),
+                )
                 found[site, sum(site == earlier for earlier, _ in found)] = size, other
 
     def hashed(self, tensor: torch.Tensor) -> int:
@@ -177,31 +162,15 @@ class _Observer(TorchFunctionMode):
         return id(tensor)
 
     def _freeze(self, origin: Origin, value: object) -> None:
-        self.seen.freezes.append(Freeze(site := self._site(), origin, value))
+        self.seen.freezes.append(Freeze(site := current_site(self._names), origin, value))
         if isinstance(value, bool):
             return
         # What Python does with the value cannot be seen, but the numbers at hand are what it may be compared with.
-        numbers = numbers_at_hand(_callers()[0][0])
+        numbers = numbers_at_hand(callers()[0][0])
         if origin == "data":
             self.seen.thresholds += numbers
         elif isinstance(value, int | float):
             self.seen.guesses |= {(site, int(number)): (value, number) for number in numbers if number > 1}
-
-    def _site(self) -> Site:
-        frames = _callers()
-        places = [(frame.f_code.co_filename, line) for frame, line in frames]
-        own = next(((file, line) for file, line in places if not is_library(file)), places[0])
-        lines = dict.fromkeys(f"{_short(file)}:{line}" for file, line in (places[0], own))
-        selves = (id(frame.f_locals.get("self")) for frame, _ in traceback.walk_stack(sys._getframe()))
-        return Site(", called from ".join(lines), next((self._names[key] for key in selves if key in self._names), ""))
-
-
-def _callers() -> list[tuple[FrameType, int]]:
-    """The stack from the inside out, without torch and this package."""
-    frames = list(traceback.walk_stack(sys._getframe()))
-    return [
-        (frame, line) for frame, line in frames if not frame.f_code.co_filename.startswith((*MACHINERY, "<"))
-    ] or frames
 
 
 def _sum_length(name: str, given: list[torch.Tensor]) -> int:
@@ -211,12 +180,6 @@ def _sum_length(name: str, given: list[torch.Tensor]) -> int:
     if name.startswith(("linear", "conv")):
         return math.prod(given[1].shape[1:])
     return given[1].shape[-2] if name in ("matmul", "bmm", "mm", "scaled_dot_product_attention") else 0
-
-
-def _short(file: str) -> str:
-    """Notes keep it, so it holds no machine's path."""
-    relative = os.path.relpath(file)
-    return os.path.basename(file) if is_library(file) or relative.startswith("..") else relative
 
 
 def _leaves(value: object, kind: Any) -> Iterator[Any]:

@@ -13,8 +13,9 @@ from triton_builder.cases import OTHER_VALUES, STRING, SWEEP, Arrays, Case, rows
 from triton_builder.check.branches import other_values, sizes_at_comparisons
 from triton_builder.check.compare import Limit, Mismatch, compare, usual_scales
 from triton_builder.check.discovery import discover_contract, why_rows_differ, why_unbatchable
-from triton_builder.check.observer import Observation, Site, observe
+from triton_builder.check.observer import Observation, observe
 from triton_builder.check.repetition import require_repeat
+from triton_builder.check.sites import Site
 from triton_builder.check.sizes import sizes_to_check, sizes_to_export, sizes_to_sweep
 from triton_builder.contract import BATCH, Sizes, describe
 from triton_builder.eager.call import Call
