@@ -54,6 +54,12 @@ class World:
         places = self._places_of(name)
         return any(os.path.isfile(path) for path in places if not path.startswith(installed_folders()))
 
+    def is_far(self, fact: str) -> bool:
+        """Whether it is about a path that shares only the root with the project, such as /opt."""
+        kind, _, name = fact.partition(":")
+        is_path = kind in ("file", "exists", "listing")
+        return is_path and os.path.commonpath([self.folder, os.path.normpath(self.folder / name)]) == os.sep
+
     def has(self, fact: str) -> bool:
         """Whether what it is about exists here."""
         kind, _, name = fact.partition(":")

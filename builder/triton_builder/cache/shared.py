@@ -98,10 +98,11 @@ class SharedCache:
         return f"the shared cache has a build, but {changes[0]} differs here" if changes else None
 
     def restore_for_container(self, key: str, world: World) -> None:
-        """Only a container can judge its own libraries, so it gets the newest entry for each set of them."""
+        """Only a container can judge its own system, so it gets the newest entry for each set of libraries."""
         seen = set()
         for path, listing in self._listings(key):
-            if listing.libraries not in seen and not world.first_change(listing.own_facts):
+            near = {fact: value for fact, value in listing.own_facts.items() if not world.is_far(fact)}
+            if listing.libraries not in seen and not world.first_change(near):
                 with self._surviving_damage(path):
                     self._download(path, listing)
                     seen.add(listing.libraries)

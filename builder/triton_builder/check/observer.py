@@ -149,10 +149,8 @@ class _Observer(TorchFunctionMode):
             if origin == "data":
                 self.seen.thresholds.append(other)
             elif (size := _number(args[0])) is not None:
-                found, site = (
-                    self.seen.remainders if name in REMAINDERS else self.seen.comparisons,
-                    current_site(self._names),
-                )
+                found = self.seen.remainders if name in REMAINDERS else self.seen.comparisons
+                site = current_site(self._names)
                 found[site, sum(site == earlier for earlier, _ in found)] = size, other
 
     def hashed(self, tensor: torch.Tensor) -> int:
