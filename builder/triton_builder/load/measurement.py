@@ -17,7 +17,15 @@ from triton_builder.load.generator import Lane, Traffic
 from triton_builder.load.payloads import Payload
 from triton_builder.load.results import Result
 from triton_builder.load.shared_memory import registered
-from triton_builder.load.statistics import STABLE_WINDOWS, Mark, is_stable, keeps_up, latency_of, server_times
+from triton_builder.load.statistics import (
+    STABLE_WINDOWS,
+    Mark,
+    is_stable,
+    keeps_up,
+    last_edges,
+    latency_of,
+    server_times,
+)
 from triton_builder.repository.manifest import Manifest
 from triton_builder.serving.client import Client, RequestFailed
 
@@ -48,7 +56,7 @@ class Measurement:
         traffic = Traffic(functools.partial(senders, self._client), load.request_rate)
         with self._lanes(load) as lanes, traffic.flowing(lanes):
             marks = self._windows(traffic, load, max(FEWEST_IN_WINDOW, 2 * (load.concurrency or 0)))
-        start, end = marks[-STABLE_WINDOWS - 1 :][0], marks[-1]
+        start, end = last_edges(marks)[0], marks[-1]
         samples, seconds = traffic.samples[start.samples : end.samples], end.time - start.time
         errors = [sample.error for sample in traffic.samples if sample.error is not None]
         faults = [fault for checked in traffic.spot_checks if (fault := self._fault(*checked, load))]

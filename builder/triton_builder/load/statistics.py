@@ -26,13 +26,17 @@ class Mark:
     server: Any  # Triton's statistics, or None if it keeps them to itself
 
 
+def last_edges(marks: Sequence[Mark]) -> Sequence[Mark]:
+    """Those of the windows that a run is judged by, and that its figures come from."""
+    return marks[-STABLE_WINDOWS - 1 :]
+
+
 def is_stable(samples: Sequence[Sample], marks: Sequence[Mark], *, open_loop: bool) -> bool:
     """The last windows agree in their median latency and, unless chance sets it, in their rate."""
     if len(marks) <= STABLE_WINDOWS:
         return False
-    edges = marks[-STABLE_WINDOWS - 1 :]
     medians, rates = [], []
-    for start, end in itertools.pairwise(edges):
+    for start, end in itertools.pairwise(last_edges(marks)):
         if (latency := latency_of(samples[start.samples : end.samples])) is None:
             return False
         medians.append(latency.p50)
@@ -45,7 +49,7 @@ def keeps_up(samples: Sequence[Sample], marks: Sequence[Mark], rate: float) -> b
     """Requests are answered as fast as they fall due, and spend longer on the server than waiting to be sent."""
     due = rate * (marks[-1].time - marks[0].time)
     fewest = 0.95 * due - 3 * math.sqrt(due)  # arrivals are random, and a stall may straddle the last edge
-    last = samples[marks[-STABLE_WINDOWS - 1 :][0].samples : marks[-1].samples]
+    last = samples[last_edges(marks)[0].samples : marks[-1].samples]
     is_punctual = sum(one.sent - one.due for one in last) <= sum(one.answered - one.sent for one in last)
     return is_punctual and marks[-1].samples - marks[0].samples >= fewest
 
