@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +16,7 @@ import psutil
 import urllib3
 import yaml
 
-from helpers import ROOT, wait_for
+from helpers import ROOT, running, wait_for
 from triton_builder.cache.digests import digest_of
 from triton_builder.processes import supervised
 from triton_builder.serving.embedded_install import REQUIREMENT
@@ -43,12 +43,26 @@ def service(command, folder, address, **env):
         yield
 
 
+def end_leftovers(folder):
+    """Podman cleans up five minutes after an exec, from a daemon of its own, and that would mount its storage again."""
+    while left := [
+        process
+        for process in psutil.process_iter(["cmdline"])
+        if any(f"{folder}/" in word for word in process.info["cmdline"] or ())
+    ]:
+        for process in left:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        wait_for(lambda: not running(left))
+
+
 @contextmanager
 def engine_folder():
     with tempfile.TemporaryDirectory(prefix="engine-") as folder:  # short: it holds sockets
         try:
             yield Path(folder)
         finally:
+            end_leftovers(folder)
             for mount in reversed(psutil.disk_partitions(all=True)):
                 if mount.mountpoint.startswith(folder):
                     subprocess.run(["umount", "--lazy", mount.mountpoint], check=False)
@@ -155,7 +169,10 @@ def python_base():
         (root / "etc/pip.conf").write_text(
             "[global]\nno-index = true\nfind-links = /wheels\n[install]\ncompile = false\n"
         )
-        subprocess.run(["tar", "-C", root, "--exclude=*.deb", "-cf", f"{scratch}/base.tar", "."], check=True)
+        subprocess.run(
+            ["tar", "-C", root, "--exclude=*.deb", "--exclude=*_Packages", "-cf", f"{scratch}/base.tar", "."],
+            check=True,
+        )
         for outdated in archive.parent.glob("base-*.tar"):
             outdated.unlink()
         return Path(scratch, "base.tar").rename(archive)
