@@ -9,10 +9,12 @@ ARG TORCH=2.13
 ARG ONNXRUNTIME=1.32
 # The default index's torch brings gigabytes of CUDA.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+# Importing torch shows that it runs on this base, and leaves bytecode that the server's user could not write.
 RUN export PIP_BREAK_SYSTEM_PACKAGES=1 PIP_NO_CACHE_DIR=1 \
     && python3 -m pip install numpy \
     && { [ "$ONNXRUNTIME" = none ] || python3 -m pip install "onnxruntime==$ONNXRUNTIME.*"; } \
-    && { [ "$TORCH" = none ] || python3 -m pip install --index-url "$TORCH_INDEX" "torch==$TORCH.*"; }
+    && { [ "$TORCH" = none ] || python3 -m pip install --index-url "$TORCH_INDEX" "torch==$TORCH.*"; } \
+    && { [ "$TORCH" = none ] || python3 -c 'import torch'; }
 
 COPY builder/triton_builder /opt/triton-builder/triton_builder
 RUN echo /opt/triton-builder > "$(python3 -c 'import site; print(site.getsitepackages()[0])')/triton-builder.pth" \
