@@ -64,7 +64,7 @@ def test_versions_come_beside_the_old_and_rollbacks_go_further_back(old, new, pl
     assert served(place) == {"encoder": [2, 3], "decoder": [2, 3], "alone": [1], "both": [1]}
     assert pins(place) == {"encoder": 3, "decoder": 3}
     assert weights(place, "decoder") == (old / "decoder/1/model.onnx").read_bytes()
-    with pytest.raises(InputError, match=r"no earlier deployment(.|\n)*2 \(20\d\d-.* UTC\): .*alone 2"):
+    with pytest.raises(InputError, match=r"no earlier deployment(.|\n)*--to(.|\n)*2 \(20\d\d-.* UTC\): .*alone 2"):
         triton_builder.rollback(place)
     triton_builder.rollback(place, to=2)
     assert weights(place, "decoder") == (new / "decoder/1/model.onnx").read_bytes()

@@ -116,10 +116,11 @@ def test_a_launched_server_that_dies_leaves_the_results_so_far(repository, monke
     assert document["failures"][-1].startswith("Triton was killed")
 
 
-def test_a_repeated_flag_adds_to_its_list(codec, server):
-    flags = ["--model=encoder", "--concurrency=1,2", "--concurrency=3", "--json", *FLAGS]
-    done = run("bench", codec[1].repository, "--url", server.grpc_url, *flags)
-    assert [result["concurrency"] for result in json.loads(done.stdout)["results"]] == [1, 2, 3]
+def test_a_repeated_flag_adds_to_its_list_and_nothing_is_measured_twice(codec, server):
+    lists = ["--concurrency=1,2", "--concurrency=3,1", "--dim=seq=4", "--dim=seq=8,4", "--batch=1,1"]
+    done = run("bench", codec[1].repository, "--url", server.grpc_url, "--model=encoder", "--json", *lists, *FLAGS)
+    measured = [(result["sizes"][0]["seq"], result["concurrency"]) for result in json.loads(done.stdout)["results"]]
+    assert measured == [(4, 1), (4, 2), (4, 3), (8, 1), (8, 2), (8, 3)]
 
 
 def test_budgets_and_baselines(bench, tmp_path):
@@ -128,7 +129,12 @@ def test_budgets_and_baselines(bench, tmp_path):
     assert "p99 is" in measure(latency_budget=10**-6, percentile="p99").failures[0]
     assert "no such measurement" in measure(concurrency=[2], baseline=saved).failures[0]
     document = json.loads(saved.read_text())
-    for latency, throughput, said in ((1e6, 1e-6, ""), (1e-6, 1e-6, "p95 rose"), (1e6, 1e9, "throughput fell")):
+    for latency, throughput, said in (
+        (1e6, 1e-6, ""),
+        (1e-6, 1e-6, "p95 rose"),
+        (1e6, 1e9, "throughput fell"),
+        (1e-6, 1e9, "ms and throughput fell"),
+    ):
         document["results"][0]["latency_ms"]["p95"], document["results"][0]["throughput"] = latency, throughput
         saved.write_text(json.dumps(document))
         failures = measure(baseline=saved, save=saved).failures

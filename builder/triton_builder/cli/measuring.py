@@ -45,6 +45,14 @@ def _words(texts: list[str] | None) -> list[Any]:
     return [word.strip() for text in texts or () for word in text.split(",")]
 
 
+def _dims(texts: list[str] | None) -> dict[str, list[int]]:
+    dims: dict[str, list[int]] = {}
+    for text in texts or ():
+        ((name, sizes),) = pairs([text]).items()
+        dims.setdefault(name, []).extend(_numbers("--dim", [sizes], int))
+    return dims
+
+
 def _header(text: str) -> tuple[str, str]:
     name, colon, value = text.partition(":")
     if not colon:
@@ -99,7 +107,7 @@ def bench(
             concurrency=_numbers("--concurrency", concurrency, int),
             request_rate=_numbers("--request-rate", request_rate, float),
             batch=_numbers("--batch", batch, int),
-            dims={name: _numbers("--dim", [sizes], int) for name, sizes in pairs(dim).items()},
+            dims=_dims(dim),
             mixed=mixed,
             shared_memory=shared_memory,
             window=window,

@@ -74,5 +74,6 @@ class History(Frozen):
         if number not in known:
             wanted = f"deployment {number}" if number else "earlier deployment"
             lines = [str(deployment) for deployment in self.deployments[-10:]]
-            raise InputError(f"there is no {wanted} to go back to", "\n  ".join(["There are:", *lines]) * bool(lines))
+            fix = "\n  ".join(["Choose one with --to NUMBER. The newest is last:", *lines]) * bool(lines)
+            raise InputError(f"there is no {wanted} to go back to", fix)
         return known[known[number].restores or number]

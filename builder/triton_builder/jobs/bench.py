@@ -102,12 +102,14 @@ def bench(
     published.open()
     manifests = whole_models(published, cache.digests)
     chosen = _chosen(manifests, as_list(models))
-    sweeps = dict(dims or {}) | ({BATCH: batch} if batch else {})
+    swept = dict(dims or {}) | ({BATCH: batch} if batch else {})
+    sweeps = {name: list(dict.fromkeys(sizes)) for name, sizes in swept.items()}
     require_known_dims(chosen, sweeps)
     workloads = [(one, payloads) for one in chosen for payloads in _workloads(published.root, one, sweeps, mixed=mixed)]
     base = Load(shared_memory=shared_memory, window=window, max_seconds=max_seconds)
     loads = [dataclasses.replace(base, concurrency=count) for count in concurrency or [1] * (not request_rate)]
     loads += [dataclasses.replace(base, request_rate=rate) for rate in request_rate]
+    loads = list(dict.fromkeys(loads))
     needed = with_needs(manifests, [one.name for one in chosen])
     launcher = None if url else launcher_for(needed.values(), server, cache.folder, image)
     if shared_memory and launcher and launcher.kind == "docker":

@@ -142,10 +142,15 @@ def failures_of(
         if (old := next(filter(result.same_setting, baseline.results), None)) is None:
             way = result.protocol + " with shared memory" * result.shared_memory
             yield f"{result.label}: the baseline has no such measurement over {way}, so nothing was compared"
-        elif latency > old.latency(percentile) * (1 + slack):
-            yield f"{result.label}: {percentile} rose from {old.latency(percentile):.4g} to {latency:.4g} ms"
-        elif result.concurrency and result.throughput < old.throughput * (1 - slack):
-            yield f"{result.label}: throughput fell from {old.throughput:.4g} to {result.throughput:.4g} rows/s"
+        elif worse := " and ".join(_regressions(old, result, percentile, slack)):
+            yield f"{result.label}: {worse}, by more than the {slack * 100:g}% allowed"
+
+
+def _regressions(old: Result, new: Result, percentile: Percentile, slack: float) -> Iterator[str]:
+    if new.latency(percentile) > old.latency(percentile) * (1 + slack):
+        yield f"{percentile} rose from {old.latency(percentile):.4g} to {new.latency(percentile):.4g} ms"
+    if new.concurrency and new.throughput < old.throughput * (1 - slack):
+        yield f"throughput fell from {old.throughput:.4g} to {new.throughput:.4g} rows/s"
 
 
 def as_csv(results: Sequence[Result]) -> str:
