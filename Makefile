@@ -76,9 +76,8 @@ benchmarks: $(READY) ## Measure the project's own speed and memory targets, in a
 		$(BIN)/python benchmarks/$$name.py $(ARGS) || status=1; \
 	done; $(BIN)/python benchmarks/checkpoint_memory.py && exit $$status
 
-gpu: ## On a machine with a GPU and a container engine: the GPU tests, then the same benchmarks there
-	$(MAKE) EXTRAS=dev,huggingface,ray,s3,tensorrt test-gpu
-	$(MAKE) EXTRAS=dev,huggingface,ray,s3,tensorrt benchmarks ARGS='--target gpu'
+gpu: ## On a machine with a GPU and a container engine: prove the whole GPU path, and write gpu-report.txt
+	@MAKE='$(MAKE)' BIN='$(BIN)' tests/prove_gpu.sh
 
 lint: $(READY) ## Check style and types
 	$(BIN)/ruff check .

@@ -3,7 +3,18 @@
 services:
   triton:
     image: ${TRITON_IMAGE:-nvcr.io/nvidia/tritonserver:26.08-py3}
-    command: [tritonserver, --model-repository=/models, --disable-auto-complete-config]
+    environment:
+      TORCH_ALLOW_TF32_CUBLAS_OVERRIDE: "0"
+    command:
+      - sh
+      - -c
+      - |
+        # TF32 is off unless a model uses it. A plan loads only where this variable is not set.
+        grep -qsE '"platform": "tensorrt_plan"|"tf32": "on"' /models/*/manifest.json || export NVIDIA_TF32_OVERRIDE=0
+        # Releases from 25.06 on limit an HTTP request to 64 MiB. Earlier ones refuse the flag.
+        tritonserver --help 2>&1 | grep -q http-max-input-size && set -- --http-max-input-size=2147483647
+        exec tritonserver --model-repository=/models --disable-auto-complete-config \
+          --backend-config=tensorrt,version-compatible=true "$$@"
     volumes:
       - ${MODEL_REPOSITORY:-../model_repository}:/models:ro
     ports:

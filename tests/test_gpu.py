@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import triton_builder
-from helpers import MASKED_INPUTS, config_of, export, save_weights, write_spec
+from helpers import CODEC_MODELS, MASKED_INPUTS, X, config_of, export, levels, save_weights, write_spec
 from triton_builder import CheckError
 from triton_builder.hardware import choose_gpu
 from triton_builder.repository.manifest import read_manifest
@@ -56,3 +56,21 @@ def test_torchscript_runs_on_either_device(tmp_path, built_on, device):
     entry, x = export(write_spec(tmp_path, "Positions"), gpu=choose_gpu(built_on)), torch.randn(2, 6, 8)
     got = torch.jit.load(entry.folder / "artifact/model.pt", map_location=device)(x.to(device))
     torch.testing.assert_close(got.cpu(), save_weights(tmp_path, "Positions")(x))
+
+
+def test_plans_and_convolutions_are_served_in_exact_fp32(tmp_path):
+    """In NVIDIA's containers. In TF32, the errors would be above this tolerance."""
+    common = {"module": "ballast", "inputs": {"x": X | {"shape": ["batch", 512]}}, "tolerance": 2e-5}
+    models = {
+        "plan": common | {"format": "tensorrt", "tensorrt": {"version_compatible": True}},
+        "graph": common | {"format": "onnx"},
+        "traced": CODEC_MODELS["encoder"] | {"tolerance": 2e-5},
+    }
+    report = triton_builder.build(write_spec(tmp_path, "Codec", models), target="gpu", in_container=True)
+    assert levels(report) == dict.fromkeys(models, "served")
+
+
+def test_a_device_side_assert_ends_the_build(tmp_path):
+    inputs = {"ids": {"dtype": "int64", "shape": ["batch", "seq"], "range": [50, 99]}}
+    with pytest.raises(CheckError, match="nothing else was tried"):
+        triton_builder.build(write_spec(tmp_path, "Tied", {"m": {"inputs": inputs}}), target="gpu", server="none")

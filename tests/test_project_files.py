@@ -47,3 +47,17 @@ def test_build_repo_goes_into_a_container_given_a_gpu_and_an_engine(tmp_path, gp
         server.shutdown()
     assert b"triton-builder build" in done.stdout
     assert (b"--in-container" in done.stdout) == (gpu and engine)
+
+
+@pytest.mark.parametrize("failing", ["none", "test-gpu"])
+def test_make_gpu_runs_every_step_and_leaves_a_report(tmp_path, failing):
+    for name in ("nvidia-smi", "python", "triton-builder", "make", "cat"):
+        script = f'#!/bin/sh\necho ran {name} "$@"\n[ "$2" != {failing} ]'
+        (tmp_path / name).write_text('#!/bin/sh\n/bin/cat "$@" 2>/dev/null; true' if name == "cat" else script)
+        (tmp_path / name).chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.defpath}", "BIN": tmp_path, "MAKE": "make"}
+    done = subprocess.run([ROOT / "tests/prove_gpu.sh"], cwd=tmp_path, env=env, capture_output=True)
+    report = (tmp_path / "gpu-report.txt").read_text()
+    assert (done.returncode, "FAILED run the GPU tests" in report) == ((0, False) if failing == "none" else (1, True))
+    assert "ran triton-builder build --in-container --target gpu" in report
+    assert "passed build and validate the image" in report

@@ -233,3 +233,53 @@ class Structured(Plain):
     def forward(self, batch, pair, extra=None):
         assert (batch["mode"], pair[1], extra) == ("eval", 3, None)
         return self.fc(batch["video"]) * pair[0][:, None, None] * pair[1]
+
+
+class Perceptron(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 32))
+        self.blocks = nn.ModuleList([nn.Linear(32, 16)])
+        self.head, self.norm, self.idle = nn.Linear(16, 8), nn.LayerNorm(8), nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.norm(self.head(self.blocks[0](self.layers(x))))
+
+
+class ProductOverRows(nn.Module):
+    """Rows are independent in PyTorch, but a product sums over them, and int8 scales what it sums."""
+
+    def __init__(self):
+        super().__init__()
+        self.mixer = nn.Parameter(torch.eye(2))
+
+    def forward(self, x):
+        pairs = nn.functional.pad(x, (0, 0, 0, x.shape[0] % 2)).t().reshape(-1, 2)
+        return (pairs @ self.mixer).reshape(8, -1).t()[: x.shape[0]]
+
+
+class StockEncoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2, nn.LayerNorm(8))
+        self.encoder.norm.bias.data.normal_()
+
+    def forward(self, x, mask):
+        return self.encoder(x, src_key_padding_mask=mask)
+
+
+class Halves(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(8, 8), nn.Linear(8, 8)
+
+    @torch.jit.export
+    def encode(self, x):
+        return self.first(x)
+
+    @torch.jit.export
+    def decode(self, x):
+        return self.second(x)
+
+    def forward(self, x):
+        return self.decode(self.encode(x))

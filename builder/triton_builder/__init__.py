@@ -12,12 +12,14 @@ if TYPE_CHECKING:
     from triton_builder.jobs.bench import bench
     from triton_builder.jobs.build import build
     from triton_builder.jobs.deploy import deploy
+    from triton_builder.jobs.deployments import deployments
     from triton_builder.jobs.doctor import doctor
     from triton_builder.jobs.export import export
     from triton_builder.jobs.image import image
     from triton_builder.jobs.init import init
     from triton_builder.jobs.inspect import inspect
     from triton_builder.jobs.manifests import manifests
+    from triton_builder.jobs.prune import prune
     from triton_builder.jobs.report import report
     from triton_builder.jobs.rollback import rollback
     from triton_builder.jobs.serve import serve
@@ -33,12 +35,14 @@ __all__ = [
     "bench",
     "build",
     "deploy",
+    "deployments",
     "doctor",
     "export",
     "image",
     "init",
     "inspect",
     "manifests",
+    "prune",
     "report",
     "rollback",
     "serve",

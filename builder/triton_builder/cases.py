@@ -54,6 +54,10 @@ def rows_of(arrays: Arrays, rows: slice) -> Arrays:
     return {name: array[rows] for name, array in arrays.items()}
 
 
+def largest_request(cases: Sequence[Case]) -> int:
+    return max(sum(array.nbytes for array in case.inputs.values()) for case in cases)
+
+
 def within_limit(cases: Sequence[Case], limit: int = RECORDING_LIMIT) -> list[Case]:
     """The cases that fit, earlier ones first. If none does, the smallest: validation needs one."""
     kept = []

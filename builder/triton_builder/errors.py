@@ -1,8 +1,12 @@
 """The three ways in which a job fails. Each has its own exit status."""
 
 import difflib
+import re
+import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+DISTRIBUTIONS = {"PIL": "pillow", "cv2": "opencv-python", "skimage": "scikit-image", "sklearn": "scikit-learn"}
 
 
 class BuilderError(Exception):
@@ -54,6 +58,40 @@ def needs_extra(extra: str, who: str) -> Iterator[None]:
         raise MachineError(
             f"{who} needs the extra '{extra}': {error}", f"pip install 'triton-builder[{extra}]'"
         ) from error
+
+
+def install_hint(error: BaseException) -> str | None:
+    """How to get the package whose lack caused the error, if one did."""
+    if not isinstance(error, ImportError):
+        return None
+    if advice := re.search(r"pip3? install (?:-\S+ )*['\"]?(\w[\w.\[\]-]*[\w\]])", str(error)):  # a library's own
+        return f"pip install {shlex.quote(advice[1])}"
+    if isinstance(error, ModuleNotFoundError) and error.name and "." not in error.name:
+        package = DISTRIBUTIONS.get(error.name, error.name)
+        return f"pip install {package}, or if it is a module of your own, put it beside the file that imports it."
+    return install_hint(error.__cause__) if error.__cause__ else None
+
+
+@contextmanager
+def machine_errors() -> Iterator[None]:
+    """Turns a refusal by the operating system, or a missing package, into a MachineError. Also a decorator."""
+    try:
+        yield
+    except BuilderError:
+        raise
+    except OSError as cause:
+        error = _machine_and(type(cause))(str(cause), "Check that path's permissions and free space.")
+        for name in ("errno", "strerror", "filename", "filename2"):
+            setattr(error, name, getattr(cause, name))
+        raise error from cause
+    except ImportError as cause:
+        raise MachineError(" ".join(str(cause).split())[:300], install_hint(cause) or "") from cause
+
+
+def _machine_and(kind: type[OSError]) -> type[MachineError]:
+    """So that `except PermissionError` catches it too."""
+    builtin = next(base for base in kind.__mro__ if base.__module__ == "builtins" and issubclass(base, OSError))
+    return type("MachineError", (MachineError, builtin), {"__module__": __name__})
 
 
 def suggest(wrong: str, available: Iterable[str], limit: int = 40) -> str:

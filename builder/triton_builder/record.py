@@ -8,6 +8,10 @@ from triton_builder.hardware import Gpu
 Level = Literal["compiled", "checked", "served"]
 
 
+# Whether a GPU computes fp32 in TF32. With "server", the server's NVIDIA_TF32_OVERRIDE decides.
+Tf32 = Literal["off", "on", "server"]
+
+
 class Check(Frozen):
     sizes: Sizes
     why: str
@@ -50,10 +54,12 @@ class Step(Frozen):
 class Record(Frozen):
     format: Format | Literal["ensemble"]
     precision: Precision | None = None
+    tf32: Tf32 | None = None
     platform: str  # Triton's name for what it will load
     level: Level
     contract: Contract
     unbatchable: str | None = None  # why Triton must not batch this model
+    largest_request: int = 0  # the bytes of the inputs of the largest case
     tolerance: float
     scales: dict[str, float] = {}  # the usual size of each output that may have too few elements to show its own
     route: str | None = None

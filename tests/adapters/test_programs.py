@@ -3,13 +3,14 @@
 import contextlib
 
 import onnx
+import onnx.parser
 import pytest
 import torch
 import yaml
 
 import triton_builder
 import zoo
-from helpers import export, load, write_spec
+from helpers import export, load, save_weights, write_spec
 from triton_builder import InputError
 
 
@@ -90,3 +91,24 @@ def test_weights_alone_are_no_source(tmp_path):
     spec = write_spec(tmp_path, sources={"Plain": {"checkpoint": "Plain.safetensors"}})
     with pytest.raises(InputError, match="holds weights only"):
         export(spec)
+
+
+def test_two_methods_of_one_scripted_file(tmp_path):
+    module, x = save_weights(tmp_path, "Halves"), torch.randn(2, 6, 8)
+    models = {name: {"method": name} for name in ("encode", "decode")}
+    spec = write_spec(tmp_path, "Halves", models, sources={"Halves": {"checkpoint": "halves.pt"}})
+    torch.jit.script(module).save(tmp_path / "halves.pt")
+    repository = triton_builder.build(spec, server="none").repository
+    for name in models:
+        served = torch.jit.load(repository / name / "1/model.pt")
+        torch.testing.assert_close(served(x), getattr(module, name)(x))
+        assert sum(weight.numel() for weight in served.parameters()) == 72
+
+
+def test_a_cached_graph_is_not_published_for_a_release_that_cannot_load_it(tmp_path):
+    spec = write_spec(tmp_path, models={"m": {"format": "onnx"}}, sources={"Plain": {"checkpoint": "net.onnx"}})
+    graph = '<ir_version: 10, opset_import: ["" : 22]> g (float[B, S, 8] x) => (float[B, S, 8] y) { y = Tanh (x) }'
+    onnx.save(onnx.parser.parse_model(graph), tmp_path / "net.onnx")
+    triton_builder.build(spec, ["triton='25.03'"], server="none")
+    with pytest.raises(triton_builder.CheckError, match="loads opsets up to 21"):
+        triton_builder.build(spec, ["triton='24.08'"], server="none")

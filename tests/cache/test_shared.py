@@ -24,7 +24,7 @@ def _first_machine(tmp_path_factory):
     folder = tmp_path_factory.mktemp("first")
     spec = write_spec(folder / "project", models={"m": {"format": "onnx"}})
     with (spec.parent / "model.py").open("a") as code:
-        code.write("\nimport os\nassert 'MUST_NOT_LOAD' not in os.environ\n")
+        code.write("\nimport ctypes\nassert not ctypes.CDLL(None).getenv(b'MUST_NOT_LOAD')  # unseen by the cache\n")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(URL, str(folder / "shared"))
         patch.setenv("TRITON_BUILDER_CACHE", str(folder / "cache"))

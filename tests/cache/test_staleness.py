@@ -7,7 +7,6 @@ import py_compile
 import shutil
 import threading
 
-import huggingface_hub.constants
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -18,6 +17,7 @@ import triton_builder
 from triton_builder.cache.digests import Digests
 from triton_builder.cache.facts import World
 from triton_builder.cache.store import Cache
+from triton_builder.cache.upkeep import prune
 from triton_builder.spec.reader import read_project
 from triton_builder.worker.schedule import find_cached
 
@@ -27,6 +27,7 @@ import safetensors.torch, torch
 from helper import FACTOR
 sys.path.append(os.path.join(os.path.dirname(__file__), "../../vendored"))
 import far
+"NET_AT_IMPORT" in os.environ
 
 class Net(torch.nn.Module):
     def __init__(self):
@@ -35,6 +36,7 @@ class Net(torch.nn.Module):
         json.load(open("data/settings.json"))
         safetensors.torch.load_file("data/table.safetensors")
         glob.glob("shards/*")
+        os.environ["NET_SET"], os.getenv("NET_UNSET"), os.path.expandvars("$NET_EXPANDED")
         try:
             open("optional.json")
         except FileNotFoundError:
@@ -79,6 +81,13 @@ def write_project(folder):
     }
     (folder / "builder.yaml").write_text(yaml.safe_dump(spec))
     return folder / "builder.yaml"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _variable():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NET_SET", "a-secret-value")
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -195,17 +204,44 @@ def test_a_hub_revision_is_asked_for_and_offline_the_downloaded_one_counts(tmp_p
         def do_GET(self):
             self.send_response(200)
             self.end_headers()
-            self.wfile.write(json.dumps({"id": "org/net", "sha": "moved"}).encode())
+            self.wfile.write(json.dumps({"id": "org/net", "sha": "2" * 40}).encode())
 
     def commit():
         return World(tmp_path, [], Digests(tmp_path / "memo")).value("hub:models/org/net@main")
 
     (tmp_path / "models--org--net/refs").mkdir(parents=True)
-    (tmp_path / "models--org--net/refs/main").write_text("downloaded")
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    (tmp_path / "models--org--net/refs/main").write_text("1" * 40)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     with http.server.HTTPServer(("127.0.0.1", 0), Hub) as hub:
-        api = huggingface_hub.HfApi(endpoint=f"http://127.0.0.1:{hub.server_port}", token=False)
-        monkeypatch.setattr(huggingface_hub, "repo_info", api.repo_info)
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
         threading.Thread(target=hub.handle_request, daemon=True).start()
-        assert commit() == "moved"
-    assert commit() == "downloaded"
+        assert commit() == "2" * 40
+    assert commit() == "1" * 40
+
+
+def test_a_project_inside_both_caches(tmp_path, monkeypatch):
+    for variable in ("HF_HOME", "TRITON_BUILDER_CACHE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    project = write_project(tmp_path / "downloads/models--org--net").parent
+    triton_builder.build(project / "builder.yaml", server="none")
+    assert is_cached(project, tmp_path)
+    for file in ("code/helper.py", "data/settings.json", "adapter.pt"):
+        other = shutil.copytree(project, tmp_path / "downloads" / file.replace("/", "-"))
+        assert is_cached(other, tmp_path)
+        append_to(other / file)
+        assert not is_cached(other, tmp_path)
+    prune(Cache(tmp_path), older_than_days=0)
+    assert (project / "code/net.py").exists()
+
+
+@pytest.mark.parametrize("name", ["NET_SET", "NET_UNSET", "NET_EXPANDED", "NET_AT_IMPORT"])
+def test_a_variable_that_the_code_read(project, cache, monkeypatch, name):
+    monkeypatch.setenv("NET_NEVER_READ", "1")
+    assert is_cached(project, cache)
+    monkeypatch.setenv(name, "another")
+    assert not is_cached(project, cache)
+
+
+def test_no_value_of_a_variable_is_stored(built, cache):
+    stored = b"".join(file.read_bytes() for file in cache.glob("models/*/*/*.json"))
+    assert (b"variable:NET_SET" in stored, b"a-secret-value" in stored) == (True, False)

@@ -8,22 +8,23 @@ from helpers import run
 from triton_builder.cache.store import Cache
 from triton_builder.cache.upkeep import DAY, prune
 
-IDLE_DAYS = {
-    "models/a/new": 0,
-    "models/b/week": 7,
-    "models/c/old": 40,
-    "scratch/busy": 0,
-    "scratch/dead": 2,
-    "server/x": 99,
+ITEMS = {
+    "new": (f"models/{'a' * 64}/{'1' * 32}", 0),
+    "week": (f"models/{'b' * 64}/{'2' * 32}", 7),
+    "old": (f"models/{'c' * 64}/{'3' * 32}", 40),
+    "busy": ("scratch/tmp1", 0),
+    "dead": ("scratch/tmp2", 2),
+    "server": ("server/triton-2.51.0", 99),
+    "users": ("models/resnet/v1", 99),
 }
 
 
 @pytest.fixture
 def folder(tmp_path):
-    for name, days in IDLE_DAYS.items():
-        (tmp_path / name).mkdir(parents=True)
-        (tmp_path / name / "file").write_bytes(bytes(100_000))
-        for path in (tmp_path / name / "file", tmp_path / name):
+    for name, (place, days) in ITEMS.items():
+        (tmp_path / place).mkdir(parents=True)
+        (tmp_path / place / name).write_bytes(bytes(100_000))
+        for path in (tmp_path / place / name, tmp_path / place):
             os.utime(path, (time.time() - days * DAY,) * 2)
     return tmp_path
 
@@ -38,7 +39,7 @@ def folder(tmp_path):
 )
 def test_prune(folder, options, kept):
     prune(Cache(folder), **options)
-    assert {path.parent.name for path in folder.rglob("file")} == {*kept.split(), "busy", "x"}
+    assert {path.name for path in folder.rglob("*") if path.is_file()} == {*kept.split(), "busy", "server", "users"}
 
 
 def test_the_commands(folder):

@@ -148,6 +148,7 @@ def test_a_python_model_gets_its_packages_and_numpy_1(engine, triton_image, tmp_
     model = {"format": "python", "code": "m.py", "inputs": inputs, "outputs": {"ascii": {"dtype": "string"}}}
     (tmp_path / "m.py").write_text(PUNYCODE)
     (tmp_path / "builder.yaml").write_text(json.dumps({"models": {"m": model | {"requirements": ["idna"]}}}))
-    repository = triton_builder.build(tmp_path / "builder.yaml", server="none", target="cpu").repository
-    report = triton_builder.image(repository, f"localhost/{name}:1", runtime="triton", base=triton_image)
-    assert [model.level for model in report.models] == ["served"]
+    built = triton_builder.build(tmp_path / "builder.yaml", image=triton_image, target="cpu")
+    report = triton_builder.image(built.repository, f"localhost/{name}:1", runtime="triton", base=triton_image)
+    assert [model.served.server for model in (*built.models, *report.models)] == ["docker", "docker"]
+    assert "NVIDIA_TF32_OVERRIDE=0" in engine.api.inspect_image(report.image_id)["Config"]["Env"]

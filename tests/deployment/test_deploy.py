@@ -98,7 +98,11 @@ def test_a_failure_at_any_write_leaves_whole_models_and_can_be_finished_or_undon
             with pytest.raises(MachineError):
                 triton_builder.deploy(new, broken)
         now = served(broken)
-        assert all((broken / name / f"manifest.{version}.json").exists() for name in now for version in now[name])
+        assert all(
+            (broken / f"{name}/{version}/triton-builder/manifest.json").exists()
+            for name in now
+            for version in now[name]
+        )
         assert len(set(pins(broken).values())) == 1
         assert all(version in now[name] for name, version in pins(broken).items())
         if count % 2 and count > 1:  # the first write notes that a deployment has begun
@@ -157,7 +161,7 @@ def test_a_deleted_models_numbers_are_not_used_again(old, new, place):
     shutil.rmtree(place / "alone")
     triton_builder.deploy(new, place)
     assert served(place)["alone"] == [2]
-    with pytest.raises(InputError, match=r"alone/manifest\.1\.json is gone"):
+    with pytest.raises(InputError, match="alone/1 is gone"):
         triton_builder.rollback(place)
 
 
@@ -207,7 +211,7 @@ def test_refusals(old, place, tmp_path):
 def test_a_version_that_was_deleted_is_not_served_again(old, new, place):
     for repository in (old, new):
         triton_builder.deploy(repository, place)
-    shutil.rmtree(place / "alone/1")
+    (place / "alone/1/model.onnx").unlink()
     before = contents(place)
     with pytest.raises(InputError, match=r"alone/1/model\.onnx is gone"):
         triton_builder.rollback(place)
@@ -224,3 +228,68 @@ def test_the_commands_on_s3_and_the_lock(old, new, bucket):
     triton_builder.deploy(new, url)
     (alone,) = [one for one in json.loads(run("rollback", url, "--json").stdout)["models"] if one["name"] == "alone"]
     assert alone == {"name": "alone", "status": "restored", "version": 1, "previous_version": 2}
+
+
+def test_a_new_version_writes_nothing_that_would_reload_the_served_one(old, new, place):
+    def beside_the_versions():
+        paths = [path for path in (place / "alone").rglob("*") if path != place / "alone/config.pbtxt"]
+        return {path: path.stat().st_ctime_ns for path in paths if not path.relative_to(place).parts[1].isdecimal()}
+
+    triton_builder.deploy(old, place)
+    before = beside_the_versions()
+    triton_builder.deploy(new, place)
+    assert beside_the_versions() == before != {}
+
+
+def test_pruning_keeps_what_is_served_and_what_rollback_needs(old, new, place):
+    for repository in (old, new, old, new):
+        triton_builder.deploy(repository, place)
+    (place / "alone/2/notes.txt").write_text("the user's")
+    before = contents(place)
+    planned = triton_builder.prune(place, keep=1, dry_run=True)
+    assert contents(place) == before
+    assert triton_builder.prune(place, keep=1).models == planned.models
+    assert {(tuple(model.kept), tuple(model.removed)) for model in planned.models} == {((3, 4), (1, 2))}
+    assert not (place / "alone/1").exists()
+    assert [path.name for path in (place / "alone/2").iterdir()] == ["notes.txt"]
+    listed = json.loads(run("deployments", place, "--json").stdout)["deployments"]
+    assert [(one["restorable"], one["served"]) for one in listed] == [(False, False)] * 2 + [
+        (True, False),
+        (True, True),
+    ]
+    triton_builder.rollback(place)
+    assert is_serving(place, old)
+    for sample in config_of(place / "decoder").model_warmup[0].inputs.values():
+        assert (place / "decoder/warmup" / sample.input_data_file).exists()
+    with pytest.raises(InputError, match="is gone"):
+        triton_builder.rollback(place)
+
+
+def test_pruning_after_a_rollback_keeps_the_next_ones_versions(old, new, place):
+    for repository in (old, new, old, new):
+        triton_builder.deploy(repository, place)
+    triton_builder.rollback(place)
+    assert "alone" in run("prune", place, "--keep=1").stdout
+    triton_builder.rollback(place)
+    assert (served(place)["alone"], is_serving(place, new)) == ([2], True)
+
+
+def test_a_destination_in_the_first_layout_is_served_again_and_pruned(old, new, place):
+    triton_builder.deploy(old, place)
+    for folder in place.glob("*/1/triton-builder"):
+        model = folder.parents[1]
+        (folder / "manifest.json").rename(model / "manifest.1.json")
+        (folder / "config.pbtxt").rename(model / "config.1.pbtxt")
+        folder.rmdir()
+        shutil.rmtree(model / "warmup", ignore_errors=True)
+        for file in (old / model.name).glob("warmup/*"):
+            (model / "warmup").mkdir(exist_ok=True)
+            shutil.copy(file, model / f"warmup/1.{file.name}")
+    triton_builder.deploy(new, place)
+    triton_builder.rollback(place)
+    assert is_serving(place, old)
+    assert config_of(place / "alone").model_warmup[0].inputs["signal"].input_data_file == "1.signal.0.bin"
+    for repository in (new, old):
+        triton_builder.deploy(repository, place)
+    triton_builder.prune(place, keep=1)
+    assert sorted(path.name for path in (place / "alone").iterdir()) == ["3", "4", "config.pbtxt", "warmup"]

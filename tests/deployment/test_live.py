@@ -92,7 +92,7 @@ def asking(server, modules):
 def test_every_request_is_answered_rightly(releases, repository, place, cache, tmp_path):
     (old, new), modules = zip(*releases, strict=True)
     triton_builder.deploy(old, place)
-    with Embedded(cache).launch(tmp_path, timeout=120) as server, asking(server, modules) as answers:
+    with Embedded(cache).launch(tmp_path, {}, timeout=120, load_all=True) as server, asking(server, modules) as answers:
 
         def until_answered_by(release):
             wait_for(lambda: all(answers[name][-1:] == [release] for name in QUESTIONS))
@@ -109,6 +109,8 @@ def test_every_request_is_answered_rightly(releases, repository, place, cache, t
         triton_builder.validate(repository, url=server.grpc_url)  # whole, the moment that it is there
         adding.join()
 
+        assert sum("loading: alone:1" in line for line in server._log()) == 1  # uploads beside it did not reload it
+        triton_builder.prune(place, keep=2)
         triton_builder.rollback(place, to=1)
         until_answered_by(0)
     for name, seen in answers.items():

@@ -27,9 +27,10 @@ ON_LOOPBACK = {
 }
 NOTE_THE_NODE = """
 import os, time
-if "NODE" in os.environ:
+import posix
+if node := posix.environ.get(b"NODE"):  # unseen by the cache, which would tie each entry to its node
     with open({log!r}, "a") as log:
-        print(os.environ["NODE"], os.getppid(), file=log)
+        print(node.decode(), os.getppid(), file=log)
 """
 
 

@@ -3,6 +3,7 @@
 import onnx
 import onnx.parser
 import pytest
+import tensorrt_rtx
 import tensorrt_rtx as trt
 
 from helpers import CODEC_MODELS, export, write_spec
@@ -76,3 +77,15 @@ def test_a_damaged_timing_cache_is_no_obstacle(tmp_path):
 def test_tensorrts_quiet_failures_are_loud(tmp_path, body, shapes, complaint):
     with pytest.raises(CheckError, match=complaint):
         compile_graph(tmp_path, body, shapes=shapes)
+
+
+def test_an_operator_that_only_the_stand_in_lacks(tmp_path):
+    with pytest.raises(CheckError) as caught:
+        export(write_spec(tmp_path, "Selects", {"m": {"format": "tensorrt"}}))
+    assert "may be TensorRT-RTX's alone" in caught.value.fix
+
+
+def test_the_standard_plugins_are_registered(monkeypatch):
+    calls = []
+    monkeypatch.setattr(tensorrt_rtx, "init_libnvinfer_plugins", lambda *arguments: calls.append(arguments))
+    assert calls == [(logger_of.__wrapped__(tensorrt_rtx), "")]

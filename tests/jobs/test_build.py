@@ -153,3 +153,9 @@ def test_likely_slips_are_pointed_out(spec):
     (model,) = triton_builder.build(spec, "sources.Masked.checkpoint=null", only="m", server="none").models
     assert "passed by order: x=signal, t=time" in model.notes[0]
     assert "may be untrained" in model.notes[1]
+
+
+def test_a_first_dim_of_another_name_than_batch_is_pointed_out(tmp_path):
+    model = {"inputs": {"x": {"dtype": "float32", "shape": ["Batch", 8]}}}
+    report = triton_builder.build(write_spec(tmp_path, models={"m": model}, dims={"Batch": {"max": 4}}), server="none")
+    assert "only a dim named 'batch' is Triton's batch, and 'Batch' is not" in report.models[0].notes[0]

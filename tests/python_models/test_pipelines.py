@@ -9,8 +9,8 @@ import torch
 import yaml
 
 import triton_builder
-from helpers import ROW, X, ask, config_of, export, levels, save_weights, statuses, write_spec
-from triton_builder import CheckError, InputError
+from helpers import ROW, X, ask, config_of, export, levels, run, save_weights, statuses, write_spec
+from triton_builder import CheckError, InputError, MachineError
 from triton_builder.cases import read_cases
 from triton_builder.spec.reader import read_project
 
@@ -214,3 +214,29 @@ def test_a_declared_shape_keeps_an_axis_open(tmp_path):
 def test_wrong_specs(tmp_path, key, value, said):
     with pytest.raises(InputError, match=said):
         read_project(write_project(tmp_path), [f"models.{key}={json.dumps(value)}"])
+
+
+def test_a_package_on_pythonpath_reaches_the_server_and_is_pointed_out(tmp_path):
+    spec = write_project(tmp_path / "project")
+    (spec.parent / "tokenizer/letters.py").rename(tmp_path / "letters.py")
+    done = run("build", spec, "--only=tokenizer", "--server=embedded", "--json", PYTHONPATH=str(tmp_path))
+    (model,) = json.loads(done.stdout)["models"]
+    assert model["level"] == "served"
+    assert "It imports letters from PYTHONPATH" in model["notes"][1]
+
+
+def test_a_module_of_the_project_is_refused_even_if_a_factory_has_imported_it(tmp_path):
+    spec = write_project(tmp_path)
+    (tmp_path / "nearby.py").touch()
+    for file in ("model.py", "twice.py"):
+        (tmp_path / file).write_text((tmp_path / file).read_text() + "\nimport nearby\n")
+    with pytest.raises(InputError, match="it imports nearby, which Triton would not find"):
+        export(spec, "twice")
+
+
+@pytest.mark.parametrize(("line", "said"), [("absent-package", "which is not installed"), ("pyyaml<1", "is installed")])
+def test_requirements_are_checked_before_anything_is_exported(tmp_path, caplog, line, said):
+    caplog.set_level("INFO")
+    with pytest.raises(MachineError, match=f"twice requires {line}, .*{said}\npip install '?{line}"):
+        triton_builder.build(write_project(tmp_path, twice={"requirements": [line]}), server="none", cache=False)
+    assert "exporting" not in caplog.text

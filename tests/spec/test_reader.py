@@ -8,6 +8,7 @@ import yaml
 from helpers import ROOT
 from triton_builder import InputError
 from triton_builder.contract import Dim
+from triton_builder.spec.loader import on_one_line
 from triton_builder.spec.reader import read_project
 from triton_builder.spec.schema import Spec
 
@@ -88,7 +89,7 @@ def test_a_release_newer_than_the_table_gets_the_newest_limits(read):
         ("models.enc.v2.inputs.video.shape=[batch, 100000, 100000]", "the limit for one example is 2 GiB"),
         ("models.enc.v2.inputs.video.range=[1, frame]", "did you mean 'frames'"),
         ("models.enc.v2.batch_axis.video=1", "is not 'batch'"),
-        ('sources.net.checkpoint="a\\0b"', "one line of text"),
+        ('sources.net.checkpoint="a\\0b"', "holds a control character"),
         ("""models.dec.inputs={'a" } name: "b': {from: enc.v2.latent}}""", "expected letters, digits"),
         ("version=2", "version: Input should be 1"),
         ("triton=23.10", "from 24.08 on"),
@@ -148,7 +149,7 @@ def test_every_problem_comes_with_its_line(read):
         ("", "is a mapping"),
         ("a: [", "builder.yaml:1"),
         ("a:\n\tb: 1", "has tabs"),
-        ("\0", "not readable"),
+        ("\0", "1: this line has a control character"),
         (SPEC + "dims: {}", ":20: 'dims' is given"),
     ],
 )
@@ -188,3 +189,40 @@ def test_spellings(read, precision):
 def test_limits(read, text, complaint):
     with pytest.raises(InputError, match=complaint):
         read(text=text)
+
+
+@pytest.mark.parametrize(("typed", "number"), [("016", 16), ("08", 8), ("1_024", 1024), ("0x10", 16)])
+def test_a_number_is_decimal_unless_it_says_otherwise(read, typed, number):
+    assert read(text=SPEC.replace("max: 8", f"max: {typed}")).dims("dec")["batch"].max == number
+    assert read(f"dims.batch.max={typed}").dims("dec")["batch"].max == number
+
+
+@pytest.mark.parametrize("text", ["016", "08", "1e5", "1:30"])
+def test_text_that_looks_like_a_number_stays_text(read, text):
+    assert read(f"sources.net.args.name={on_one_line(text)}").spec.sources["net"].args["name"] == text
+
+
+def test_backslashes_separate_folders(read):
+    source = r"sources.net={factory: 'src\model.py:Net', checkpoint: runs\last.pt, depends_on: ['s3://a\b', .\data]}"
+    spec = read(source, text=SPEC + r"repository: out\models").spec
+    assert (spec.repository, spec.sources["net"].factory) == ("out/models", "src/model.py:Net")
+    assert (spec.sources["net"].checkpoint, spec.sources["net"].depends_on) == ("runs/last.pt", [r"s3://a\b", "./data"])
+
+
+@pytest.mark.parametrize(
+    ("typed", "said"),
+    [
+        (r'"out\new"', "backslash in double quotes"),
+        (r'"out\models"', "a backslash starts an escape"),
+        (r"C:\out", "Windows drive"),
+    ],
+)
+def test_a_windows_path_that_cannot_be_read(read, typed, said):
+    with pytest.raises(InputError, match=rf"builder.yaml:20: (.|\n)*{said}"):
+        read(text=f"{SPEC}repository: {typed}")
+
+
+def test_a_file_in_another_encoding(tmp_path):
+    (tmp_path / "builder.yaml").write_bytes(SPEC.replace("dims:", "dims:  # größer").encode("cp1252"))
+    with pytest.raises(InputError, match=r"builder.yaml:3: .*\nSave it as UTF-8"):
+        read_project(tmp_path / "builder.yaml")

@@ -7,9 +7,12 @@ import re
 import threading
 
 import pytest
+from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 
-from helpers import locate
+import triton_builder
+from helpers import locate, statuses, write_spec
 from triton_builder import InputError, MachineError
+from triton_builder.repository.manifest import read_manifest
 
 OLD, NEW = "1" * 40, "2" * 40
 
@@ -87,6 +90,47 @@ def test_damage_is_noticed_on_arrival_and_repaired_later(hub):
         locate("hf://org/net")
     hub.tamper = bytes
     assert locate("hf://org/net").path.read_bytes() == b"old"
+
+
+def test_a_file_in_the_shared_store_of_xet_downloads_is_whole_until_it_is_damaged(hub, tmp_path):
+    file = locate("hf://org/net").path
+    assert publish_blob_to_shared_store(
+        blob_path=str(file.resolve()), xet_hash="f" * 64, cache_dir=tmp_path / "hub", expected_size=3
+    )
+    for freshness in ("check", "offline"):
+        assert locate("hf://org/net", freshness=freshness).path.read_bytes() == b"old"
+    assert len(hub.downloads) == 1
+    file.chmod(0o644)
+    file.write_bytes(b"bad")
+    with pytest.raises(MachineError, match="is damaged"):
+        locate("hf://org/net", freshness="offline")
+    assert locate("hf://org/net").path.read_bytes() == b"old"
+
+
+FACTORY = """
+import huggingface_hub, torch
+
+class Net(torch.nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.first = open(huggingface_hub.hf_hub_download("org/net", "model.safetensors", **options), "rb").read()[0]
+
+    def forward(self, x):
+        return x * self.first
+"""
+
+
+@pytest.mark.parametrize("args", [{}, {"cache_dir": "own"}])
+def test_a_factory_that_follows_a_branch_is_rebuilt_when_it_moves(hub, tmp_path, args):
+    spec = write_spec(
+        tmp_path / "project", models={"m": {}}, sources={"Plain": {"factory": "net.py:Net", "args": args}}
+    )
+    (spec.parent / "net.py").write_text(FACTORY)
+    for commit, status in ((OLD, "built"), (OLD, "unchanged"), (NEW, "built")):
+        hub.revisions["main"] = commit
+        report = triton_builder.build(spec, server="none")
+        assert statuses(report) == {"m": status}
+    assert read_manifest(report.repository / "m").weights[0].hub == {"org/net": NEW}
 
 
 def test_without_the_hub_the_download_counts(hub, caplog):

@@ -6,7 +6,8 @@ exists:adapter.pt         'file' or 'folder'; None if it is absent
 listing:shards            digest of the names in a folder
 natives:.                 digest of a folder's files in formats that native code reads, unseen by Python
 hub:models/org/name@main  the commit of a Hugging Face revision
-interpreter:Python        its version, and the processor's architecture
+variable:SCALE            digest of an environment variable; None if it is not set. `variable:*` is all of them
+    interpreter:Python        its version, and the processor's architecture
 
 No name holds a machine's path, so an entry also serves a checkout elsewhere.
 """
@@ -20,17 +21,22 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from triton_builder.cache.digests import Digests, digest_of
+from triton_builder.errors import BuilderError
 
 log = logging.getLogger(__name__)
 
 Facts = Mapping[str, str | None]
 
 INTERPRETER = "interpreter:Python"
+VARIABLE = "variable:"
 NATIVE_FORMATS = (".arrow", ".db", ".gguf", ".h5", ".hdf5", ".model", ".onnx", ".parquet", ".sqlite", "tokenizer.json")
 
 
 class World:
-    def __init__(self, folder: Path, import_path: Sequence[str], digests: Digests) -> None:
+    def __init__(
+        self, folder: Path, import_path: Sequence[str], digests: Digests, variables: Mapping[str, str] | None = None
+    ) -> None:
+        self._variables = variable_digests() if variables is None else variables
         self.folder = folder
         self.import_path = import_path
         self._digests = digests
@@ -39,7 +45,12 @@ class World:
 
     def first_change(self, facts: Facts) -> str | None:
         """The name of something that is no longer as it was."""
-        return next((fact.partition(":")[2] for fact, value in facts.items() if self.value(fact) != value), None)
+        return next((_label(fact) for fact, value in facts.items() if self.value(fact) != value), None)
+
+    def unset_elsewhere(self, facts: Facts) -> list[str]:
+        """The variables that are set here, and that a build in a container or on a node read and did not find."""
+        unset = (fact for fact, value in facts.items() if fact.startswith(VARIABLE) and value is None)
+        return [fact.removeprefix(VARIABLE) for fact in unset if self.value(fact)]
 
     def value(self, fact: str) -> str | None:
         if fact not in self._values:
@@ -55,8 +66,10 @@ class World:
         return any(os.path.isfile(path) for path in places if not path.startswith(installed_folders()))
 
     def is_far(self, fact: str) -> bool:
-        """Whether it is about a path that shares only the root with the project, such as /opt."""
+        """Whether it is about the environment, or a path that shares only the root with the project, such as /opt."""
         kind, _, name = fact.partition(":")
+        if kind == "variable":
+            return True
         is_path = kind in ("file", "exists", "listing")
         return is_path and os.path.commonpath([self.folder, os.path.normpath(self.folder / name)]) == os.sep
 
@@ -80,6 +93,8 @@ class World:
             return next(filter(None, map(self._digests.file, self._places_of(name))), None)
         if kind == "interpreter":
             return f"{platform.python_version()} {platform.machine()}"
+        if kind == "variable":
+            return digest_of(sorted(self._variables.values())) if name == "*" else self._variables.get(name)
         if kind == "hub":
             return _hub_commit(name)
         path = Path(os.path.normpath(self.folder / name))
@@ -90,6 +105,13 @@ class World:
         if kind == "listing":
             return digest_of([entry.name for entry in visible_entries(path)])
         return digest_of({file.name: self._digests.file(file) for file in native_files(path)})
+
+
+def _label(fact: str) -> str:
+    kind, _, name = fact.partition(":")
+    if kind == "variable":
+        return "the environment" if name == "*" else f"the variable {name}"
+    return name
 
 
 @functools.cache
@@ -115,17 +137,19 @@ def native_files(folder: Path) -> list[Path]:
 
 def _hub_commit(name: str) -> str | None:
     try:
-        import huggingface_hub.constants
+        from triton_builder.storage.hub_client import HubClient
     except ImportError:
         return None
     kinds, _, rest = name.partition("/")
     repository, _, revision = rest.partition("@")
+    client = HubClient(repository, kinds.removesuffix("s"))
     try:
-        info = huggingface_hub.repo_info(repository, revision=revision, repo_type=kinds.removesuffix("s"), timeout=10)
-        return str(info.sha)
-    except Exception as error:  # each version of the client has its own family of network errors
-        # Offline, the factory would load the revision that was downloaded last.
-        log.debug("the Hub gave no answer about %s: %s", repository, error)
-        folder = Path(huggingface_hub.constants.HF_HUB_CACHE, f"{kinds}--{repository.replace('/', '--')}")
-        reference = folder / "refs" / revision
-        return reference.read_text().strip() if reference.is_file() else None
+        return client.look_up(revision)[0]
+    except BuilderError as error:
+        log.debug("%s", error.message)
+        return client.downloaded_commit(revision)  # which is what the factory would load
+
+
+def variable_digests() -> dict[str, str]:
+    """This process's environment variables. A value may be a secret, so only its digest is ever kept."""
+    return {name: digest_of([name, value]) for name, value in os.environ.items()}

@@ -16,8 +16,8 @@ def key_of(project: Project, name: str, gpu: Gpu | None, cache: Cache) -> str:
     section = project.section(name)
     if isinstance(section, Model):
         settings = section.model_dump(exclude=SERVING_KEYS | {"source", "dims", "profiles", "export_as"})
-        onnx_ir = None if section.format == "torchscript" else project.release.onnx_ir
-        what: object = [_eager(project, name, cache), settings, onnx_ir]
+        limits = None if section.format == "torchscript" else [project.release.onnx_ir, project.release.onnx_opset]
+        what: object = [_eager(project, name, cache), settings, limits]
     else:
         what = {step: _eager(project, step, cache) for step in section.steps}
     checks = [project.dims(name), project.profiles(name), project.tolerance(name), project.spec.seed]

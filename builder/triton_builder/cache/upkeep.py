@@ -10,9 +10,15 @@ from triton_builder.cache.store import Cache
 from triton_builder.contract import Frozen
 
 DAY = 24 * 3600
+HEX = "[0-9a-f]" * 8
+# By the names that the cache gives, since a user's own files may lie in the same folder.
 PARTS = {
-    "models": "models/*/*",
-    **{part: f"{part}/*" for part in ("downloads", "failures", "timings", "scratch", "server")},
+    "models": f"models/{HEX * 8}/{HEX * 4}",
+    "downloads": f"downloads/{HEX * 4}*",
+    "failures": f"failures/*-{HEX}",
+    "timings": f"timings/{HEX * 4}",
+    "scratch": "scratch/tmp*",
+    "server": "server/triton-*",
 }
 
 
@@ -52,7 +58,7 @@ def prune(cache: Cache, *, older_than_days: float, max_bytes: int | None = None)
             else:
                 item.path.unlink()
             removed.append(item)
-    for key in cache.folder.glob("models/*"):
+    for key in cache.folder.glob(f"models/{HEX * 8}"):
         with suppress(OSError):
             key.rmdir()
     return removed

@@ -7,12 +7,13 @@ import sys
 import sysconfig
 import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
 from triton_builder.cache.facts import (
     INTERPRETER,
+    VARIABLE,
     Facts,
     World,
     as_prefixes,
@@ -20,28 +21,40 @@ from triton_builder.cache.facts import (
     native_files,
     what_is_at,
 )
+from triton_builder.cache.hub_reads import HubReads, hub_reads
 
-HUB_CACHE = re.compile(r"/(?P<kinds>models|datasets|spaces)--(?P<repository>[^/]+)(/(?P<part>[^/]+)/(?P<rest>.+))?")
 BOOKKEEPING = re.compile(r"/__pycache__/|\.(dist|egg)-info/")
 SYSTEM_FOLDERS = ("/dev", "/etc", "/proc", "/run", "/sys")
+CACHE_PARTS = ("digests.json", "downloads", "scratch", "timings")  # those that a worker reads
+# These read hundreds of variables that tune their own work, and differ between any two machines.
+RUNTIMES = (
+    "huggingface_hub",
+    "importlib",
+    "nemo",
+    "onnxruntime",
+    "tempfile",
+    "torch",
+    "transformers",
+    "triton_builder",
+)
 UNSTABLE = "changed during the build"
 EXISTENCE_TESTS = {os.path: ("exists", "lexists", "isfile", "isdir"), Path: ("exists", "is_file", "is_dir")}
-
-
-def hub_home() -> Path:
-    folder = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
-    return Path(folder).expanduser().absolute()
 
 
 class Watcher:
     """An audit hook cannot be removed, so this belongs in a process that ends with the build."""
 
-    def __init__(self, cache: Path, code_folders: list[Path]) -> None:
+    def __init__(
+        self, cache: Path, code_folders: list[Path], downloads: Collection[Path] = (), packages: Collection[str] = ()
+    ) -> None:
+        """`downloads` are files that the key covers. `packages` are installed ones that hold a factory."""
         self._started_ns = time.time_ns()
-        self._code_folders = code_folders
+        self._code_folders, self._packages = code_folders, packages
         self._installed = installed_folders()
-        # The key covers this package, and one fact the standard library.
-        self._ignored = as_prefixes([cache, Path(__file__).parents[1], hub_home(), *SYSTEM_FOLDERS])
+        self._package = as_prefixes([Path(__file__).parents[1]])  # the key covers it, and one fact the standard library
+        own: list[str | Path] = [*downloads, *(cache / part for part in CACHE_PARTS), *SYSTEM_FOLDERS]
+        self._ignored = (*self._package, *as_prefixes(own))
+        self._variables: set[str] = set()
         self._standard_library = as_prefixes([sysconfig.get_path("stdlib")])
         self._read: set[str] = set()
         self._written: set[str] = set()
@@ -61,38 +74,37 @@ class Watcher:
         for owner, names in EXISTENCE_TESTS.items():
             for name in names:
                 setattr(owner, name, self._noting_answers(getattr(owner, name)))
+        for name in ("__getitem__", "__iter__"):  # every way to read os.environ leads to one of these
+            setattr(type(os.environ), name, self._noting_variables(getattr(type(os.environ), name)))
 
     def facts(self, world: World) -> Facts:
         modules = {os.path.abspath(file) for file in _module_files()}
-        facts = {INTERPRETER: world.value(INTERPRETER)}
-        for path in sorted((self._read - self._written) | modules):
-            if self._matters(path):
-                name = self._name(path, world, imported=path in modules)
-                facts[name] = self._settled_value(world, name, [path])
-        for path in sorted(self._listed.copy()):
-            if self._matters(f"{path}/"):
-                name = f"listing:{os.path.relpath(path, world.folder)}"
-                facts[name] = self._settled_value(world, name, [path])
-        for path in sorted(self._asked_about.keys() - self._written - self._made_folders):
-            if self._matters(f"{path}/") and not path.startswith(self._installed):
+        hub = hub_reads(self._read | self._written)
+        facts = {INTERPRETER: world.value(INTERPRETER), **hub.facts}
+        for variable in ["*"] if "*" in self._variables else sorted(self._variables):
+            facts[VARIABLE + variable] = world.value(VARIABLE + variable)
+        for path in self._relevant((self._read - self._written) | modules, hub):
+            name = self._name(path, world, imported=path in modules)
+            facts[name] = self._settled_value(world, name, [path])
+        for path in self._relevant(self._listed, hub):
+            name = f"listing:{os.path.relpath(path, world.folder)}"
+            facts[name] = self._settled_value(world, name, [path])
+        for path in self._relevant(self._asked_about.keys() - self._written - self._made_folders, hub):
+            if not path.startswith(self._installed):
                 facts[f"exists:{os.path.relpath(path, world.folder)}"] = self._asked_about[path]
         for folder in self._code_folders:
             name = f"natives:{os.path.relpath(folder, world.folder)}"
             facts[name] = self._settled_value(world, name, native_files(folder))
-        for path, found in self._hub_files("refs"):
-            if os.path.isfile(path):
-                facts[f"hub:{found['kinds']}/{_repository(found)}@{found['rest']}"] = Path(path).read_text().strip()
         return facts
 
     def hub_commits(self) -> dict[str, str]:
-        return {_repository(found): found["rest"].partition("/")[0] for _, found in self._hub_files("snapshots")}
+        return hub_reads(self._read | self._written).commits
 
     def saw_data(self) -> bool:
         """Whether any file was read that could hold weights."""
-        files = (path for path in self._read.copy() if self._matters(path) and not path.endswith(".py"))
-        return bool(self.hub_commits()) or any(
-            os.path.isfile(path) and not path.startswith(self._installed) for path in files
-        )
+        hub = hub_reads(self._read | self._written)
+        files = (path for path in self._relevant(self._read, hub) if not path.endswith(".py"))
+        return bool(hub.commits) or any(os.path.isfile(path) and not path.startswith(self._installed) for path in files)
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open":
@@ -109,7 +121,7 @@ class Watcher:
         """Imports and libraries look into the user's folders too, in search of their own things."""
         for frame, _ in traceback.walk_stack(sys._getframe(2)):
             file = frame.f_code.co_filename
-            if "importlib" in file or file.startswith((*self._installed, *self._ignored)):
+            if "importlib" in file or file.startswith((*self._installed, *self._package)):
                 return False
             if not file.startswith(("<", *self._standard_library)):
                 return True
@@ -132,10 +144,39 @@ class Watcher:
 
         return noted
 
-    def _matters(self, path: str) -> bool:
-        if path.startswith(self._ignored) or HUB_CACHE.search(path) or BOOKKEEPING.search(path):
-            return False
-        return path.startswith(self._installed) or not path.startswith(self._standard_library)
+    def _noting_variables(self, read: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(read)
+        def noted(environment: object, *name: Any) -> Any:
+            if self._read_for_user():
+                self._variables.add(os.fsdecode(name[0]) if name else "*")
+            return read(environment, *name)
+
+        return noted
+
+    def _read_for_user(self) -> bool:
+        """Whether the user's code asks, itself or through a library such as OmegaConf."""
+        for frame, _ in traceback.walk_stack(sys._getframe(2)):
+            file, package = frame.f_code.co_filename, str(frame.f_globals.get("__name__")).partition(".")[0]
+            is_library = file.startswith(("<", *self._package, *self._installed, *self._standard_library))
+            if package in RUNTIMES and is_library:
+                return False
+            if package in self._packages or not is_library:
+                return True
+        return False
+
+    def _relevant(self, paths: Iterable[str], hub: HubReads) -> list[str]:
+        """A project may lie anywhere, even inside a folder that is otherwise ignored: the innermost decides."""
+        ignored, code = (*self._ignored, *as_prefixes(hub.own_paths)), as_prefixes(self._code_folders)
+
+        def matters(path: str) -> bool:
+            if BOOKKEEPING.search(path) and not path.endswith(".py/"):
+                return False
+            around = ignored if path.startswith(self._installed) else (*ignored, *self._standard_library)
+            if not path.startswith(around):
+                return True
+            return max((folder for folder in (*code, *around) if path.startswith(folder)), key=len) in code
+
+        return [path for path in sorted(paths) if matters(os.path.join(path, ""))]
 
     def _name(self, path: str, world: World, *, imported: bool) -> str:
         if imported or path.startswith(self._installed):
@@ -154,10 +195,6 @@ class Watcher:
         )
         return UNSTABLE if value and any(touched) else value
 
-    def _hub_files(self, part: str) -> list[tuple[str, re.Match[str]]]:
-        searched = ((path, HUB_CACHE.search(path)) for path in sorted(self._read | self._written))
-        return [(path, found) for path, found in searched if found and found["part"] == part]
-
 
 def _add(paths: set[str], path: object) -> None:
     if absolute := _absolute(path):
@@ -173,7 +210,3 @@ def _module_files() -> list[str]:
     # Asking for __file__ itself would wake lazy modules.
     files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
     return [file for file in files if isinstance(file, str) and os.path.isfile(file)]
-
-
-def _repository(found: re.Match[str]) -> str:
-    return found["repository"].replace("--", "/")

@@ -42,6 +42,12 @@ def check_cases(runners: Sequence[Runner], cases: Sequence[Case], limit: Limit) 
     return checks
 
 
+def infer(runners: Sequence[Runner], inputs: Arrays) -> Arrays:
+    """The answer of the first runner that takes these shapes."""
+    with reported_as(CheckError, "it fails to run"):
+        return next(runner for runner in runners if runner.accepts(inputs)).infer(inputs)
+
+
 def _check(runners: Sequence[Runner], case: Case, limit: Limit) -> list[Check]:
     checks = []
     for runner in [runner for runner in runners if runner.accepts(case.inputs)]:

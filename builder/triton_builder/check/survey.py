@@ -5,6 +5,7 @@ import functools
 import itertools
 import logging
 import math
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -19,6 +20,7 @@ from triton_builder.check.sites import Site
 from triton_builder.check.sizes import sizes_to_check, sizes_to_export, sizes_to_sweep
 from triton_builder.contract import BATCH, Sizes, describe
 from triton_builder.eager.call import Call
+from triton_builder.eager.precision import require_used
 from triton_builder.eager.reference import Reference, to_arrays, to_tensors
 from triton_builder.eager.user_code import reported_as
 from triton_builder.errors import CheckError, InputError
@@ -72,12 +74,16 @@ class Survey:
             self.call = reference.prepared(name)
             self._require_same_when_prepared()
             self.blind_spots = [] if self.is_program else self._add_comparisons(self.call)
+        if self.model.precision in ("fp16", "bf16") and not self.is_program:
+            runs = (functools.partial(self.call, to_tensors(case.inputs, self.device)) for case in self.cases)
+            require_used(self.call.module, self.model.keep_fp32, runs)
         self.contract = discover_contract(self.dims, [*self.cases, self.example])
         self.limit = Limit(project.tolerance(name), usual_scales(self.cases))
-        tolerance = min(self.limit.tolerance, DEFAULT_TOLERANCE["fp32"])
-        self.unbatchable = why_unbatchable(
-            self.contract, self.cases, self._run, tolerance
-        ) or self._why_loud_rows_matter(tolerance)
+        self._row_tolerance = min(self.limit.tolerance, DEFAULT_TOLERANCE["fp32"])
+        self.unbatchable = why_unbatchable(self.contract, self.cases, self._run, self._row_tolerance)
+        self.unbatchable = self.unbatchable or self.why_neighbours_matter(
+            lambda one: self._run(one, self.example.sizes)
+        )
 
     def case_at(self, sizes: Sizes) -> Case:
         return self._reference.case(self._name, sizes)
@@ -88,9 +94,10 @@ class Survey:
 
     def trace(self, inputs: Arrays, call: Call | None = None) -> Observation:
         try:
-            return observe(call or self.call, inputs, self.device, tracing=True)
-        except Exception as error:  # the export will report it, if no other route holds
-            log.debug("%s cannot be traced: %s", self._name, error)
+            with reported_as(CheckError, "it cannot be traced"):
+                return observe(call or self.call, inputs, self.device, tracing=True)
+        except (CheckError, InputError) as error:  # the export will report it, if no other route holds
+            log.debug("%s: %s", self._name, error)
             return Observation()
 
     def _run(self, inputs: Arrays, sizes: Sizes) -> Arrays:
@@ -115,12 +122,11 @@ class Survey:
             )
 
     def _observe_repeat(self) -> Observation:
-        """The example again, now watched. The first case too, since all the others have run in between."""
+        """Watches the example run. It and the first case must give their answers again, after all the others."""
         with reported_as(CheckError, "it fails on an input that it took before"):
             observed = observe(self._original, self.example.inputs, self.device)
-        first = self.cases[0]
-        require_repeat(self.example, observed.outputs)
-        require_repeat(first, self._run(first.inputs, first.sizes))
+        for case in (self.example, self.cases[0]):
+            require_repeat(case, self._run(case.inputs, case.sizes))
         return observed
 
     def _require_same_when_prepared(self) -> None:
@@ -162,11 +168,12 @@ class Survey:
         paths, example = {self.observed.path}, self.example
         variants = other_values(example.inputs, self.model.inputs, example.sizes, self.observed.thresholds)
         for inputs in itertools.islice(variants, MOST_OTHER_VALUES):
-            with suppress(Exception):  # a branch that raises is the model refusing such values
+            # A branch that raises is the model refusing such values.
+            with suppress(InputError), reported_as(InputError, "it fails on other values within the inputs' ranges"):
                 seen = observe(self._original, inputs, self.device)
                 if seen.path not in paths and not _has_nan(seen.outputs):
                     paths.add(seen.path)
-                    self.cases.append(Case(example.sizes, inputs, seen.outputs, OTHER_VALUES))
+                    self.cases.append(Case(example.sizes, inputs, self._run(inputs, example.sizes), OTHER_VALUES))
                     self._add_mixed_batch(inputs)
 
     def _add_mixed_batch(self, unusual: Arrays) -> None:
@@ -178,19 +185,24 @@ class Survey:
             if not _has_nan(outputs):
                 self.cases.append(Case(example.sizes, mixed, outputs, OTHER_VALUES))
 
-    def _why_loud_rows_matter(self, tolerance: float) -> str | None:
-        """A statistic of the whole batch, such as a clamped maximum, may show only beside much larger values."""
+    def why_neighbours_matter(self, run: Callable[[Arrays], Arrays]) -> str | None:
+        """Whether the first rows' answer changes beside other rows, in PyTorch or in an artifact.
+
+        A statistic of the whole batch, such as a clamped maximum, may show only beside much larger values.
+        """
         example, rows = self.example, slice(self.dims[BATCH].min)
-        inputs = {name: array.copy() for name, array in example.inputs.items()}
-        for name, array in inputs.items():
-            if array.dtype.kind == "f" and not self.model.inputs[name].mask:
-                bounds = self.model.inputs[name].range_at(example.sizes) or (-LOUD, LOUD)
-                array[rows.stop :] = np.clip(array[rows.stop :].astype(np.float64) * LOUD, *bounds)
+        inputs, others = dict(example.inputs), self.case_at(example.sizes).inputs
+        for name, array in example.inputs.items():
+            declared, rest = self.model.inputs[name], (others[name] if others[name].shape == array.shape else array)
+            if array.dtype.kind == "f" and not declared.mask:
+                bounds = declared.range_at(example.sizes) or (-LOUD, LOUD)
+                rest = np.clip(rest.astype(np.float64) * LOUD, *bounds).astype(array.dtype)
+            inputs[name] = np.concatenate([array[rows], rest[rows.stop :]])
         try:
-            outputs = rows_of(self._run(inputs, example.sizes), rows)
-        except InputError:  # the model refuses such values
+            usual, outputs = run(example.inputs), run(inputs)
+        except (CheckError, InputError):  # the model refuses such values
             return None
-        return why_rows_differ(example.outputs, rows, outputs, tolerance)
+        return why_rows_differ(usual, rows, rows_of(outputs, rows), self._row_tolerance)
 
     def _add_sweep(self) -> None:
         left = SWEEP_BUDGET

@@ -13,7 +13,7 @@ from triton_builder.processes import adopt_orphans
 COMMANDS = {
     **dict.fromkeys(["init", "inspect", "build", "export"], "making"),
     **dict.fromkeys(["validate", "serve", "image"], "serving"),
-    **dict.fromkeys(["deploy", "rollback", "manifests"], "deploying"),
+    **dict.fromkeys(["deploy", "rollback", "deployments", "prune", "manifests"], "deploying"),
     **dict.fromkeys(["bench", "tune", "report"], "measuring"),
     **{"replay": "making", "doctor": "upkeep", "schema": "upkeep", "cache": "upkeep"},
 }

@@ -43,6 +43,29 @@ def rollback(
     output.show_deployment(report, as_json=as_json)
 
 
+def deployments(
+    destination: DestinationArgument, s3: S3Options = None, as_json: Json = False, verbose: Verbose = False
+) -> None:
+    """List the deployments to a place, and which of them a rollback can restore."""
+    with progress.running(as_json=as_json, verbose=verbose):
+        listing = triton_builder.deployments(destination, s3=pairs(s3))
+    output.show_deployments(listing, as_json=as_json)
+
+
+def prune(
+    destination: DestinationArgument,
+    keep: Annotated[int, typer.Option(min=1, help="The rollbacks in a row that must stay possible.")] = 2,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would be deleted.")] = False,
+    s3: S3Options = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Delete the deployed versions that neither the server nor the next rollbacks need."""
+    with progress.running(as_json=as_json, verbose=verbose):
+        report = triton_builder.prune(destination, keep=keep, dry_run=dry_run, s3=pairs(s3))
+    output.show_pruning(report, as_json=as_json)
+
+
 def manifests(
     repository: RepositoryArgument,
     image: Annotated[str, typer.Option(metavar="NAME@DIGEST", help="The image that was made from the repository.")],

@@ -17,10 +17,12 @@ from triton_builder.record import Record
 from triton_builder.serving.server import Server
 
 if TYPE_CHECKING:
+    from triton_builder.jobs.deployments import DeploymentList
     from triton_builder.jobs.doctor import Finding
     from triton_builder.jobs.export import ExportReport
     from triton_builder.jobs.init import InitReport
     from triton_builder.jobs.inspect import Inspection
+    from triton_builder.jobs.prune import PruneReport
 
 
 def make_console(*, stderr: bool = False) -> Console:
@@ -104,6 +106,31 @@ def show_deployment(report: DeployReport, *, as_json: bool) -> None:
     )
     for line in (*report.notes, closing):
         console.print(line, soft_wrap=True)
+
+
+def show_deployments(listing: "DeploymentList", *, as_json: bool) -> None:
+    if as_json:
+        print_json(listing.model_dump(mode="json"))
+        return
+    console, table = make_console(), make_table("deployment", "time", "versions", "")
+    for one in listing.deployments:
+        state = "served" if one.served else "can be restored" if one.restorable else "pruned"
+        versions = ", ".join(f"{name} {version}" for name, version in one.versions.items())
+        origin = f" (rollback to {one.restores})" if one.restores else ""
+        table.add_row(f"{one.number}{origin}", f"{one.time:%Y-%m-%d %H:%M %Z}", versions, state)
+    console.print(table)
+    for note in listing.notes:
+        console.print(note, soft_wrap=True)
+
+
+def show_pruning(report: "PruneReport", *, as_json: bool) -> None:
+    if as_json:
+        print_json(report.model_dump(mode="json"))
+        return
+    table = make_table("model", "versions kept", "would be deleted" if report.dry_run else "deleted")
+    for model in report.models:
+        table.add_row(Text(model.name, "bold"), ", ".join(map(str, model.kept)), ", ".join(map(str, model.removed)))
+    make_console().print(table)
 
 
 def show_draft(report: "InitReport", *, as_json: bool) -> None:

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.text import Text
 
 from triton_builder.cli.output import make_console, print_json
-from triton_builder.errors import BuilderError, MachineError
+from triton_builder.errors import BuilderError, machine_errors
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -91,7 +91,8 @@ def running(*, as_json: bool, verbose: bool, until_stopped: bool = False) -> Ite
             signal.signal(number, signal.default_int_handler)
     try:
         try:
-            yield display
+            with machine_errors():
+                yield display
         finally:
             display.finish()
             logger.removeHandler(display)
@@ -116,8 +117,6 @@ def exit_on(failures: Sequence[str]) -> None:
 def _as_builder_error(error: Exception) -> BuilderError:
     if isinstance(error, BuilderError):
         return error
-    if isinstance(error, OSError):
-        return MachineError(str(error), "Check that path's permissions and free space.")
     return BuilderError(f"unexpected {type(error).__name__}: {error}", "This is a bug; --verbose shows where.")
 
 

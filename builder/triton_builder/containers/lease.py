@@ -16,6 +16,7 @@ from docker.types import DeviceRequest, Mount, Ulimit
 from triton_builder.containers.archives import Members, archived
 from triton_builder.containers.engine import Engine, asking_engine, connect
 from triton_builder.errors import MachineError
+from triton_builder.hardware import visible_gpus
 
 log = logging.getLogger(__name__)
 
@@ -77,11 +78,10 @@ class Lease:
         if any(mount["Type"] == "bind" for mount in mounts):
             host["security_opt"] = ["label=disable"]  # else SELinux hides the user's files, or they must be relabelled
         if gpus:
-            podman = DeviceRequest(driver="cdi", device_ids=["nvidia.com/gpu=all"])
-            host["device_requests"] = [
-                podman if self._engine.is_podman else DeviceRequest(count=-1, capabilities=[["gpu"]])
-            ]
-
+            chosen = visible_gpus()
+            host["device_requests"] = [gpu_request(chosen, is_podman=self._engine.is_podman)]
+            if chosen and all(name.startswith(("GPU-", "MIG-")) for name in chosen):  # to keep their order
+                options["environment"] = {**options.get("environment", {}), "CUDA_VISIBLE_DEVICES": ",".join(chosen)}
         with asking_engine(f"start {image}", GPU_FIX if gpus else "Check that the image has that program."):
             config = api.create_host_config(ulimits=self._ulimits(image), **host)
             made = api.create_container(
@@ -112,6 +112,15 @@ class Lease:
             holder = api.create_container(image, ["true"], host_config=config, labels=self._labels)
             api.put_archive(holder["Id"], f"/{volume}", archive)
         return Mount(target, volume, read_only=True)
+
+
+def gpu_request(chosen: Sequence[str] | None, *, is_podman: bool) -> DeviceRequest:
+    """For these GPUs, or for all if `chosen` is None."""
+    if chosen is not None and not chosen:
+        raise MachineError("CUDA_VISIBLE_DEVICES hides every GPU", "Unset it, or name a GPU in it.")
+    if is_podman:
+        return DeviceRequest(driver="cdi", device_ids=[f"nvidia.com/gpu={name}" for name in chosen or ["all"]])
+    return DeviceRequest(**{"device_ids": list(chosen)} if chosen else {"count": -1}, capabilities=[["gpu"]])
 
 
 @contextmanager

@@ -32,7 +32,8 @@ def image_with_packages(engine: Engine, base: str, requirements: Sequence[str]) 
 def _made(engine: Engine, kind: str, base: str, arguments: Mapping[str, str], files: Mapping[str, bytes]) -> str:
     """The image's tag is a digest of what it is made from, so one that exists is current."""
     code = {f"builder/triton_builder/{name}": path.read_bytes() for name, path in package_files().items()}
-    context = {"Dockerfile": (DOCKERFILES / f"{kind}.Dockerfile").read_bytes(), **files, **code}
+    dockerfile = (DOCKERFILES / f"{kind}.Dockerfile").read_bytes()
+    context = {"Dockerfile": dockerfile, **files, **(code if b"COPY builder/" in dockerfile else {})}
     name = f"localhost/triton-builder/{kind}:{digest_of([obtain_image(engine, base)['Id'], arguments, context])[:16]}"
     if not find_image(engine, name):
         log.info("building the %s image on %s", kind, base)

@@ -65,12 +65,26 @@ class History(Frozen):
         history = History(deployments=deployments, fall_back_to=fall_back_to)
         remote.write(HISTORY, history.model_dump_json(indent=2).encode())
 
+    def reachable(self, steps: int) -> list[Deployment]:
+        """Today's deployment, and those that so many rollbacks in a row would restore."""
+        known = {deployment.number: deployment for deployment in self.deployments}
+        found = self.deployments[-1:]
+        number = self._previous()
+        while number in known and len(found) <= steps:
+            found.append(known[known[number].restores or number])
+            number = found[-1].number - 1
+        return found
+
+    def _previous(self) -> int | None:
+        if not self.deployments:
+            return None
+        last = self.deployments[-1]
+        return self.fall_back_to or (last.restores or last.number) - 1
+
     def to_restore(self, number: int | None) -> Deployment:
         """By default the one before today's, so that a second rollback goes further back and not forth again."""
         known = {deployment.number: deployment for deployment in self.deployments}
-        if number is None and known:
-            last = self.deployments[-1]
-            number = self.fall_back_to or (last.restores or last.number) - 1
+        number = self._previous() if number is None else number
         if number not in known:
             wanted = f"deployment {number}" if number else "earlier deployment"
             lines = [str(deployment) for deployment in self.deployments[-10:]]

@@ -1,6 +1,6 @@
 """The Kubernetes objects that serve an image."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,8 @@ class Workload:
     memory: str
     gpus: int
     placement: Object
+    environment: Mapping[str, str]
+    command: Sequence[str]  # empty for the image's own
 
 
 def deployment_and_service(workload: Workload) -> list[Object]:
@@ -111,6 +113,8 @@ def _container(workload: Workload, name: str, ports: list[Object], limits: Objec
     return {
         "name": name,
         "image": workload.image,
+        **({"args": list(workload.command)} if workload.command else {}),
+        "env": [{"name": key, "value": value} for key, value in workload.environment.items()],
         "ports": ports,
         "resources": {
             "requests": {"cpu": workload.cpu, "memory": workload.memory},

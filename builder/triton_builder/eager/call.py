@@ -9,6 +9,7 @@ import torch
 
 from triton_builder.contract import Contract
 from triton_builder.eager.binding import bind
+from triton_builder.eager.fast_path import unfused_transformers
 from triton_builder.eager.outputs import name_outputs
 from triton_builder.eager.precision import COMPUTE_TYPE, MatchedOperands, cast, narrowed
 from triton_builder.eager.sources import attribute
@@ -26,6 +27,12 @@ class Call:
         self._dtype = torch.float32
 
     def __call__(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Runs it in the form that is exported."""
+        with unfused_transformers():
+            return self.unchanged(inputs)
+
+    def unchanged(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Runs it as the user's own inference does, with PyTorch's defaults."""
         axes = self._model.batch_axis
         moved = {name: _move(tensor, 0, axes.get(name, 0)) for name, tensor in inputs.items()}
         positional, keywords = self.binding.arguments(cast(moved, self._dtype))

@@ -3,7 +3,8 @@
 import copy
 import fnmatch
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -53,18 +54,63 @@ def narrowed(module: torch.nn.Module, dtype: torch.dtype, keep_fp32: Sequence[st
         if layer in kept:
             layer.register_forward_pre_hook(lambda _, *given: cast(given, torch.float32), with_kwargs=True)
             layer.register_forward_hook(lambda _, __, result: cast(result, dtype))
-        elif layer._parameters and layer not in inside_kept and not isinstance(layer, torch.jit.ScriptModule):
+        elif (
+            list(layer.parameters(recurse=False))
+            and layer not in inside_kept
+            and not isinstance(layer, torch.jit.ScriptModule)
+        ):
             # Code such as `image.float() / 255` makes fp32 tensors, which a half-precision layer would refuse.
             layer.register_forward_pre_hook(lambda _, arguments: cast(arguments, dtype))
     return module
 
 
+def sub_modules(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    return {name: layer for name, layer in module.named_modules(remove_duplicate=False) if name}
+
+
+def require_used(module: torch.nn.Module, keep_fp32: Sequence[str], runs: Iterable[Callable[[], object]]) -> None:
+    """Refuses a pattern whose sub-modules take no part in any of the runs."""
+    idle = {pattern: _matching(module, [pattern]) for pattern in keep_fp32}
+    for run in runs if idle else ():
+        with _Usage() as usage, ExitStack() as hooks:
+            for layer in {layer for layers in idle.values() for layer in layers}:
+                hooks.enter_context(layer.register_forward_pre_hook(lambda called, _: usage.seen.add(id(called))))
+            run()
+        idle = {pattern: layers for pattern, layers in idle.items() if not any(map(usage.includes, layers))}
+        if not idle:
+            return
+    if idle:
+        raise InputError(f"keep_fp32: '{next(iter(idle))}' has no effect, since this model never runs it", "Remove it.")
+
+
+class _Usage(TorchFunctionMode):
+    """Notes the operands of every operation: code may read a layer's weight without calling the layer."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: set[int] = set()
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen.update(map(id, tree_leaves((args, kwargs))))
+        return func(*args, **kwargs or {})
+
+    def includes(self, layer: torch.nn.Module) -> bool:
+        return any(id(part) in self.seen for part in (layer, *layer.parameters(), *layer.buffers()))
+
+
 def _matching(module: torch.nn.Module, patterns: Sequence[str]) -> list[torch.nn.Module]:
     """The outermost sub-modules that the patterns name."""
-    layers = {name: layer for name, layer in module.named_modules() if name}
-    names = set()
+    layers, names = sub_modules(module), set()
     for pattern in patterns:
         if not (found := fnmatch.filter(layers, pattern)):
             raise InputError(f"keep_fp32: there is no sub-module '{pattern}'; {suggest(pattern, layers)}")
         names.update(found)
-    return [layers[name] for name in names if not any(name.startswith(f"{outer}.") for outer in names)]
+    outermost = (layers[name] for name in names if not any(name.startswith(f"{outer}.") for outer in names))
+    return list(dict.fromkeys(part for layer in outermost for part in _callable_parts(layer)))
+
+
+def _callable_parts(layer: torch.nn.Module) -> list[torch.nn.Module]:
+    """A list of layers is never called itself, so hooks on it would not run."""
+    if isinstance(layer, torch.nn.ModuleList | torch.nn.ModuleDict):
+        return [part for child in layer.children() for part in _callable_parts(child)]
+    return [layer]

@@ -5,20 +5,23 @@ import functools
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
 from triton_builder.cases import STRING, Array, Arrays, Case
-from triton_builder.check.artifact import Runner
 from triton_builder.check.sizes import sizes_to_check
 from triton_builder.contract import Sizes, corners, describe
 from triton_builder.eager.call import Call
+from triton_builder.eager.device import use_exact_fp32
 from triton_builder.eager.examples import FIRST_STRING_DRAW, examples_for
 from triton_builder.eager.sources import find_callable, load_source, ready, select_module
 from triton_builder.eager.user_code import reported_as
 from triton_builder.errors import InputError, at, suggest
 from triton_builder.spec.project import Project
+
+if TYPE_CHECKING:
+    from triton_builder.python_models.runner import PythonRunner
 
 log = logging.getLogger(__name__)
 
@@ -36,9 +39,10 @@ class Reference:
         for source in sources:
             log.info("%s: loading", source)
             self.sources[source] = load_source(project, source, device)
+        use_exact_fp32()  # only now, since a factory may have switched TF32 on
         self._examples = functools.cache(functools.partial(examples_for, project))
         self._calls: dict[str, Call] = {}
-        self._python_models: dict[str, Runner] = {}
+        self._python_models: dict[str, PythonRunner] = {}
         self._producers = {producer for model in project.spec.models.values() for producer, _ in model.links.values()}
         self._produced: dict[object, Case] = {}
 
@@ -60,7 +64,7 @@ class Reference:
                 raise InputError(f"{model.prepare} returned a {type(result).__name__}, not a torch.nn.Module or None")
             return Call(ready(module), model)
 
-    def python_model(self, name: str) -> Runner:
+    def python_model(self, name: str) -> "PythonRunner":
         if name not in self._python_models:
             from triton_builder.python_models.runner import PythonRunner  # gRPC is slow to import
 
@@ -131,7 +135,7 @@ class Reference:
         call = self.call(name)
         fix = "Make the inputs, their ranges and the dims describe only what the model accepts, or give it 'examples'."
         with reported_as(InputError, f"PyTorch itself fails at {describe(sizes)}", fix), torch.no_grad():
-            return to_arrays(call(to_tensors(inputs, self.device)))
+            return to_arrays(call.unchanged(to_tensors(inputs, self.device)))
 
 
 def to_tensors(arrays: Arrays, device: str) -> dict[str, torch.Tensor]:

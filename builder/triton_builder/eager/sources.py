@@ -34,7 +34,7 @@ class LoadedSource:
 
 def load_source(project: Project, name: str, device: str) -> LoadedSource:
     source, located = project.spec.sources[name], project.located.get((name, "checkpoint"))
-    module, loaded = _construct(project, name), None
+    module, loaded = _construct(project, name, device), None
     _widen(module)  # ahead of loading, which would round fp32 weights to the module's dtype
     if located and not source.is_program:
         with at(f"sources.{name}.load_into"):
@@ -49,7 +49,7 @@ def load_source(project: Project, name: str, device: str) -> LoadedSource:
         return LoadedSource(ready(module.to(device)), loaded)
 
 
-def _construct(project: Project, name: str) -> torch.nn.Module:
+def _construct(project: Project, name: str, device: str) -> torch.nn.Module:
     source = project.spec.sources[name]
     if source.factory:
         with at(f"sources.{name}.factory"):
@@ -64,7 +64,7 @@ def _construct(project: Project, name: str) -> torch.nn.Module:
                 return huggingface.load(located, overwritten=bool(source.checkpoint), **source.args)
     if source.nemo:
         return load_nemo(project.located[name, "nemo"], source.args)
-    return load_program(project.located[name, "checkpoint"])
+    return load_program(project.located[name, "checkpoint"], device)
 
 
 def call_factory(folder: Path, function: str, args: Mapping[str, Any], seed: int) -> torch.nn.Module:
@@ -85,7 +85,7 @@ def load_nemo(located: Located, export_config: Mapping[str, Any]) -> "Subnets":
             return nemo.load(located, export_config)
 
 
-def load_program(located: Located) -> torch.nn.Module:
+def load_program(located: Located, device: str = "cpu") -> torch.nn.Module:
     with at(located.origin), reported_as(InputError, "it could not be loaded"):
         if located.main.endswith(".nemo"):
             raise InputError("it is a NeMo model", "Name it with the key 'nemo'.")
@@ -99,7 +99,8 @@ def load_program(located: Located) -> torch.nn.Module:
             from triton_builder.adapters.onnx_program import OnnxProgram  # other sources have no need of ONNX
 
             return OnnxProgram(located)
-        module: torch.nn.Module = torch.jit.load(located.path, map_location="cpu")
+        # Straight onto the device: moving it later would leave the constants of its graph behind.
+        module: torch.nn.Module = torch.jit.load(located.path, map_location=device)
         _refuse_training_mode(module)
         return module
 

@@ -16,7 +16,8 @@ from pathlib import Path
 from types import CodeType, ModuleType
 
 from triton_builder.cache.facts import as_prefixes, installed_folders
-from triton_builder.errors import BuilderError
+from triton_builder.eager.device import require_working_device
+from triton_builder.errors import BuilderError, MachineError, install_hint
 
 LIBRARIES = (*installed_folders(), *as_prefixes([sysconfig.get_path("stdlib"), Path(__file__).parents[1]]))
 
@@ -93,7 +94,10 @@ def reported_as(kind: type[BuilderError], what: str, fix: str = "") -> Iterator[
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if os.path.isfile(frame.filename) and not is_library(frame.filename)]
         place = f" ({os.path.relpath(own[-1].filename)}:{own[-1].lineno})" if own else ""
-        raise kind(f"{what}: {_cause(error)}{place}", fix) from error
+        require_working_device(message := f"{what}: {_cause(error)}{place}")
+        if install := install_hint(error):
+            raise MachineError(message, install) from error
+        raise kind(message, fix) from error
 
 
 def _cause(error: BaseException) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
+from triton_builder.cache.facts import VARIABLE
 from triton_builder.cache.shared import READ_ONLY, URL, SharedCache
 from triton_builder.cache.store import Cache, Entry
 from triton_builder.errors import BuilderError, InputError, MachineError, abridge, needs_extra
@@ -14,7 +15,7 @@ from triton_builder.fleet.node import Done, Task, run_task
 from triton_builder.fleet.parcel import send_data, stage_code
 from triton_builder.fleet.parts import Part
 from triton_builder.spec.project import Project
-from triton_builder.worker.schedule import world_of
+from triton_builder.worker.schedule import require_variables_seen, world_of
 
 log = logging.getLogger(__name__)
 
@@ -124,7 +125,9 @@ class Cluster:
     def _require_same_files(self, project: Project, name: str, entry: Entry) -> None:
         """Code that takes a missing file in its stride would otherwise build another model than it does here."""
         world = world_of(project, name, self._cache)
-        facts = {fact: value for fact, value in entry.facts().items() if world.is_users(fact) and world.has(fact)}
+        require_variables_seen(name, entry, world, "on the Ray node")
+        files = {fact: value for fact, value in entry.facts().items() if not fact.startswith(VARIABLE)}
+        facts = {fact: value for fact, value in files.items() if world.is_users(fact) and world.has(fact)}
         if changed := world.first_change(facts):
             raise InputError(
                 f"{name} reads {changed}, which was not the same on the Ray node",

@@ -76,8 +76,7 @@ def send_data(project: Project, names: Sequence[str], cache: Cache, shared: Shar
     for (owner, key), located in project.located.items():
         if owner in (models if key == "files" else sources):
             for file in located.files.values():
-                is_download = (owner, key) in project.pinned or file.is_relative_to(cache.folder)
-                (downloads if is_download else in_place).append(file)
+                (downloads if file in located.downloads else in_place).append(file)
     return Data(_sent(in_place, cache, shared), _sent(downloads, cache, shared))
 
 

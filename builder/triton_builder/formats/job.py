@@ -12,7 +12,7 @@ from triton_builder.contract import Contract
 from triton_builder.eager.call import Call
 from triton_builder.eager.reference import to_tensors
 from triton_builder.hardware import Gpu
-from triton_builder.record import Check, Plan
+from triton_builder.record import Check, Plan, Tf32
 from triton_builder.releases import Release
 from triton_builder.spec.schema import Model
 
@@ -54,6 +54,7 @@ class Artifact:
     checks: list[Check]
     plan: Plan | None = None
     tools: dict[str, str] = field(default_factory=dict)
+    tf32: Tf32 | None = None  # if it is not as the spec says
 
 
 Route = Callable[[Job], Artifact]

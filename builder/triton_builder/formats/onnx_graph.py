@@ -70,7 +70,7 @@ def write_graph(job: Job, exporter: Exporter, folder: Path) -> None:
     exporter(job, exported / "model.onnx")
     give_back_memory()
     if job.model.precision == "int8":
-        quantize(exported / "model.onnx", job.model.keep_fp32)
+        quantize(exported / "model.onnx", job.call.module, job.model.keep_fp32)
     size = sum(file.stat().st_size for file in exported.iterdir())
     model = onnx.load(exported / "model.onnx")
     shutil.rmtree(exported)

@@ -9,6 +9,7 @@ import onnxruntime
 from triton_builder.cases import Arrays
 from triton_builder.check.artifact import Runner
 from triton_builder.contract import Contract, Precision
+from triton_builder.eager.device import release_gpu_memory
 from triton_builder.errors import CheckError, MachineError
 from triton_builder.formats.half_precision import round_after_every_node
 from triton_builder.hardware import Gpu
@@ -36,6 +37,7 @@ class OnnxRunner(Runner):
         options.enable_mem_pattern = False  # it plans a block for each size, and no size comes twice
         if precision == "fp16":  # as its config says
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        release_gpu_memory()
         self._session = onnxruntime.InferenceSession(path, options, providers=choose_providers(precision, gpu))
         self._inferred = {output.name: output.shape for output in self._session.get_outputs()}
         self._contract = contract

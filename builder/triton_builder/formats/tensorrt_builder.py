@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from triton_builder.eager.device import release_gpu_memory
 from triton_builder.errors import CheckError
 from triton_builder.files import write_atomically
 from triton_builder.formats.job import Profile
@@ -14,6 +15,10 @@ from triton_builder.spec.schema import TensorRT
 log = logging.getLogger(__name__)
 
 NO_GPU = "CUDA driver version is insufficient"  # TensorRT-RTX says so as an error, and carries on
+RTX_LIMIT = (
+    " The limit may be TensorRT-RTX's alone, which stands in where there is no GPU: the full TensorRT also takes"
+    " NonZero, NonMaxSuppression and ScatterElements with a reduction. Build on a GPU to find out."
+)
 
 
 @functools.cache
@@ -37,7 +42,9 @@ def logger_of(trt: Any) -> Any:
         def reason(self) -> str:
             return "\n".join(dict.fromkeys(self.errors[-3:])) or "it gave no reason"
 
-    return Logger()
+    logger = Logger()
+    trt.init_libnvinfer_plugins(logger, "")  # as Triton does; the parser needs them for RoiAlign and others
+    return logger
 
 
 def compile_plan(
@@ -52,15 +59,17 @@ def compile_plan(
 ) -> bytes:
     logger = logger_of(trt)
     logger.reset()
+    release_gpu_memory()
     builder = trt.Builder(logger)
     # Strong typing takes each layer's precision from the graph. It is the only mode from TensorRT 11 on.
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    caveat = RTX_LIMIT if trt.__name__ == "tensorrt_rtx" else ""
     parser = trt.OnnxParser(network, logger)
     if not parser.parse_from_file(str(graph)):
         errors = [parser.get_error(index).desc() for index in range(parser.num_errors)]
         raise CheckError(
             f"TensorRT cannot parse the graph: {errors[0] if errors else logger.reason()}",
-            "Rewrite that operation, try another opset, or use format: onnx.",
+            f"Rewrite that operation, try another opset, or use format: onnx.{caveat}",
         )
     config = configure(trt, builder, settings, tf32=tf32)
     if rtx_target is not None:
@@ -73,7 +82,7 @@ def compile_plan(
         _attach_timings(config, timings)
     plan = builder.build_serialized_network(network, config)
     if plan is None:
-        raise CheckError(f"TensorRT could not build the plan: {logger.reason()}")
+        raise CheckError(f"TensorRT could not build the plan: {logger.reason()}", caveat.strip())
     # TensorRT only warns when the graph cannot reach a profile's end, and the plan then fails on those requests.
     if unreachable := [warning for warning in logger.warnings if "not self-consistent" in warning]:
         raise CheckError(f"the graph does not hold over the whole profile: {unreachable[0]}", "Narrow the dims.")

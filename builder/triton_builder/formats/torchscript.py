@@ -1,5 +1,8 @@
 """TorchScript, for Triton's PyTorch back end."""
 
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +12,15 @@ from torch.overrides import TorchFunctionMode
 from triton_builder.cases import Arrays
 from triton_builder.check.artifact import Runner
 from triton_builder.contract import Contract, Tensor
+from triton_builder.eager.device import cudnn_tf32
 from triton_builder.eager.reference import to_arrays, to_tensors
 from triton_builder.errors import InputError
 from triton_builder.formats.job import Artifact, Job, Route
+
+# Unlike a traced aten::_convolution, these have no TF32 argument, and libtorch allows TF32 in cuDNN by default.
+FOLLOWS_CUDNN_SETTING = re.compile(
+    r"aten::(conv(\dd|_transpose\dd|olution)|_convolution_mode|lstm|gru|rnn_(tanh|relu))\("
+)
 
 
 def routes(job: Job) -> dict[str, Route]:
@@ -21,14 +30,14 @@ def routes(job: Job) -> dict[str, Route]:
 
 
 def _trace(job: Job) -> Artifact:
-    with _KeepExplicitCpu():
+    with _KeepExplicitCpu(), cudnn_tf32(allowed=job.model.tf32):  # a traced convolution keeps this setting
         traced = torch.jit.trace(job.module, job.fresh_example(), check_trace=False)
     torch._C._jit_pass_inline(traced.graph)
     for module in traced.modules():
         for method in module._c._method_names():
             _follow_input_device(module._c._get_method(method).graph, job.device)
-    _drop_unused_weights(traced)
-    return _checked(job, traced)
+    with _without_unused_weights(traced):
+        return _checked(job, traced)
 
 
 def _script(job: Job) -> Artifact:
@@ -41,7 +50,10 @@ def _checked(job: Job, traced: Any) -> Artifact:
         value.setDebugName(tensor.name)
     path = job.folder / "model.pt"
     _save_without_paths(traced, path, job.scratch)
-    return Artifact("pytorch_libtorch", job.check([TorchScriptRunner(path, job.contract, job.device)]))
+    checks = job.check([TorchScriptRunner(path, job.contract, job.device)])
+    has_fp32 = job.model.precision == "fp32" or bool(job.model.keep_fp32)
+    follows_server = has_fp32 and not job.model.tf32 and FOLLOWS_CUDNN_SETTING.search(str(traced.inlined_graph))
+    return Artifact("pytorch_libtorch", checks, tf32="server" if follows_server else None)
 
 
 def _save_without_paths(traced: Any, path: Path, scratch: Path) -> None:
@@ -85,7 +97,8 @@ def _follow_input_device(graph: Any, traced_on: str) -> None:
             literal.destroy()
 
 
-def _drop_unused_weights(traced: Any) -> None:
+@contextmanager
+def _without_unused_weights(traced: Any) -> Iterator[None]:
     """A trace keeps every weight of the module, so a `decode` method's file would hold the encoder too."""
 
     def fetch(value: Any) -> Any:
@@ -94,10 +107,17 @@ def _drop_unused_weights(traced: Any) -> None:
 
     fetched = [fetch(node.output()) for node in traced.graph.findAllNodes("prim::GetAttr")]
     used = {tensor.data_ptr() for tensor in fetched if isinstance(tensor, torch.Tensor)}
-    for module in traced.modules():
-        for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
-            if tensor is not None and tensor.data_ptr() not in used:
-                module._c.setattr(name, tensor.new_empty(0))
+    # They are put back, since the trace shares its scripted parts with the source, which other models still need.
+    with ExitStack() as restore:
+        for module in traced.modules():
+            for name, tensor in [
+                *module.named_parameters(recurse=False, remove_duplicate=False),
+                *module.named_buffers(recurse=False, remove_duplicate=False),
+            ]:
+                if tensor.data_ptr() not in used:
+                    module._c.setattr(name, tensor.new_empty(0))
+                    restore.callback(module._c.setattr, name, tensor)
+        yield
 
 
 def _refuse_misleading_indices(tensors: tuple[Tensor, ...]) -> None:

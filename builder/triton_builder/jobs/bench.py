@@ -12,7 +12,7 @@ from pathlib import Path
 
 from triton_builder.cache.store import Cache, cache_folder
 from triton_builder.contract import BATCH
-from triton_builder.errors import CheckError, InputError, suggest
+from triton_builder.errors import CheckError, InputError, machine_errors, suggest
 from triton_builder.files import write_atomically
 from triton_builder.jobs.arguments import (
     PathLike,
@@ -48,6 +48,7 @@ FEWEST_REQUESTS = 4
 DEFAULT_REGRESSION = 10.0  # percent
 
 
+@machine_errors()
 def bench(
     repository: PathLike,
     *,
@@ -204,8 +205,7 @@ def _launched(
     protocol: Protocol | None,
     on_crash: Callable[[str], None],
 ) -> Iterator[Client]:
-    launcher.require_can_serve(manifests)
-    with launcher.launch(root, models=list(manifests), timeout=endpoint.timeout) as running:
+    with launcher.launch(root, manifests, timeout=endpoint.timeout) as running:
         address = running.http_url if protocol == "http" else running.grpc_url
         with closing(CLIENTS[protocol or "grpc"](dataclasses.replace(endpoint, url=address))) as client:
             yield client

@@ -9,7 +9,7 @@ from typing import Literal
 
 from triton_builder.cache.shared import SharedCache
 from triton_builder.cache.store import Cache, cache_folder
-from triton_builder.errors import InputError
+from triton_builder.errors import InputError, machine_errors
 from triton_builder.fleet.parts import choose_fleet
 from triton_builder.fleet.supply import Supply
 from triton_builder.hardware import Target
@@ -20,6 +20,7 @@ from triton_builder.repository import guards
 from triton_builder.repository.publish import Repository
 from triton_builder.serving.launchers import ServerChoice, choose_launcher
 from triton_builder.serving.server import DEFAULT_TIMEOUT
+from triton_builder.serving.settings import notes_on_server
 from triton_builder.spec.reader import read_project
 from triton_builder.storage.fetching import SourceFiles, freshness_of
 
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 BuildServer = Literal[ServerChoice, "none"]
 
 
+@machine_errors()
 def build(
     spec: str | os.PathLike[str] = "builder.yaml",
     overrides: Sequence[str] = (),
@@ -90,4 +92,5 @@ def build(
         rollout = Rollout(project, entries, store, destination, published, launcher, timeout, fleet.on_gpu, fell_back)
         models = rollout.run(names, built, reuse=cache)
         notes = guards.notes_on_the_rest(destination, project.names, names)
+        notes += notes_on_server(destination.manifests().values(), project.spec.triton)
     return BuildReport(repository=destination.root, target="gpu" if fleet.on_gpu else "cpu", models=models, notes=notes)

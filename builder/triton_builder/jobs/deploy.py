@@ -7,7 +7,7 @@ from pathlib import Path
 from triton_builder.cache.store import Cache, cache_folder
 from triton_builder.deployment.destination import Destination
 from triton_builder.deployment.switch import require_seamless, switch
-from triton_builder.errors import InputError, abridge
+from triton_builder.errors import InputError, abridge, machine_errors
 from triton_builder.hardware import Target
 from triton_builder.jobs.arguments import require_choice, s3_settings
 from triton_builder.jobs.summaries import DeployReport, deployed_models
@@ -16,6 +16,7 @@ from triton_builder.repository.publish import Repository
 from triton_builder.storage.remote import open_remote
 
 
+@machine_errors()
 def deploy(
     repository: str | os.PathLike[str],
     destination: str | os.PathLike[str],

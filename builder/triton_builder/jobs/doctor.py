@@ -10,7 +10,7 @@ from triton_builder.cache.store import Cache, cache_folder
 from triton_builder.containers.engine import connect
 from triton_builder.containers.images import find_image
 from triton_builder.contract import Frozen
-from triton_builder.errors import BuilderError, MachineError
+from triton_builder.errors import BuilderError, MachineError, machine_errors
 from triton_builder.hardware import find_gpu
 from triton_builder.releases import DEFAULT_RELEASE, find_release
 from triton_builder.serving import embedded_install
@@ -23,6 +23,7 @@ class Finding(Frozen):
     fix: str = ""
 
 
+@machine_errors()
 def doctor() -> list[Finding]:
     """Looks only: nothing is downloaded or changed."""
     return [

@@ -9,7 +9,7 @@ from triton_builder.cache.digests import Digests
 from triton_builder.cache.shared import SharedCache
 from triton_builder.cache.store import Cache, cache_folder
 from triton_builder.contract import Frozen
-from triton_builder.errors import InputError, abridge
+from triton_builder.errors import InputError, abridge, machine_errors
 from triton_builder.hardware import Target, choose_gpu
 from triton_builder.jobs.arguments import as_list, require_choice
 from triton_builder.repository.loose import loose_files, write_loose
@@ -36,6 +36,7 @@ class ExportReport(Frozen):
     notes: list[str]
 
 
+@machine_errors()
 def export(
     spec: str | os.PathLike[str] = "builder.yaml",
     overrides: Sequence[str] = (),

@@ -1,5 +1,6 @@
 """Turns a repository into a serving image, validates that image, and only then names and pushes it."""
 
+import json
 import logging
 import os
 from collections.abc import Mapping
@@ -10,8 +11,8 @@ from triton_builder.containers.archives import write_archive
 from triton_builder.containers.engine import Engine, asking_engine, connect
 from triton_builder.containers.images import Image, build_image, obtain_image, push_image, qualified, require_name
 from triton_builder.containers.lease import leased
-from triton_builder.containers.recipes import DOCKERFILES, PYTHON_IMAGE, image_with_packages, slim_image
-from triton_builder.errors import InputError, at
+from triton_builder.containers.recipes import DOCKERFILES, PYTHON_IMAGE, slim_image
+from triton_builder.errors import InputError, at, machine_errors
 from triton_builder.hardware import Target
 from triton_builder.jobs.arguments import ImageRuntime, require_choice
 from triton_builder.jobs.summaries import ImageReport, reports_of
@@ -19,15 +20,17 @@ from triton_builder.repository.guards import notes_on_strangers, require_target,
 from triton_builder.repository.layers import image_labels, layer_members
 from triton_builder.repository.manifest import Manifest
 from triton_builder.repository.publish import Repository
-from triton_builder.serving.container import FinishedImage
+from triton_builder.serving.container import FinishedImage, with_requirements
 from triton_builder.serving.launchers import built_for_gpu, release_of
 from triton_builder.serving.replay import replay_on_launched
 from triton_builder.serving.server import DEFAULT_TIMEOUT
-from triton_builder.serving.versions import numbers
+from triton_builder.serving.settings import SERVING_COMMAND, server_environment, server_flags
+from triton_builder.serving.versions import numbers, release_of_image
 
 log = logging.getLogger(__name__)
 
 
+@machine_errors()
 def image(
     repository: str | os.PathLike[str],
     tag: str,
@@ -56,8 +59,7 @@ def image(
     name, version = qualified(tag)
     all_labels = image_labels(manifests, name.rpartition("/")[2], version, base) | dict(labels or {})
     server = _slim_server(engine, base, manifests) if slim else base
-    if requirements := sorted({line for manifest in manifests.values() for line in manifest.requirements}):
-        server = image_with_packages(engine, server, requirements)
+    server = with_requirements(engine, server, manifests.values())
     with leased(engine) as lease:
         built = _build(engine, lease.image_name, server, published.root, manifests, all_labels, cache)
         launcher = FinishedImage(engine, lease.image_name, gpus=gpus and not slim)
@@ -97,7 +99,9 @@ def _build(
     labels: Mapping[str, str],
     cache: Cache,
 ) -> Image:
-    obtain_image(engine, server)
+    flags = server_flags(manifests.values(), release_of_image(obtain_image(engine, server)["Config"]))
+    settings = [f"ENV {key}={value}" for key, value in server_environment(manifests.values()).items()]
+    settings.append(f"CMD {json.dumps([*SERVING_COMMAND, *flags])}")
     log.info("building the image, one layer per model")
     with cache.scratch() as scratch:
         layers = {f"{index}.tar": scratch / f"{index}.tar" for index in range(len(manifests))}
@@ -105,5 +109,6 @@ def _build(
             with path.open("wb") as file:
                 write_archive(file, layer_members(root / manifest.name, manifest))
         # COPY would date each new folder today. An archive brings its own dates, so the layer's digest is the same.
-        dockerfile = (DOCKERFILES / "serving.Dockerfile").read_text() + "".join(f"ADD {file} /\n" for file in layers)
+        added = [f"ADD {file} /" for file in layers]
+        dockerfile = "\n".join([(DOCKERFILES / "serving.Dockerfile").read_text(), *added, *settings])
         return build_image(engine, name, {"Dockerfile": dockerfile.encode(), **layers}, {"BASE": server}, labels)

@@ -13,7 +13,7 @@ from typing import Any
 from triton_builder.cache.store import Cache, cache_folder
 from triton_builder.contract import ExportFormat, Frozen
 from triton_builder.drafting.draft import Block, Draft, model_name
-from triton_builder.errors import InputError, needs_extra
+from triton_builder.errors import InputError, machine_errors, needs_extra
 from triton_builder.jobs.arguments import require_choice, s3_settings
 from triton_builder.spec.sources import file_of
 from triton_builder.storage.fetching import Fetcher
@@ -30,6 +30,7 @@ class InitReport(Frozen):
     notes: list[str]
 
 
+@machine_errors()
 def init(
     source: str | os.PathLike[str],
     output: str | os.PathLike[str] = "builder.yaml",

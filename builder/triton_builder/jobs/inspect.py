@@ -10,7 +10,7 @@ from triton_builder.checkpoints.formats import open_checkpoint
 from triton_builder.checkpoints.keys import ema_prefixes
 from triton_builder.checkpoints.summary import Group, groups_of
 from triton_builder.contract import Frozen
-from triton_builder.errors import at
+from triton_builder.errors import at, machine_errors
 from triton_builder.jobs.arguments import s3_settings
 from triton_builder.storage.fetching import Fetcher, freshness_of
 
@@ -33,6 +33,7 @@ class Inspection(Frozen):
     not_run: list[str]
 
 
+@machine_errors()
 def inspect(
     checkpoint: str | os.PathLike[str],
     *,

@@ -20,13 +20,14 @@ from triton_builder.deployment.kubernetes import (
     inference_service,
     placement_for,
 )
-from triton_builder.errors import InputError, abridge
+from triton_builder.errors import InputError, abridge, machine_errors
 from triton_builder.files import write_atomically
 from triton_builder.jobs.arguments import ManifestKind, require_choice
 from triton_builder.repository.guards import whole_models
 from triton_builder.repository.manifest import Manifest
 from triton_builder.repository.publish import Repository
-from triton_builder.serving.launchers import built_for_gpu
+from triton_builder.serving.launchers import built_for_gpu, release_of
+from triton_builder.serving.settings import SERVING_COMMAND, server_environment, server_flags
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ NAMESPACE = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 LEAST_MEMORY_GIB = 4
 
 
+@machine_errors()
 def manifests(
     repository: str | os.PathLike[str],
     image: str,
@@ -73,7 +75,20 @@ def manifests(
     _require("replicas", str(replicas), r"\d{1,6}", "a whole number")
     memory = memory or f"{_memory_gib(published.root, models, configs)}Gi"
     count = _gpu_count(gpus, models, configs)
-    workload = Workload(name, namespace, image, replicas, str(cpu), memory, count, placement_for(models.values()))
+    # A repository for CPUs may be on either runtime, and its image's own command has the flags that fit.
+    flags = server_flags(models.values(), release_of(models.values()).tag) if built_for_gpu(models.values()) else []
+    workload = Workload(
+        name=name,
+        namespace=namespace,
+        image=image,
+        replicas=replicas,
+        cpu=str(cpu),
+        memory=memory,
+        gpus=count,
+        placement=placement_for(models.values()),
+        environment=server_environment(models.values()),
+        command=[*SERVING_COMMAND, *flags] if flags else [],
+    )
     objects = inference_service(workload) if kind == "kserve" else deployment_and_service(workload)
     if output:
         _write(Path(output), objects)

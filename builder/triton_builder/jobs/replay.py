@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+from triton_builder.cache.digests import digest_of
 from triton_builder.cache.store import Cache, cache_folder
 from triton_builder.check.failures import read_failure
+from triton_builder.errors import machine_errors
 from triton_builder.hardware import choose_gpu
 from triton_builder.record import Record
 from triton_builder.spec.reader import read_project
@@ -11,6 +13,7 @@ from triton_builder.storage.fetching import with_files
 from triton_builder.worker.launch import run_worker
 
 
+@machine_errors()
 def replay(folder: Path) -> tuple[str, Record]:
     """Exports and checks the model with that input first, and publishes nothing."""
     failure = read_failure(folder)
@@ -18,5 +21,7 @@ def replay(folder: Path) -> tuple[str, Record]:
     (name,) = project.select([failure.model])
     gpu, cache = choose_gpu(failure.target), Cache(cache_folder())
     project = with_files(project, [name], cache)
-    entries = run_worker(project, project.sources(name), {name: "replayed"}, gpu, cache, replay=folder.resolve())
+    entries = run_worker(
+        project, project.sources(name), {name: digest_of("replayed")}, gpu, cache, replay=folder.resolve()
+    )
     return name, entries[name].record

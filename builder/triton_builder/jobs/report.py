@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from triton_builder.cache.store import Cache, cache_folder
+from triton_builder.errors import machine_errors
 from triton_builder.files import write_atomically
 from triton_builder.jobs.arguments import PathLike, require_file_name
 from triton_builder.load.results import BenchReport, read_saved
@@ -17,6 +18,7 @@ from triton_builder.tuning.results import TuneReport
 log = logging.getLogger(__name__)
 
 
+@machine_errors()
 def report(
     repository: PathLike,
     output: PathLike = "report.html",

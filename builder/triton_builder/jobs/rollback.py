@@ -4,14 +4,14 @@ import os
 from collections.abc import Mapping
 
 from triton_builder.deployment.destination import Destination
-from triton_builder.deployment.history import HISTORY
 from triton_builder.deployment.switch import pinned_versions, require_seamless, switch
-from triton_builder.errors import InputError, abridge
+from triton_builder.errors import InputError, abridge, machine_errors
 from triton_builder.jobs.arguments import s3_settings
 from triton_builder.jobs.summaries import DeployReport, deployed_models
 from triton_builder.storage.remote import open_remote
 
 
+@machine_errors()
 def rollback(
     destination: str | os.PathLike[str],
     *,
@@ -21,13 +21,14 @@ def rollback(
 ) -> DeployReport:
     """Needs only the destination. All of a deployment's models go back together, since they were checked together."""
     place = Destination(open_remote(os.fspath(destination), s3_settings(s3)))
-    if HISTORY not in place.remote.names(""):
-        raise InputError(f"nothing has been deployed to {place.remote}")
+    place.require_deployed()
     with place.locked() as history:
         live = place.survey(())
         before = {name: model.version for name, model in live.items()}
         earlier = history.to_restore(to)
-        manifests = {name: place.manifest(name, version) for name, version in earlier.versions.items() if name in live}
+        manifests = {
+            name: place.version(name, version).manifest for name, version in earlier.versions.items() if name in live
+        }
         for name, manifest in manifests.items():
             place.require_whole(name, earlier.versions[name])
             if lacking := [need for need in manifest.needs if need not in live]:

@@ -63,7 +63,8 @@ class Rollout:
         settings = self.project.section(name).model_dump(include=SERVING_KEYS)
         steps = [self._fingerprint(step) for step in self.project.needs(name)]
         record, release = self.entries[name].record.model_dump(), self.project.spec.triton
-        return digest_of([name, record, settings, steps, release, self._fell_back(name), self.cache.tool_digest])
+        server = [release, self.on_gpu and self.project.needs_tf32_unforced]
+        return digest_of([name, record, settings, steps, server, self._fell_back(name), self.cache.tool_digest])
 
     def _is_current(self, name: str) -> bool:
         manifest = self.published.get(name)

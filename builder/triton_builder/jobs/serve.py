@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from triton_builder.cache.store import cache_folder
-from triton_builder.errors import InputError
+from triton_builder.errors import InputError, machine_errors
 from triton_builder.jobs.arguments import require_choice
 from triton_builder.repository.publish import Repository
 from triton_builder.serving.launchers import ServerChoice, launcher_for
@@ -28,14 +28,22 @@ def serve(
 ) -> Iterator[Server]:
     """Triton runs, with every model ready, for the length of the `with` block. Port 0 takes a free one."""
     require_choice("server", server, ServerChoice)
-    published = Repository(Path(repository))
-    published.open()
-    if not published.folders():
-        raise InputError(f"{published.root} holds no model", "Run triton-builder build first.")
-    manifests = published.manifests()
-    launcher = launcher_for(manifests.values(), server, cache_folder(), image)
-    launcher.require_can_serve(manifests)
-    with launcher.launch(
-        published.root, timeout=timeout, host=host, http_port=http_port, grpc_port=grpc_port, grace=GRACE
-    ) as running:
+    with ExitStack() as stack:
+        with machine_errors():  # not around the caller's own block
+            published = Repository(Path(repository))
+            published.open()
+            if not published.folders():
+                raise InputError(f"{published.root} holds no model", "Run triton-builder build first.")
+            manifests = published.manifests()
+            launching = launcher_for(manifests.values(), server, cache_folder(), image).launch(
+                published.root,
+                manifests,
+                timeout=timeout,
+                load_all=True,
+                host=host,
+                http_port=http_port,
+                grpc_port=grpc_port,
+                grace=GRACE,
+            )
+            running = stack.enter_context(launching)
         yield running

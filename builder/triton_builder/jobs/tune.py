@@ -10,7 +10,7 @@ from pathlib import Path
 
 from triton_builder.cache.store import Cache, cache_folder
 from triton_builder.contract import BATCH, ExportFormat, Precision
-from triton_builder.errors import InputError, suggest
+from triton_builder.errors import InputError, machine_errors, suggest
 from triton_builder.files import write_atomically
 from triton_builder.hardware import Target, choose_gpu
 from triton_builder.jobs.arguments import as_list, require_choice, require_file_name, require_positive
@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 SECONDS_PER_CANDIDATE = 10
 
 
+@machine_errors()
 def tune(
     spec: str | os.PathLike[str] = "builder.yaml",
     overrides: Sequence[str] = (),

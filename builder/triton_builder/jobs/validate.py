@@ -6,7 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 from triton_builder.cache.store import Cache, cache_folder
-from triton_builder.errors import InputError
+from triton_builder.errors import InputError, machine_errors
 from triton_builder.jobs.arguments import require_choice, split_url
 from triton_builder.jobs.summaries import Report, reports_of
 from triton_builder.repository.guards import notes_on_strangers, notes_on_strays, whole_models
@@ -18,6 +18,7 @@ from triton_builder.serving.replay import as_served, replay, replay_on_launched
 from triton_builder.serving.server import DEFAULT_TIMEOUT, Protocol
 
 
+@machine_errors()
 def validate(
     repository: str | os.PathLike[str],
     *,

@@ -1,6 +1,9 @@
 """Loads a Python model from a copy of its final files, and sends it requests as Triton would."""
 
 import asyncio
+import builtins
+import functools
+import importlib.metadata
 import inspect
 import json
 import os
@@ -9,22 +12,25 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from google.protobuf import json_format
 
+from triton_builder.cache.facts import installed_folders
 from triton_builder.cases import Arrays, at_least_1d, dtype_name
 from triton_builder.check.artifact import Runner
 from triton_builder.contract import BATCH, Sizes, triton_type
 from triton_builder.eager.sources import attribute
-from triton_builder.eager.user_code import import_file, reported_as
-from triton_builder.errors import InputError, at, suggest
+from triton_builder.eager.user_code import import_file, is_library, reported_as
+from triton_builder.errors import BuilderError, InputError, MachineError, at, suggest
 from triton_builder.python_models import backend_utils
 from triton_builder.python_models.files import copy_files
 from triton_builder.spec.passthrough import parse_passthrough
 from triton_builder.spec.project import Project
 from triton_builder.spec.schema import Model
 
+IMPORT = builtins.__import__
 Run = Callable[[str, Arrays, Sizes], Arrays]
 
 
@@ -34,6 +40,7 @@ class PythonRunner(Runner):
         self._folder = scratch / name / str(self._model.version)
         self._run = run
         self._instance: Any = None
+        self.not_installed: set[str] = set()  # what it imports from PYTHONPATH, which an image will lack
         copy_files(project, name, self._folder)
 
     def infer(self, inputs: Arrays) -> Arrays:
@@ -63,16 +70,31 @@ class PythonRunner(Runner):
         sys.modules["triton_python_backend_utils"] = backend_utils
         token = backend_utils.host.set(backend_utils.Host(self._folder, self._call))
         try:
-            with reported_as(InputError, "its code fails"):
+            with reported_as(InputError, "its code fails"), mock.patch("builtins.__import__", self._import):
                 yield
-        except InputError as error:
+        except BuilderError as error:
             # Point at the user's own file, not at the copy.
             error.message = error.message.replace(os.path.relpath(self._folder / "model.py"), self._entry_point)
-            if "ModuleNotFoundError" in error.message:
-                error.fix = "List a module of your own in 'files', and a package in 'requirements', and install it."
+            if isinstance(error, MachineError) and isinstance(error.__cause__, ModuleNotFoundError):
+                error.fix += " List a package in 'requirements', and a module of your own in 'files'."
             raise
         finally:
             backend_utils.host.reset(token)
+
+    def _import(self, name: str, scope: Any = None, *arguments: Any, **keywords: Any) -> Any:
+        """On the server its code has only its own folder and the installed packages, not the project's folders."""
+        module = IMPORT(name, scope, *arguments, **keywords)
+        if str((scope or {}).get("__file__")).startswith(f"{self._folder}/"):
+            package = module.__name__.partition(".")[0]
+            top = sys.modules.get(package, module)
+            place = Path(
+                next(iter(getattr(top, "__path__", ())), None) or getattr(top, "__file__", None) or self._folder
+            )
+            if not (place.is_relative_to(self._folder) or is_library(str(place)) or _is_installed(package)):
+                if place.parent in self._project.all_code_folders():
+                    raise InputError(f"it imports {package}, which Triton would not find", "List its file in 'files'.")
+                self.not_installed.add(package)
+        return module
 
     @property
     def _entry_point(self) -> str:
@@ -80,14 +102,7 @@ class PythonRunner(Runner):
         return code if code.endswith(".py") else f"{code.rstrip('/')}/model.py"
 
     def _initialized(self, inputs: Arrays) -> Any:
-        # On the server it has only its own folder and the installed packages.
-        import_path, own = list(sys.path), set(map(str, self._project.code_folders(tuple(self._project.spec.sources))))
-        sys.path[:] = [entry for entry in import_path if entry not in own]
-        try:
-            instance = attribute(import_file(self._folder / "model.py"), "TritonPythonModel")()
-        finally:
-            # What it or a library has added stays, for the imports that come later.
-            sys.path[:] = dict.fromkeys([*import_path, *sys.path, str(self._folder)])
+        instance = attribute(import_file(self._folder / "model.py"), "TritonPythonModel")()
         if hasattr(instance, "initialize"):
             instance.initialize(
                 {
@@ -155,6 +170,16 @@ class PythonRunner(Runner):
                 )
             inputs[key] = np.reshape(array, array.shape[: len(shape)])
         return inputs, sizes
+
+
+@functools.cache
+def _is_installed(package: str) -> bool:
+    """Whether pip has put it into this environment, as it may have by a link to its source."""
+    found = importlib.metadata.distributions(path=list(installed_folders()))
+    return any(
+        package in (one.name.replace("-", "_").lower(), *(one.read_text("top_level.txt") or "").split())
+        for one in found
+    )
 
 
 def _batches(model: Model) -> bool:

@@ -28,6 +28,9 @@ def model_config(name: str, record: Record, model: Model) -> pb.ModelConfig:
         kind = "cpu"
     if (record.platform, record.precision) == ("onnxruntime_onnx", "fp16"):
         config.optimization.graph.level = 1  # without the CPU layout passes, which crash on some fp16 graphs
+    if record.platform == "onnxruntime_onnx" and record.tf32 == "off" and kind != "cpu":
+        cuda = config.optimization.execution_accelerators.gpu_execution_accelerator.add(name="cuda")
+        cuda.parameters["use_tf32"] = "0"  # ONNX Runtime's default is on
     if model.threads and (parameter := THREAD_PARAMETERS.get(record.platform)):
         config.parameters[parameter].string_value = str(model.threads)
     group = config.instance_group.add(

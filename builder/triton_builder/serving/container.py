@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,13 +10,15 @@ from triton_builder.containers.archives import members_of
 from triton_builder.containers.engine import Engine, asking_engine
 from triton_builder.containers.images import Image, find_image, obtain_image
 from triton_builder.containers.lease import GPU_FIX, Container, Lease, leased
+from triton_builder.containers.recipes import image_with_packages
 from triton_builder.containers.tunnel import reachable
 from triton_builder.errors import CheckError, MachineError
 from triton_builder.hardware import Gpu
 from triton_builder.processes import Output
 from triton_builder.repository.manifest import Manifest
 from triton_builder.serving.server import Launcher, Ports, Server, url_of
-from triton_builder.serving.versions import Runtime, find_conflicts
+from triton_builder.serving.settings import server_environment, server_flags
+from triton_builder.serving.versions import Runtime, find_conflicts, release_of_image
 
 log = logging.getLogger(__name__)
 
@@ -68,10 +70,12 @@ class InContainer(Launcher):
         return [Gpu(name=name, compute_capability=capability.strip()) for name, _, capability in cards if name]
 
     @contextmanager
-    def _start(self, repository: Path, arguments: list[str], ports: Ports, grace: int) -> Iterator[Server]:
+    def _start(
+        self, repository: Path, manifests: Collection[Manifest], arguments: list[str], ports: Ports, grace: int
+    ) -> Iterator[Server]:
         published = {HTTP: (ports.host, ports.http), GRPC: (ports.host, ports.grpc)}
         with leased(self._engine) as lease:
-            container = self._run(lease, repository, arguments, published)
+            container = self._run(lease, repository, manifests, arguments, published)
             urls = url_of(ports.host, ports.http), url_of(ports.host, ports.grpc)
             try:
                 with reachable(container, HTTP, published[HTTP]), reachable(container, GRPC, published[GRPC]):
@@ -82,14 +86,21 @@ class InContainer(Launcher):
                     container.stop(grace)
 
     def _run(
-        self, lease: Lease, repository: Path, arguments: list[str], ports: Mapping[int, tuple[str, int]]
+        self,
+        lease: Lease,
+        repository: Path,
+        manifests: Collection[Manifest],
+        arguments: list[str],
+        ports: Mapping[int, tuple[str, int]],
     ) -> Container:
         models = lease.read_only_copy(self._name, members_of(repository), "/repository")
         # The entry point stays: NVIDIA's sets up driver compatibility before it runs its arguments.
         entrypoint = self._image["Config"].get("Entrypoint") or [""]
         program = [] if entrypoint[0].endswith("tritonserver") else ["tritonserver"]
-        command = [*program, "--model-repository=/repository", *arguments]
-        return lease.start(self._name, command, gpus=self._gpus, mounts=[models], ports=ports)
+        flags = server_flags(manifests, release_of_image(self._image["Config"]))
+        command = [*program, "--model-repository=/repository", *arguments, *flags]
+        image, environment = with_requirements(self._engine, self._name, manifests), server_environment(manifests)
+        return lease.start(image, command, gpus=self._gpus, mounts=[models], ports=ports, environment=environment)
 
     def _after_use(self, container: Container) -> None:
         pass
@@ -99,7 +110,12 @@ class FinishedImage(InContainer):
     """A serving image as it will be deployed: its own models, command, user and health check."""
 
     def _run(
-        self, lease: Lease, repository: Path, arguments: list[str], ports: Mapping[int, tuple[str, int]]
+        self,
+        lease: Lease,
+        repository: Path,
+        manifests: Collection[Manifest],
+        arguments: list[str],
+        ports: Mapping[int, tuple[str, int]],
     ) -> Container:
         return lease.start(self._name, None, gpus=self._gpus, ports=ports)
 
@@ -111,3 +127,9 @@ class FinishedImage(InContainer):
             output = api.exec_start(process).decode(errors="replace")
             if api.exec_inspect(process)["ExitCode"]:
                 raise CheckError(f"the image's health check fails although Triton is ready: {output.strip()}")
+
+
+def with_requirements(engine: Engine, image: str, manifests: Collection[Manifest]) -> str:
+    """The image with the packages that the Python models need."""
+    requirements = sorted({line for manifest in manifests for line in manifest.requirements})
+    return image_with_packages(engine, image, requirements) if requirements else image

@@ -4,12 +4,13 @@ import os
 import sys
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from triton_builder.processes import describe_exit, supervised
 from triton_builder.repository.manifest import Manifest
+from triton_builder.requirements import require_installed
 from triton_builder.serving import embedded_install, embedded_numpy
 from triton_builder.serving.server import Launcher, Ports, Server, url_of
 
@@ -29,8 +30,15 @@ class Embedded(Launcher):
             return "the embedded server runs Python models on NumPy 1, which needs Python 3.11 or 3.12"
         return "it needs a GPU, and the embedded server runs on the CPU" if manifest.needs_gpu else None
 
+    def require_can_serve(self, manifests: Mapping[str, Manifest]) -> None:
+        super().require_can_serve(manifests)
+        for name, manifest in manifests.items():
+            require_installed(name, manifest.requirements)
+
     @contextmanager
-    def _start(self, repository: Path, arguments: list[str], ports: Ports, grace: int) -> Iterator[Server]:
+    def _start(
+        self, repository: Path, manifests: Collection[Manifest], arguments: list[str], ports: Ports, grace: int
+    ) -> Iterator[Server]:
         shared_memory = f"triton_builder_{uuid.uuid4().hex}_"
         command = [
             str(self._home / embedded_install.SERVER / "bin/tritonserver"),

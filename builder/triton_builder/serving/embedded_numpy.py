@@ -11,18 +11,18 @@ import venv
 from contextlib import suppress
 from pathlib import Path
 
+from triton_builder.processes import import_path
 from triton_builder.serving.embedded_install import PYTHON, home, run_pip
 
 log = logging.getLogger(__name__)
 
 REQUIREMENT = "numpy==1.26.4"
 IS_AVAILABLE = PYTHON in ("3.11", "3.12")
-# A line of a .pth file, since a model's own `import numpy` is the first that its process runs. The last argument of
-# that process is DEFAULT, unless it runs one of our back ends. Bytecode would be written into the repository.
-SWITCH = (
-    "import pathlib, sys; is_model = pathlib.Path('/proc/self/cmdline').read_bytes().endswith(b'DEFAULT\\0'); "
-    "sys.path[:0] = [{folder!a}] * is_model; sys.dont_write_bytecode |= is_model\n"
-)
+# The last argument of a model's process is DEFAULT, unless it runs one of our back ends.
+IS_MODEL = "__import__('pathlib').Path('/proc/self/cmdline').read_bytes().endswith(b'DEFAULT\\0')"
+# A line of a .pth file, since a model's own `import numpy` is the first that its process runs. Bytecode would be
+# written into the repository.
+SWITCH = f"import sys; {IS_MODEL} and (sys.path.insert(0, {{folder!a}}), setattr(sys, 'dont_write_bytecode', True))\n"
 
 
 def install(cache: Path) -> Path:
@@ -42,6 +42,8 @@ def make_environment(folder: Path, cache: Path) -> Path:
     own = [*site.getsitepackages(), *[site.getusersitepackages()] * bool(site.ENABLE_USER_SITE)]
     inherit = f"import site; list(map(site.addsitedir, {own!a}))\n"
     switch = SWITCH.format(folder=str(install(cache)))
+    # The stub ignores PYTHONPATH, and a model must find the packages that it was checked with.
+    inherit += f"import sys; sys.path += {import_path()!a} if {IS_MODEL} else []\n"
     (folder / f"lib/python{PYTHON}/site-packages/triton-builder.pth").write_text(switch + inherit)
     return folder / "bin"
 

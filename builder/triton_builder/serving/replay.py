@@ -26,9 +26,8 @@ CONNECTIONS = 32
 def replay_on_launched(
     launcher: Launcher, repository: Path, manifests: Mapping[str, Manifest], timeout: float
 ) -> dict[str, Served]:
-    launcher.require_can_serve(manifests)
     with (
-        launcher.launch(repository, models=list(manifests), timeout=timeout) as server,
+        launcher.launch(repository, manifests, timeout=timeout) as server,
         closing(GrpcClient(Endpoint(server.grpc_url, timeout))) as grpc,
         closing(HttpClient(Endpoint(server.http_url, timeout))) as http,
     ):

@@ -5,7 +5,7 @@ import re
 import socket
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,7 +69,7 @@ class Launcher(ABC):
 
     @abstractmethod
     def _start(
-        self, repository: Path, arguments: list[str], ports: Ports, grace: int
+        self, repository: Path, manifests: Collection[Manifest], arguments: list[str], ports: Ports, grace: int
     ) -> AbstractContextManager[Server]: ...
 
     def image(self) -> tuple[str | None, str | None]:
@@ -90,23 +90,28 @@ class Launcher(ABC):
     def launch(
         self,
         repository: Path,
+        manifests: Mapping[str, Manifest],
         *,
         timeout: float,
-        models: Sequence[str] | None = None,
+        load_all: bool = False,
         host: str = LOOPBACK,
         http_port: int = 0,
         grpc_port: int = 0,
         grace: int = 0,
     ) -> Iterator[Server]:
-        """Yields once all the models are ready. Port 0 is a free one; `grace` is the seconds that it has to stop."""
+        """Yields once all the models are ready.
+
+        `load_all` also loads the folders that have no manifest. Port 0 is a free one. `grace` is in seconds.
+        """
+        self.require_can_serve(manifests)
         self.prepare()
         # Auto-complete could change a config, and what is validated must be what was written.
         arguments = ["--disable-auto-complete-config", f"--exit-timeout-secs={grace}"]
-        if models is not None:
-            arguments += ["--model-control-mode=explicit", *(f"--load-model={name}" for name in models)]
+        if not load_all:
+            arguments += ["--model-control-mode=explicit", *(f"--load-model={name}" for name in manifests)]
         ports = Ports(host, *_reserve(host, [http_port, grpc_port]))
         log.info("starting Triton (%s)", self.kind)
-        with self._start(repository, arguments, ports, grace) as server:
+        with self._start(repository, manifests.values(), arguments, ports, grace) as server:
             _wait_until_ready(server, timeout)
             yield server
 

@@ -26,8 +26,7 @@ class Runtime:
 
     @classmethod
     def of_image(cls, name: str, config: Mapping[str, Any], gpus: list[Gpu]) -> Self:
-        env = dict(entry.partition("=")[::2] for entry in config.get("Env") or ())
-        listed = known_releases().get(env.get("NVIDIA_TRITON_SERVER_VERSION", ""))
+        env, listed = _variables(config), known_releases().get(release_of_image(config) or "")
         tensorrt = env.get("TRT_VERSION") or (config.get("Labels") or {}).get("com.nvidia.tensorrt.version")
         return cls(
             name,
@@ -36,6 +35,15 @@ class Runtime:
             bool(tensorrt),
             gpus,
         )
+
+
+def release_of_image(config: Mapping[str, Any]) -> str | None:
+    """The release of NVIDIA's container that an image is, or is built on."""
+    return _variables(config).get("NVIDIA_TRITON_SERVER_VERSION")
+
+
+def _variables(config: Mapping[str, Any]) -> dict[str, str]:
+    return dict(entry.partition("=")[::2] for entry in config.get("Env") or ())
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""YAML with limits, and without two of PyYAML's silent misreadings."""
+"""YAML with limits, and without PyYAML's silent misreadings of keys and numbers."""
 
 import re
 from typing import Any
@@ -8,6 +8,8 @@ import yaml
 MOST_BYTES = 2**20
 MOST_LEVELS = 32
 MOST_VALUES = 100_000  # with aliases expanded
+INT, FLOAT = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"
+DECIMAL = r"[-+]?[0-9][0-9_]*"
 
 
 class SpecLoader(yaml.SafeLoader):
@@ -50,9 +52,15 @@ class SpecLoader(yaml.SafeLoader):
         return node
 
 
+class _SpecDumper(yaml.SafeDumper):
+    """Quotes each string that SpecLoader would take for a number."""
+
+
 def on_one_line(value: object) -> str:
     """As YAML. Dumped as the item of a list, so that no document marker follows."""
-    text = yaml.safe_dump([value], default_flow_style=True, width=2**31, sort_keys=False, allow_unicode=True)
+    text = yaml.dump(
+        [value], Dumper=_SpecDumper, default_flow_style=True, width=2**31, sort_keys=False, allow_unicode=True
+    )
     return text.strip()[1:-1]
 
 
@@ -60,7 +68,17 @@ def _refusal(problem: str, mark: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
-# YAML 1.1 takes 1e-5 for a string.
-SpecLoader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
-)
+def _number(loader: yaml.SafeLoader, node: Any) -> object:
+    """YAML 1.1 takes 016 for octal and 1:30 for base 60. They are sixteen, and text."""
+    if ":" in node.value:
+        return node.value
+    if re.fullmatch(DECIMAL, node.value):
+        return int(node.value.replace("_", ""))
+    return loader.construct_yaml_int(node) if node.tag == INT else loader.construct_yaml_float(node)
+
+
+# YAML 1.1 takes 08 and 1e-5 for strings.
+for _tag, _pattern in ((INT, DECIMAL), (FLOAT, r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")):
+    SpecLoader.add_constructor(_tag, _number)
+    for _kind in (SpecLoader, _SpecDumper):
+        _kind.add_implicit_resolver(_tag, re.compile(f"^{_pattern}$"), list("-+0123456789"))

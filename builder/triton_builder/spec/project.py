@@ -2,6 +2,7 @@
 
 import graphlib
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -73,6 +74,11 @@ class Project:
     def is_plan(self, name: str) -> bool:
         return name in self.spec.models and self.spec.models[name].format == "tensorrt"
 
+    @property
+    def needs_tf32_unforced(self) -> bool:
+        """Whether the server must run without NVIDIA_TF32_OVERRIDE=0."""
+        return any(self.is_plan(name) or model.tf32 for name, model in self.spec.models.items())
+
     def path(self, written: str) -> Path:
         return self.folder / os.path.expanduser(written)
 
@@ -120,6 +126,11 @@ class Project:
         files = [file_of(self.spec.sources[source].factory) for source in sources]
         folders = [Path(os.path.abspath(self.path(file))).parent for file in files if file]
         return list(dict.fromkeys([*folders, self.folder]))
+
+    def factory_packages(self) -> set[str]:
+        """The packages that hold a factory given as package.module:NAME."""
+        factories = [source.factory for source in self.spec.sources.values() if source.factory]
+        return {re.split("[.:]", factory)[0] for factory in factories if not file_of(factory)}
 
     def all_code_folders(self) -> list[Path]:
         """Those of every source, and of the functions that make examples or prepare a module."""

@@ -29,7 +29,16 @@ def _read_document(path: Path) -> tuple[bytes, dict[str, Any]]:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         odd_spaces = b"\t" in content or "\N{NO-BREAK SPACE}".encode() in content
         fix = "The file has tabs or no-break spaces, which YAML does not take for spaces." if odd_spaces else ""
+        if "escape" in str(error.problem):
+            fix = "In double quotes a backslash starts an escape. Write paths with /."
         raise InputError(f"{path}{line}: {error.problem}", fix) from error
+    except yaml.reader.ReaderError as error:
+        # A character that is not allowed has its place in the text, and a byte that does not decode in the file.
+        before = (content.decode(errors="replace") if error.encoding == "unicode" else content.decode("latin1"))[
+            : error.position
+        ]
+        what = "a control character" if error.encoding == "unicode" else "a character that is not UTF-8"
+        raise InputError(f"{path}:{before.count(chr(10)) + 1}: this line has {what}", "Save it as UTF-8.") from error
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{path} is not readable as YAML: {error}") from error
     if not isinstance(document, dict):
@@ -40,7 +49,7 @@ def _read_document(path: Path) -> tuple[bytes, dict[str, Any]]:
 def read_project(path: Path, overrides: Sequence[str] = ()) -> Project:
     content, document = _read_document(path)
     if "extends" in document:
-        changes, base = document, path.parent / str(document["extends"])
+        changes, base = document, path.parent / str(document["extends"]).replace("\\", "/")
         if not (isinstance(document["extends"], str) and base.is_file()):
             raise InputError(
                 f"{path}: extends: {document['extends']!r} is not a file", "Its path is relative to this file."

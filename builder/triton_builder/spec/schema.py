@@ -27,6 +27,7 @@ from triton_builder.spec.values import (
     GpuTypes,
     Identifier,
     Line,
+    Location,
     ModelName,
     Passthrough,
     ReleaseTag,
@@ -224,8 +225,8 @@ class Model(Section):
     outputs: list[Identifier] | dict[Identifier, Output | NonNegativeInt | str] | None = Field(
         None, description="Names for the outputs, or a mapping from name to index or key; for Python, to a dtype."
     )
-    code: Line | None = Field(None, description="A Python model's file, or its folder with a model.py.")
-    files: list[Line] = Field([], description="Further files or URLs to put beside its model.py.")
+    code: Location | None = Field(None, description="A Python model's file, or its folder with a model.py.")
+    files: list[Location] = Field([], description="Further files or URLs to put beside its model.py.")
     calls: list[str] = Field([], description="The models that it sends requests to.")
     requirements: list[Line] = Field([], description="What it needs from pip, for the serving image.")
     export_as: FileTemplate | None = Field(
@@ -235,7 +236,7 @@ class Model(Section):
     tolerance: Tolerance | None = Field(None, description="Largest error, relative to an output's scale.")
     opset: int = Field(18, ge=9, description="ONNX opset, for the onnx and tensorrt formats.")
     external_data: bool = Field(False, description="Keep ONNX weights in a file of their own, even if they are small.")
-    tf32: bool = Field(False, description="Let TensorRT compute fp32 in TF32.")
+    tf32: bool = Field(False, description="Let a GPU compute fp32 in TF32, which is faster and less exact.")
     profiles: list[Dims] = Field(
         [], max_length=32, description="TensorRT profiles, each a part of the dims. Default: one for all."
     )
@@ -275,7 +276,7 @@ class Model(Section):
 
     @property
     def allowed_error(self) -> float:
-        uses_tf32 = self.tf32 and self.format == "tensorrt" and self.precision == "fp32"
+        uses_tf32 = self.tf32 and self.precision == "fp32"
         return self.tolerance or DEFAULT_TOLERANCE["tf32" if uses_tf32 else self.precision]
 
 
@@ -297,7 +298,7 @@ class Spec(Section):
 
     version: Literal[1] = Field(1, description="The format of this file.")
     triton: ReleaseTag = Field(DEFAULT_RELEASE, description="The release of NVIDIA's Triton container to build for.")
-    repository: Line = Field("model_repository", description="Where the models are published.")
+    repository: Location = Field("model_repository", description="Where the models are published.")
     target: Annotated[Target, one_of(Target)] = Field(
         "auto", description="What to build for. auto takes the GPU, if there is one."
     )

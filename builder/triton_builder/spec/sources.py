@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from triton_builder.spec.values import AttributePath, Function, KeyParts, Line, Section, matching, one_of
+from triton_builder.spec.values import AttributePath, Function, KeyParts, Line, Location, Section, matching, one_of
 
 WeightsKind = Literal["ema", "regular"]
 
@@ -17,7 +17,7 @@ class S3(Section):
     )
     region: Line | None = None
     profile: Line | None = Field(None, description="A profile of AWS's config and credentials files.")
-    credentials: Line | None = Field(None, description="A credentials file: AWS's INI format, or JSON.")
+    credentials: Location | None = Field(None, description="A credentials file: AWS's INI format, or JSON.")
     anonymous: bool = Field(False, description="Send no credentials, for a public bucket.")
     verify_etag: bool = Field(True, description="Compare a download with its ETag, where that is an MD5 digest.")
 
@@ -28,10 +28,12 @@ class Source(Section):
     factory: Function | None = Field(
         None, description="FILE.py:NAME or package.module:NAME of a class or function that returns the module."
     )
-    huggingface: Line | None = Field(None, description="A transformers model: ORG/NAME[@REVISION], a folder or a URL.")
-    nemo: Line | None = Field(None, description="A .nemo file, or its URL.")
+    huggingface: Location | None = Field(
+        None, description="A transformers model: ORG/NAME[@REVISION], a folder or a URL."
+    )
+    nemo: Location | None = Field(None, description="A .nemo file, or its URL.")
     args: dict[str, Any] = Field({}, description="Arguments of the factory or of transformers; NeMo's export config.")
-    checkpoint: Line | None = Field(
+    checkpoint: Location | None = Field(
         None, description="A file, a folder, or an hf:// or s3:// URL. Omit it if the factory loads the weights."
     )
     weights: Annotated[WeightsKind, one_of(WeightsKind)] | None = Field(
@@ -44,7 +46,7 @@ class Source(Section):
     allow_unexpected: list[Line] = Field([], description="Keys that the module may lack, by name or pattern.")
     allow_pickle: bool = Field(False, description="Let the checkpoint run its own code as it loads.")
     s3: S3 = Field(default_factory=S3)
-    depends_on: list[Line] = Field([], description="Further files and folders whose change must cause a rebuild.")
+    depends_on: list[Location] = Field([], description="Further files and folders whose change must cause a rebuild.")
 
     @property
     def is_program(self) -> bool:

@@ -88,6 +88,15 @@ def _gpu_types(value: object) -> object:
     return types
 
 
+def _path(written: str) -> str:
+    """Backslashes, as typed on Windows, separate folders. In a URL they are a part of the name."""
+    if re.search(r"[\0-\x1f]", written):
+        raise ValueError(f"{written!r} holds a control character, as a backslash in double quotes makes; write /")
+    if re.match(r"[A-Za-z]:[\\/](?!/)", written):
+        raise ValueError(f"'{written}' is on a Windows drive; write it relative to the spec, or as /mnt/c/... in WSL")
+    return written if "://" in written else written.replace("\\", "/")
+
+
 def _function_or_files(value: object) -> object:
     return [value] if isinstance(value, str) and value.endswith((".npz", ".safetensors")) else value
 
@@ -95,16 +104,19 @@ def _function_or_files(value: object) -> object:
 Identifier = Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]{0,127}", "letters, digits and '_', not led by a digit")]
 ModelName = Annotated[str, matching(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}", "letters and digits, then also '_', '.', '-'")]
 Line = Annotated[str, matching(r"[^\0\r\n]+", "one line of text")]
+Location = Annotated[str, AfterValidator(_path), matching(r".+", "a path")]
 AttributePath = Annotated[str, matching(r"\w+(\(\))?(\.\w+(\(\))?)*", "a path such as a.b or encoder_jit()")]
 KeyParts = Annotated[str, matching(r"[^.]+(\.[^.]+)*", "whole parts of a key, such as blocks.*.attn")]
 FileTemplate = Annotated[
     str,
     matching(
-        r"(?!\.)([^/\0{}]|\{(model|checkpoint|weights)\})+", "a file's name, with {model}, {checkpoint} or {weights}"
+        r"(?!\.)([^/\\\0{}]|\{(model|checkpoint|weights)\})+", "a file's name, with {model}, {checkpoint} or {weights}"
     ),
 ]
-Function = Annotated[str, matching(r"[^\0]+:[\w.]+", "FILE.py:NAME or package.module:NAME")]
-ExampleFile = Annotated[str, matching(r"[^\0]+\.(npz|safetensors)", "a .safetensors or .npz file")]
+Function = Annotated[str, AfterValidator(_path), matching(r"[^\0]+:[\w.]+", "FILE.py:NAME or package.module:NAME")]
+ExampleFile = Annotated[
+    str, AfterValidator(_path), matching(r"[^\0]+\.(npz|safetensors)", "a .safetensors or .npz file")
+]
 ExampleSource = Annotated[Function | list[ExampleFile], BeforeValidator(_function_or_files)]
 Count = Annotated[int, Field(strict=True, gt=0, lt=2**31)]
 Tolerance = Annotated[FiniteFloat, Field(gt=0, lt=1)]

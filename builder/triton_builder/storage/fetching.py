@@ -46,15 +46,19 @@ class Fetcher:
 
     def collect(self, places: Sequence[str]) -> Located:
         """Plain files, from anywhere."""
-        files = {}
+        files, downloads = {}, []
         for written in places:
             store, path = self.open(written)
             if (file := store.fetch(path)) is None:
                 raise InputError(f"{written} does not exist, or is not a file")
             require_content(written, file)
             files[os.path.basename(path)] = file
+            if not isinstance(store, Disk):
+                downloads.append(file)
         sums = {name: self.cache.digests.file(file) for name, file in files.items()}
-        return Located(origin=", ".join(files), main=next(iter(files)), files=files, sha256=digest_of(sums))
+        return Located(
+            origin=", ".join(files), main=next(iter(files)), files=files, sha256=digest_of(sums), downloads=downloads
+        )
 
     def hub_unless_local(self, written: str) -> str:
         """Like transformers, this takes ORG/NAME for a folder if there is one."""

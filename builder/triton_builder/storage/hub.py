@@ -1,26 +1,27 @@
-"""hf://ORG/NAME[@REVISION][/PATH], through Hugging Face's own cache, which other tools share."""
+"""hf://ORG/NAME[@REVISION][/PATH], downloaded by huggingface_hub into its own cache, which other tools share."""
 
-import importlib
 import json
 import logging
 import os
 import re
 import urllib.parse
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from triton_builder.cache.digests import digest_of
 from triton_builder.cache.store import Cache
-from triton_builder.cache.watcher import hub_home
 from triton_builder.errors import InputError, MachineError, needs_extra
-from triton_builder.files import files_under, write_atomically
+from triton_builder.files import write_atomically
 from triton_builder.storage.store import Freshness, Store, names_in
+
+if TYPE_CHECKING:
+    from triton_builder.storage.hub_client import HubClient
 
 log = logging.getLogger(__name__)
 
 URL = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@(refs/(?:pr|convert)/\w+|[^/]+))?(?:/(.*))?")
-SECONDS_TO_ANSWER = 10
 
 
 def open_hub(url: str, cache: Cache, freshness: Freshness) -> tuple[Store, str]:
@@ -33,61 +34,48 @@ def open_hub(url: str, cache: Cache, freshness: Freshness) -> tuple[Store, str]:
 
 
 class Hub(Store):
+    """One revision of a repository. A commit never changes, so its file list and digests are asked for once."""
+
     def __init__(self, repository: str, revision: str, cache: Cache, freshness: Freshness) -> None:
         self._repository, self._revision = repository, revision
-        self._cache = cache
-        is_offline = os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
-        self._freshness = "offline" if is_offline else freshness
-        self._endpoint = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
-        downloads = Path(os.environ.get("HF_HUB_CACHE") or hub_home() / "hub").expanduser().absolute()
-        self._cached = downloads / f"models--{repository.replace('/', '--')}"
+        self._cache, self._freshness = cache, freshness
         self._commit, self._files = self._look_up()
 
-    def _listing_of(self, commit: str) -> Path:
-        return (
-            self._cache.folder / "downloads" / digest_of([self._endpoint, self._repository, commit])[:32] / "files.json"
-        )
+    @cached_property
+    def _client(self) -> "HubClient":
+        with needs_extra("huggingface", "a model on the Hub"):
+            from triton_builder.storage.hub_client import HubClient
+        return HubClient(self._repository)
 
-    def _ask_directly(self) -> tuple[str, list[str]] | None:
-        """Importing the client would be half of an unchanged build. It gets its turn whenever this does not work."""
-        import http.client
-        import urllib.request
-
-        revision = urllib.parse.quote(self._revision, safe="")
-        with suppress(OSError, ValueError, LookupError, TypeError, http.client.HTTPException):
-            url = f"{self._endpoint}/api/models/{self._repository}/revision/{revision}"
-            with urllib.request.urlopen(url, timeout=SECONDS_TO_ANSWER) as answer:
-                info = json.load(answer)
-            return info["sha"], [file["rfilename"] for file in info["siblings"]]
-        return None
+    def _memo(self, commit: str, name: str) -> Path:
+        place = [os.environ.get("HF_ENDPOINT"), self._repository, commit]
+        return self._cache.folder / "downloads" / digest_of(place)[:32] / name
 
     def _look_up(self) -> tuple[str, list[str]]:
         if self._freshness == "check":
-            with suppress(OSError, ValueError):  # a commit never changes, so a pinned one is asked about once
-                return self._revision, json.loads(self._listing_of(self._revision).read_bytes())
-        reason = "the build is offline"
+            with suppress(OSError, ValueError):
+                return self._revision, json.loads(self._memo(self._revision, "files.json").read_bytes())
+        reason, client = "the build is offline", self._client
+        if client.is_offline:
+            self._freshness = "offline"
         if self._freshness != "offline":
             try:
-                place = self._endpoint, self._repository, self._revision
-                commit, names = self._ask_directly() or _client().look_up(*place, SECONDS_TO_ANSWER)
-                if not self._listing_of(commit).exists():
-                    write_atomically(self._listing_of(commit), json.dumps(names).encode())
-                return commit, names
+                commit, names = client.look_up(self._revision)
             except MachineError as error:
                 if self._freshness == "refresh":
                     raise
                 reason = error.message
-        commit = self._downloaded_commit()
-        if not (files := files_under(self._cached / "snapshots" / commit)):
+            else:
+                if not (listing := self._memo(commit, "files.json")).exists():
+                    write_atomically(listing, json.dumps(names).encode())
+                return commit, names
+        downloaded = client.downloaded_commit(self._revision)
+        if not (downloaded and (files := client.downloaded_files(downloaded))):
             raise MachineError(f"{self._repository}@{self._revision} has not been downloaded, and {reason}")
         if self._freshness != "offline":
             log.warning("%s. Using %s as it was last downloaded.", reason, self._repository)
         self._freshness = "offline"
-        return commit, list(files)
-
-    def _downloaded_commit(self) -> str:
-        reference = self._cached / "refs" / self._revision
-        return reference.read_text().strip() if reference.is_file() else self._revision
+        return downloaded, files
 
     def names(self, folder: str) -> list[str]:
         return names_in(folder, self._files)
@@ -101,31 +89,27 @@ class Hub(Store):
     def fetch(self, path: str) -> Path | None:
         if path not in self._files:
             return None
-        file = self._cached / "snapshots" / self._commit / path
-        damaged = file.is_file() and not self._is_intact(file)
+        file = self._client.downloaded_file(self._commit, path)
+        is_damaged = file is not None and not self._is_intact(path, file)
         if self._freshness == "offline":
-            if damaged:
+            if is_damaged:
                 raise MachineError(f"the downloaded {self.origin(path)} is damaged", "Build with the Hub in reach.")
             return file
-        again = damaged or self._freshness == "refresh"
-        if again or not file.is_file() or self._downloaded_commit() != self._commit:
+        again = is_damaged or self._freshness == "refresh"
+        if again or file is None:
             log.info("downloading %s from %s", path, self._repository)
-            # By the revision's name, which is what leaves a note of its commit for offline use.
-            got = _client().download(
-                self._endpoint, self._repository, self._revision, path, self._cached.parent, again=again
-            )
-            if got != file:
-                raise MachineError(f"{self._repository}@{self._revision} changed during the download", "Try again.")
-            if not self._is_intact(file):
+            file = self._client.download(self._commit, path, again=again)
+            if not self._is_intact(path, file):
                 raise MachineError(f"{self.origin(path)} arrived damaged: its SHA-256 is not the Hub's", "Try again.")
+        if self._client.downloaded_commit(self._revision) != self._commit:
+            self._client.remember(self._revision)
         return file
 
-    def _is_intact(self, file: Path) -> bool:
-        """The Hub's cache names each large file after its SHA-256."""
-        name = file.resolve().name
-        return not re.fullmatch(r"[0-9a-f]{64}", name) or self._cache.digests.file(file) == name
-
-
-def _client() -> Any:
-    with needs_extra("huggingface", "a model on the Hub"):
-        return importlib.import_module("triton_builder.storage.hub_client")
+    def _is_intact(self, path: str, file: Path) -> bool:
+        """A large file's ETag is its SHA-256. A file whose ETag cannot be had is taken as it is."""
+        memo = self._memo(self._commit, f"{digest_of(path)[:32]}.etag")
+        if not memo.exists() and self._freshness != "offline":
+            with suppress(MachineError):
+                write_atomically(memo, self._client.etag(self._commit, path).encode())
+        etag = memo.read_text() if memo.exists() else ""
+        return not re.fullmatch(r"[0-9a-f]{64}", etag) or self._cache.digests.file(file) == etag

@@ -11,7 +11,7 @@ from triton_builder.cache.digests import Digests, digest_of
 from triton_builder.checkpoints.keys import EMA_WORD
 from triton_builder.errors import InputError, abridge, suggest
 from triton_builder.storage.located import Located
-from triton_builder.storage.store import Store
+from triton_builder.storage.store import Disk, Store
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +50,7 @@ def locate(store: Store, path: str, digests: Digests, *, beside: Sequence[str] =
         files=files,
         sha256=str(sums[name]) if len(sums) == 1 else digest_of(sums),
         hub=store.commits(),
+        downloads=[] if isinstance(store, Disk) else list(files.values()),
     )
 
 

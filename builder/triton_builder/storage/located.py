@@ -12,6 +12,7 @@ class Located(Frozen):
     files: dict[str, Path]  # by their names in the checkpoint's folder
     sha256: str  # of the only file, or else of all the files' names and digests
     hub: dict[str, str] = {}  # the commit, by repository
+    downloads: list[Path] = []  # those of the files that came from the Hub or S3
 
     @property
     def path(self) -> Path:

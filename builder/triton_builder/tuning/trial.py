@@ -69,10 +69,9 @@ class Trials:
         self.largest_batch = self.largest_batch or manifest.max_batch_size
         if manifest.max_batch_size != self.largest_batch:
             raise CheckError(f"it cannot be batched: {manifest.unbatchable}")
-        self.launcher.require_can_serve(manifests)
         payloads = payloads_at(manifest, recorded_cases(folder, manifest), sizes_to_send(manifest, self.sizes)[0])
         with (
-            self.launcher.launch(self.repository, timeout=self.timeout) as server,
+            self.launcher.launch(self.repository, manifests, timeout=self.timeout) as server,
             closing(GrpcClient(Endpoint(server.grpc_url, self.timeout))) as client,
         ):
             served = replay(folder, manifest, [client], server.kind)

@@ -42,8 +42,9 @@ def reporting_to(stream: TextIO) -> Iterator[Sender]:
     logger.setLevel(logging.DEBUG)
     logger.propagate = False
     try:
-        yield sender
-    except (errors.BuilderError, OSError, MemoryError, ImportError) as cause:
+        with errors.machine_errors():
+            yield sender
+    except (errors.BuilderError, MemoryError) as cause:
         error = (
             cause if isinstance(cause, errors.BuilderError) else errors.MachineError(f"{type(cause).__name__}: {cause}")
         )

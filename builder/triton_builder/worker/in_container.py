@@ -11,7 +11,6 @@ from docker.types import Mount
 from triton_builder.cache.keys import key_of
 from triton_builder.cache.shared import SharedCache
 from triton_builder.cache.store import Cache, Entry
-from triton_builder.cache.watcher import hub_home
 from triton_builder.containers.engine import connect
 from triton_builder.containers.lease import leased
 from triton_builder.containers.recipes import builder_image
@@ -20,7 +19,7 @@ from triton_builder.hardware import Gpu
 from triton_builder.spec.project import Project
 from triton_builder.worker.contained import NOT_SHARED, NOT_SHARED_FIX
 from triton_builder.worker.events import receive
-from triton_builder.worker.schedule import share_entries, world_of
+from triton_builder.worker.schedule import require_variables_seen, share_entries, world_of
 
 log = logging.getLogger(__name__)
 
@@ -72,8 +71,16 @@ def obtain_entries_in_container(
                 raise MachineError(NOT_SHARED, NOT_SHARED_FIX) from error
             raise
         entries, built = receive(container.lines(), len(names), lambda: (f"exited with status {container.wait()}", []))
+    for name, entry in entries.items():
+        require_variables_seen(name, entry, world_of(project, name, cache), "in the builder container")
     share_entries(project, entries, built, cache, shared)
     return entries, built
+
+
+def hub_home() -> Path:
+    """HF_HOME, with its documented default. The host need not have huggingface_hub."""
+    folder = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
+    return Path(folder).expanduser().absolute()
 
 
 def _requirements(project: Project) -> list[str]:

@@ -4,9 +4,10 @@ import os
 import pickle
 import shutil
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from triton_builder.cache.facts import variable_digests
 from triton_builder.cache.store import Cache, Entry
 from triton_builder.errors import CheckError, MachineError
 from triton_builder.hardware import Gpu
@@ -31,6 +32,7 @@ class Order:
     scratch: Path
     import_path: list[str]
     replay: Path | None = None  # a saved failure, whose input is checked first
+    variables: dict[str, str] = field(default_factory=variable_digests)  # the parent's, which the next build has too
 
 
 def search_path(project: Project, sources: tuple[str, ...]) -> list[str]:
@@ -61,6 +63,9 @@ def run_worker(
             str(write_end),
         ]
         env = {"GLIBC_TUNABLES": FEWER_PAGE_FAULTS, **os.environ, "PYTHONPATH": os.pathsep.join(import_path())}
+        # NVIDIA's images set the first, which makes fp32 inexact. A plan loads only where the second is as it was here.
+        for name in ("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE"):
+            env.pop(name, None)
         with (
             open(read_end) as events,
             open(write_end) as workers_end,

@@ -12,7 +12,9 @@ from triton_builder.worker.launch import Order
 
 
 def work(order: Order, sender: Sender) -> None:
-    watcher = Watcher(order.cache, order.project.code_folders(order.sources))
+    project = order.project
+    downloads = [file for located in project.located.values() for file in located.downloads]
+    watcher = Watcher(order.cache, project.code_folders(order.sources), downloads, project.factory_packages())
     with importing():
         watcher.start()
         # Imported once the watcher runs, and before the user's folders can hide a library.

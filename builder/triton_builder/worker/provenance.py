@@ -48,6 +48,8 @@ def notes_on(project: Project, survey: Survey, loaded: LoadedSource, route: str,
         notes.append(
             f"{site} turns data or a size into a Python value, which the trace froze. No input tried was hurt."
         )
+    if survey.model.keep_fp32 and survey.model.precision == "fp32":
+        notes.append("keep_fp32 has no effect, since the precision is fp32.")
     if wide := [name for name, tensor in survey.model.inputs.items() if tensor.dtype == "bfloat16"]:
         notes.append(
             f"Not every back end and client carries bfloat16, so these are sent as float32: {', '.join(wide)}."

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from triton_builder.cache.store import ARTIFACT, CASES, WARMUP
-from triton_builder.cases import within_limit, write_cases
+from triton_builder.cases import largest_request, within_limit, write_cases
 from triton_builder.check.artifact import WrongAnswer, check_cases
 from triton_builder.check.compare import Limit, usual_scales
 from triton_builder.check.discovery import discover_contract, why_unbatchable
@@ -45,18 +45,23 @@ def check_python_model(project: Project, reference: Reference, name: str, folder
     warmup = [] if model.calls else [reference.case(name, corners(dims)[1])]
     write_cases(folder / WARMUP, [dataclasses.replace(case, outputs={}) for case in warmup])
     behind = ", with PyTorch behind its calls" * bool(model.calls)
+    notes = [] if model.source else [f"It has no source, so its reference answers are its own code's{behind}."]
+    if foreign := reference.python_model(name).not_installed:
+        found = f"It imports {', '.join(sorted(foreign))} from PYTHONPATH"
+        notes.append(f"{found}. A server elsewhere has only what 'files' and 'requirements' list.")
     return {
         "format": "python",
         "platform": "python",
         "level": "checked" if model.source else "compiled",
         "contract": contract,
         "unbatchable": why_unbatchable(contract, cases, run, limit.tolerance),
+        "largest_request": largest_request(cases),
         "tolerance": limit.tolerance,
         "scales": dict(limit.scales),
         "checks": checks,
         "calls": model.calls,
         "requirements": model.requirements,
-        "notes": [] if model.source else [f"It has no source, so its reference answers are its own code's{behind}."],
+        "notes": notes,
     }
 
 

@@ -8,8 +8,9 @@ from triton_builder.cache.facts import World
 from triton_builder.cache.keys import key_of
 from triton_builder.cache.shared import URL, SharedCache
 from triton_builder.cache.store import Cache, Entry
-from triton_builder.errors import MachineError, abridge
+from triton_builder.errors import InputError, MachineError, abridge
 from triton_builder.hardware import Gpu, choose_gpu, find_gpu
+from triton_builder.requirements import require_installed
 from triton_builder.spec.project import Project
 from triton_builder.worker.launch import run_worker, search_path
 
@@ -60,6 +61,8 @@ def obtain_entries(
 ) -> tuple[dict[str, Entry], set[str]]:
     """An entry for each model, and the names of those that had to be built."""
     entries, missing = find_cached(project, names, gpu, cache, reuse=reuse, shared=shared)
+    for model in dict.fromkeys(involved for name in missing for involved in project.involved(name)):
+        require_installed(model, project.spec.models[model].requirements)
     if missing and gpu:
         _require_gpu(project.gpu_type, list(missing))
     if missing and before_building:
@@ -91,6 +94,15 @@ def share_entries(
             for name, entry in entries.items():
                 if shared.offer(entry, world_of(project, name, cache), is_new=name in built):
                     log.info("%s: put into the shared cache", name)
+
+
+def require_variables_seen(name: str, entry: Entry, world: World, place: str) -> None:
+    """Code that has a default for a variable would otherwise build another model there than it does here."""
+    if unset := world.unset_elsewhere(entry.facts()):
+        raise InputError(
+            f"{name} reads the variable {unset[0]}, which is set here and not {place}",
+            "Pass its value through the source's args, or unset it.",
+        )
 
 
 def _require_gpu(wanted: Gpu | None, missing: Sequence[str]) -> None:

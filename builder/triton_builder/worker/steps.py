@@ -1,10 +1,11 @@
 """From a loaded source to a cache entry: survey, export, check, record."""
 
 import dataclasses
+import functools
 import logging
 import platform
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -13,8 +14,8 @@ from triton_builder import __version__
 from triton_builder.cache.facts import World
 from triton_builder.cache.store import ARTIFACT, CASES, WARMUP, Cache
 from triton_builder.cache.watcher import Watcher
-from triton_builder.cases import SWEEP, Case, read_cases, within_limit, write_cases
-from triton_builder.check.artifact import WrongAnswer, check_cases
+from triton_builder.cases import SWEEP, Case, largest_request, read_cases, within_limit, write_cases
+from triton_builder.check.artifact import Runner, WrongAnswer, check_cases, infer
 from triton_builder.check.compare import usual_scales
 from triton_builder.check.discovery import discover_contract
 from triton_builder.check.explain import explain
@@ -29,7 +30,7 @@ from triton_builder.formats.job import Job
 from triton_builder.formats.ladder import NoRouteHolds, first_route_that_holds
 from triton_builder.formats.profiles import profile_shapes, usual_case
 from triton_builder.hardware import find_gpu
-from triton_builder.record import Record, Weights
+from triton_builder.record import Check, Record, Weights
 from triton_builder.spec.schema import Model
 from triton_builder.worker.launch import Order
 from triton_builder.worker.provenance import notes_on, weights_of
@@ -59,7 +60,7 @@ class Workshop:
                 record = Record(**fields, weights=self._weights(), tools=_tools())
             else:
                 record = self._model(name, folder)
-        world = World(self._project.folder, self._order.import_path, self._cache.digests)
+        world = World(self._project.folder, self._order.import_path, self._cache.digests, self._order.variables)
         entry = self._cache.store(self._order.keys[name], folder, record, self._watcher.facts(world))
         self._cache.digests.save()
         return entry
@@ -74,6 +75,14 @@ class Workshop:
         with reported_as(CheckError, f"it cannot be converted to {model.precision}"):
             module = Boundary(survey.call if from_onnx else survey.call.in_precision(), survey.contract)
         usual = [usual_case(survey, profile) for profile in profiles]
+        unbatchable = survey.unbatchable
+
+        def check(runners: Sequence[Runner]) -> list[Check]:
+            nonlocal unbatchable
+            checks = check_cases(runners, survey.cases, survey.limit)
+            unbatchable = survey.unbatchable or survey.why_neighbours_matter(functools.partial(infer, runners))
+            return checks
+
         job = Job(
             name=name,
             model=model,
@@ -85,7 +94,7 @@ class Workshop:
             device=survey.device,
             contract=survey.contract,
             profiles=[profile_shapes(survey, profile, case) for profile, case in zip(profiles, usual, strict=True)],
-            check=lambda runners: check_cases(runners, survey.cases, survey.limit),
+            check=check,
             release=project.release,
             gpu=self._gpu,
             gpu_type=project.gpu_type,
@@ -105,7 +114,9 @@ class Workshop:
             platform=artifact.platform,
             level="checked",
             contract=survey.contract,
-            unbatchable=survey.unbatchable,
+            unbatchable=unbatchable,
+            tf32=artifact.tf32 or ("on" if model.tf32 else "off"),
+            largest_request=largest_request(survey.cases),
             tolerance=survey.limit.tolerance,
             scales=dict(survey.limit.scales),
             route=route,
@@ -148,6 +159,7 @@ class Workshop:
             platform="ensemble",
             level="compiled",  # only a server can run it
             contract=discover_contract(dims, cases),
+            largest_request=largest_request(cases),
             tolerance=project.tolerance(name),
             scales=usual_scales(cases),
             steps=steps,
@@ -177,7 +189,6 @@ def _replayed(folder: Path | None) -> Case | None:
 
 def _prepare_torch(*, on_gpu: bool) -> str:
     """Returns the device to work on."""
-    torch.backends.mha.set_fastpath_enabled(False)  # its fused kernels have no ONNX form
     if not on_gpu:
         return "cpu"
     if not torch.cuda.is_available():
@@ -185,7 +196,6 @@ def _prepare_torch(*, on_gpu: bool) -> str:
             f"the target is the GPU, but torch {torch.__version__} cannot use it",
             "Install a CUDA build of torch that suits the driver, or build with --target cpu.",
         )
-    torch.backends.cudnn.allow_tf32 = False  # the reference must be true fp32
     return "cuda"
 
 

@@ -1,0 +1,51 @@
+"""The flags and environment variables that a Triton server needs for a set of models."""
+
+import math
+import re
+from collections.abc import Collection
+
+from triton_builder.repository.manifest import Manifest
+
+# A serving image's. Auto-complete could change the configs that were validated.
+SERVING_COMMAND = ("tritonserver", "--model-repository=/models", "--disable-auto-complete-config")
+HTTP_LIMIT = 64 * 2**20  # Triton's default for one request
+FIRST_RELEASE_WITH_LIMIT = "25.06"  # earlier ones have no limit, and refuse the flag
+LARGEST_REQUEST = 2**31 - 1  # gRPC's
+JSON_FACTOR = 6  # as text, a number takes up to this many times its bytes
+
+
+def server_flags(manifests: Collection[Manifest], release: str | None) -> list[str]:
+    """`release` is that of NVIDIA's container, or None for the embedded server and unknown images."""
+    flags = []
+    if any(plan.version_compatible for manifest in manifests for plan in manifest.plans):
+        flags.append("--backend-config=tensorrt,version-compatible=true")
+    largest = JSON_FACTOR * max(map(_request_bytes, manifests), default=0)
+    if largest > HTTP_LIMIT and (release or "") >= FIRST_RELEASE_WITH_LIMIT:
+        flags.append(f"--http-max-input-size={min(largest, LARGEST_REQUEST)}")
+    return flags
+
+
+def server_environment(manifests: Collection[Manifest]) -> dict[str, str]:
+    """Turns TF32 off for the whole server, which the PyTorch back end cannot do for one model."""
+    environment = {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0"}
+    # A plan loads only where this variable is as it was at the build: not set.
+    if not any(manifest.platform == "tensorrt_plan" or manifest.tf32 == "on" for manifest in manifests):
+        environment["NVIDIA_TF32_OVERRIDE"] = "0"
+    return environment
+
+
+def notes_on_server(manifests: Collection[Manifest], release: str) -> list[str]:
+    """For a user who starts tritonserver without this tool."""
+    needs = server_flags(manifests, release)
+    if any(manifest.tf32 == "server" and manifest.target == "gpu" for manifest in manifests):
+        needs += [f"{name}={value}" for name, value in server_environment(manifests).items() if "NVIDIA" in name]
+    return [f"A Triton that you start yourself needs {' and '.join(needs)}."] if needs else []
+
+
+def _request_bytes(manifest: Manifest) -> int:
+    """Of the largest request. An axis that follows no dim counts as long as the checks found it."""
+    dims, total = manifest.contract.dims, 0
+    for tensor in manifest.contract.inputs:
+        sizes = (axis if isinstance(axis, int) else dims[axis].max if axis in dims else 1 for axis in tensor.shape)
+        total += math.prod(sizes) * int(re.sub(r"\D", "", tensor.dtype) or 8) // 8
+    return max(total, manifest.largest_request)

@@ -1,0 +1,70 @@
+"""The flags and variables that a server gets."""
+
+import os
+import subprocess
+
+import pytest
+import yaml
+
+import triton_builder
+from helpers import ROOT
+from triton_builder.contract import Dim
+from triton_builder.record import Plan
+from triton_builder.repository.manifest import read_manifest
+from triton_builder.serving.settings import notes_on_server, server_environment, server_flags
+
+COMPATIBLE = "--backend-config=tensorrt,version-compatible=true"
+
+
+@pytest.fixture
+def graph(repository):
+    return read_manifest(repository / "m")
+
+
+@pytest.fixture
+def plan(graph):
+    one = Plan(
+        file="model.plan",
+        library="tensorrt",
+        library_version="11",
+        level="checked",
+        profiles=[],
+        version_compatible=True,
+        hardware_compatibility="ampere_plus",
+    )
+    contract = graph.contract.model_copy(update={"dims": graph.contract.dims | {"seq": Dim(min=1, opt=1, max=10**6)}})
+    return graph.model_copy(update={"platform": "tensorrt_plan", "plans": [one], "target": "gpu", "contract": contract})
+
+
+def test_flags_are_given_only_where_needed_and_known(graph, plan):
+    assert server_flags([graph], "26.08") == notes_on_server([graph], "26.08") == []
+    assert server_flags([graph, plan], "25.05") == server_flags([plan], None) == [COMPATIBLE]
+    assert server_flags([graph, plan], "25.06") == [COMPATIBLE, "--http-max-input-size=792000096"]
+    assert COMPATIBLE in notes_on_server([plan], "26.08")[0]
+
+
+def test_tf32_is_off_for_the_whole_server_unless_it_has_a_plan(graph, plan):
+    assert server_environment([graph])["NVIDIA_TF32_OVERRIDE"] == "0"
+    assert "NVIDIA_TF32_OVERRIDE" not in server_environment([graph, plan])
+
+
+@pytest.mark.parametrize("kind", ["deployment", "kserve"])
+def test_kubernetes_passes_them(repository, plan, kind):
+    plan.write(repository / "m")
+    text = yaml.safe_dump(triton_builder.manifests(repository, "models@sha256:" + "ab" * 32, kind=kind))
+    assert all(word in text for word in (COMPATIBLE, "--http-max-input-size=", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"))
+
+
+@pytest.mark.parametrize(("has_plan", "usage"), [(True, "--http-max-input-size"), (False, "")])
+def test_the_compose_files_command_passes_them(repository, plan, tmp_path, has_plan, usage):
+    if has_plan:
+        plan.write(repository / "m")
+    (tmp_path / "tritonserver").write_text(
+        f'#!/bin/sh\n[ $1 = --help ] && echo {usage} || echo "$@" tf32=$NVIDIA_TF32_OVERRIDE'
+    )
+    (tmp_path / "tritonserver").chmod(0o755)
+    *shell, script = yaml.safe_load((ROOT / "docker/compose.yaml").read_text())["services"]["triton"]["command"]
+    script = script.replace("$$", "$").replace(" /models/", f" {repository}/")
+    said = subprocess.check_output([*shell, script], env={"PATH": f"{tmp_path}:{os.defpath}"}, text=True)
+    assert COMPATIBLE in said
+    assert ("--http-max-input-size=" in said, "tf32=0" in said) == (has_plan, not has_plan)
