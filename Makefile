@@ -9,7 +9,7 @@ export TAG ?= triton-builder-models:latest
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed-$(EXTRAS)
 # With a GPU and an engine, plans are built by the TensorRT of the server that will load them.
-ENGINE_ANSWERS := $(BIN)/python -c 'from triton_builder.containers.engine import connect; connect()'
+ENGINE_ANSWERS := $(BIN)/python -c 'from triton_builder.system.containers.engine import connect; connect()'
 IN_CONTAINER ?= $(shell { nvidia-smi -L && $(ENGINE_ANSWERS); } >/dev/null 2>&1 && echo --in-container)
 
 .DEFAULT_GOAL := help

@@ -12,11 +12,12 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 
-from triton_builder.cache.store import Cache
-from triton_builder.checkpoints.formats import open_checkpoint
-from triton_builder.checkpoints.matching import load_strictly
-from triton_builder.spec.sources import S3, Source
-from triton_builder.storage.fetching import Fetcher
+from triton_builder.core.s3_settings import S3
+from triton_builder.sources.checkpoints.formats import open_checkpoint
+from triton_builder.sources.checkpoints.matching import load_strictly
+from triton_builder.sources.fetching import Fetcher
+from triton_builder.spec.sources import Source
+from triton_builder.system.cache.store import Cache
 
 LAYERS, WIDTH, TARGET = 30, 2048, 1.3
 PARTS = {"net": 1.0, "net_ema": 2.0, "optimizer.exp_avg": 3.0, "optimizer.exp_avg_sq": 4.0}  # and each one's value

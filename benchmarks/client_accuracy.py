@@ -10,7 +10,7 @@ from pathlib import Path
 
 import triton_builder
 from common import interleaved, judge, minilm_spec, parse_options, workspace, write_spec
-from triton_builder.cache.store import cache_folder
+from triton_builder.system.cache.store import cache_folder
 
 PACKAGES = ["tritonclient==2.51.0", "nvidia-cuda-runtime-cu12"]  # later builds need a later glibc
 TOKENS, PEAK_CONCURRENCY = 128, 16

@@ -18,7 +18,7 @@ from typing import TypeVar
 import yaml
 
 import triton_builder
-from triton_builder.cache.store import cache_folder
+from triton_builder.system.cache.store import cache_folder
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 BUILDER = [sys.executable, "-m", "triton_builder"]

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from common import BUILDER, Cost, cost_of, interleaved, judge, minilm_spec, parse_options, workspace
-from triton_builder.cache.shared import URL
+from triton_builder.system.cache.shared import URL
 
 BUILD = [*BUILDER, "build", "--server=none"]
 

@@ -18,8 +18,8 @@ RUN export PIP_BREAK_SYSTEM_PACKAGES=1 PIP_NO_CACHE_DIR=1 \
 
 COPY builder/triton_builder /opt/triton-builder/triton_builder
 RUN echo /opt/triton-builder > "$(python3 -c 'import site; print(site.getsitepackages()[0])')/triton-builder.pth" \
-    && PIP_NO_CACHE_DIR=1 python3 -m triton_builder.serving.embedded_install /opt/triton-builder \
-    && PIP_NO_CACHE_DIR=1 python3 -m triton_builder.serving.embedded_numpy /opt/triton-builder \
+    && PIP_NO_CACHE_DIR=1 python3 -m triton_builder.serving.launchers.embedded_install /opt/triton-builder \
+    && PIP_NO_CACHE_DIR=1 python3 -m triton_builder.serving.launchers.embedded_numpy /opt/triton-builder \
     && ln -s /opt/triton-builder/server/*/pytriton/tritonserver /opt/tritonserver \
     && ln -s /opt/triton-builder/server/*/nvidia_pytriton.libs /opt/tritonserver/lib
 

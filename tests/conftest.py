@@ -7,9 +7,9 @@ import pytest
 
 import triton_builder
 from helpers import CODEC_MODELS, MASKED_INPUTS, write_spec
-from triton_builder.cache.facts import installed_folders
-from triton_builder.cache.store import cache_folder
-from triton_builder.serving import embedded_install
+from triton_builder.serving.launchers import embedded_install
+from triton_builder.system.cache.facts import installed_folders
+from triton_builder.system.cache.store import cache_folder
 
 
 @pytest.fixture(scope="session", autouse=True)

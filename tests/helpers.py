@@ -20,16 +20,17 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as pb
 
 import zoo
-from triton_builder.cache.store import Cache, Entry, cache_folder
-from triton_builder.cache.watcher import Watcher
-from triton_builder.checkpoints.formats import open_checkpoint
-from triton_builder.checkpoints.matching import load_strictly
+from triton_builder.core.s3_settings import S3
+from triton_builder.pipeline.executors.local import Order, search_path
+from triton_builder.pipeline.worker.steps import Workshop
 from triton_builder.serving.client import Endpoint, GrpcClient
+from triton_builder.sources.checkpoints.formats import open_checkpoint
+from triton_builder.sources.checkpoints.matching import load_strictly
+from triton_builder.sources.fetching import Fetcher, with_files
 from triton_builder.spec.reader import read_project
-from triton_builder.spec.sources import S3, Source
-from triton_builder.storage.fetching import Fetcher, with_files
-from triton_builder.worker.launch import Order, search_path
-from triton_builder.worker.steps import Workshop
+from triton_builder.spec.sources import SourceSpec
+from triton_builder.system.cache.store import Cache, Entry, cache_folder
+from triton_builder.system.cache.watcher import Watcher
 
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "triton_builder"]
@@ -83,7 +84,7 @@ def export(spec, name="m", gpu=None):
 
 
 class Unwatched(Watcher):
-    def facts(self, world):
+    def facts(self, state):
         return {}
 
 
@@ -153,7 +154,7 @@ def locate(place, base=None, freshness="check", cache=None, **s3):
 
 def load_into(module, path, **keys):
     """Load a checkpoint as a source with these keys would."""
-    source = Source(factory="unused.py:Net", checkpoint=str(path), **keys)
+    source = SourceSpec(factory="unused.py:Net", checkpoint=str(path), **keys)
     return load_strictly(module, open_checkpoint(locate(path), allow_pickle=source.allow_pickle), source)
 
 

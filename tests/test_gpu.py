@@ -6,8 +6,8 @@ import torch
 import triton_builder
 from helpers import CODEC_MODELS, MASKED_INPUTS, X, config_of, export, levels, save_weights, write_spec
 from triton_builder import CheckError
-from triton_builder.hardware import choose_gpu
-from triton_builder.repository.manifest import read_manifest
+from triton_builder.serving.repository.manifest_file import read_manifest
+from triton_builder.system.hardware import choose_gpu
 
 pytestmark = pytest.mark.gpu
 

@@ -12,8 +12,8 @@ import tomllib
 import pytest
 
 from helpers import ROOT
-from triton_builder.containers.recipes import PYTHON_IMAGE
-from triton_builder.releases import DEFAULT_RELEASE
+from triton_builder.core.releases import DEFAULT_RELEASE
+from triton_builder.system.containers.recipes import PYTHON_IMAGE
 
 
 def test_the_builder_image_has_every_dependency_but_torch():

@@ -1,7 +1,7 @@
 import gc
 import os
 
-from triton_builder.processes import collect_garbage_rarely
+from triton_builder.system.processes import collect_garbage_rarely
 
 
 def main() -> None:

@@ -7,9 +7,9 @@ import pytest
 import triton_builder
 from containers import services
 from helpers import CODEC_MODELS, write_spec
-from triton_builder.containers.engine import connect
-from triton_builder.containers.images import build_image
-from triton_builder.containers.recipes import slim_image
+from triton_builder.system.containers.engine import connect
+from triton_builder.system.containers.images import build_image
+from triton_builder.system.containers.recipes import slim_image
 
 PYTHON = "localhost/python-base:latest"
 

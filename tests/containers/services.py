@@ -17,10 +17,10 @@ import urllib3
 import yaml
 
 from helpers import ROOT, running, wait_for
-from triton_builder.cache.digests import digest_of
-from triton_builder.processes import supervised
-from triton_builder.serving.embedded_install import REQUIREMENT
-from triton_builder.serving.embedded_numpy import REQUIREMENT as NUMPY_1
+from triton_builder.serving.launchers.embedded_install import REQUIREMENT
+from triton_builder.serving.launchers.embedded_numpy import REQUIREMENT as NUMPY_1
+from triton_builder.system.digests import digest_of
+from triton_builder.system.processes import supervised
 
 USER, PASSWORD = "ci", "not-for-logs-or-layers"
 BRIDGE = "triton-builder0"

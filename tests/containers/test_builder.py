@@ -10,11 +10,11 @@ import pytest
 import triton_builder
 from helpers import COMMAND, save_weights, statuses
 from triton_builder import InputError, MachineError
-from triton_builder.cache.shared import URL
-from triton_builder.cache.store import Cache
-from triton_builder.repository.manifest import read_manifest
+from triton_builder.pipeline.executors.container import obtain_entries_in_container
+from triton_builder.serving.repository.manifest_file import read_manifest
 from triton_builder.spec.reader import read_project
-from triton_builder.worker.in_container import obtain_entries_in_container
+from triton_builder.system.cache.shared import URL
+from triton_builder.system.cache.store import Cache
 
 pytestmark = pytest.mark.containers
 

@@ -15,11 +15,11 @@ import triton_builder
 from containers.services import PASSWORD
 from helpers import COMMAND, run, running, wait_for
 from triton_builder import CheckError
-from triton_builder.cache.digests import digest_file
-from triton_builder.containers.images import find_image
-from triton_builder.repository.manifest import read_manifest
-from triton_builder.serving.container import FinishedImage
+from triton_builder.serving.launchers.container import FinishedImage
 from triton_builder.serving.replay import replay_on_launched
+from triton_builder.serving.repository.manifest_file import read_manifest
+from triton_builder.system.containers.images import find_image
+from triton_builder.system.digests import digest_file
 
 pytestmark = pytest.mark.containers
 

@@ -11,10 +11,10 @@ import triton_builder
 from containers.services import free_port
 from helpers import COMMAND, ROOT, contents, run, running, statuses, wait_for
 from triton_builder import CheckError, MachineError
-from triton_builder.releases import find_release
-from triton_builder.repository.manifest import read_manifest
-from triton_builder.serving.container import InContainer
-from triton_builder.serving.launchers import choose_launcher
+from triton_builder.core.releases import find_release
+from triton_builder.serving.launchers.choice import choose_launcher
+from triton_builder.serving.launchers.container import InContainer
+from triton_builder.serving.repository.manifest_file import read_manifest
 
 pytestmark = pytest.mark.containers
 

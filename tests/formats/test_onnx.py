@@ -7,8 +7,8 @@ import pytest
 
 from helpers import MASKED_INPUTS, X, export, write_spec
 from triton_builder import MachineError
-from triton_builder.formats.half_precision import round_after_every_node
-from triton_builder.formats.onnx_writer import save_in_pieces
+from triton_builder.formats.onnx.half_precision import round_after_every_node
+from triton_builder.formats.onnx.writer import save_in_pieces
 
 
 def exported(tmp_path, factory="Plain", top=None, **model):

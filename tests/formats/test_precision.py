@@ -7,8 +7,8 @@ import torch
 import triton_builder
 from helpers import X, config_of, export, load, write_spec
 from triton_builder import InputError
-from triton_builder.repository.layout import lay_out
-from triton_builder.repository.manifest import read_manifest
+from triton_builder.serving.repository.layout import lay_out
+from triton_builder.serving.repository.manifest_file import read_manifest
 from triton_builder.spec.reader import read_project
 
 FLAT = {"x": X | {"shape": ["batch", 8]}}

@@ -8,7 +8,7 @@ import tensorrt_rtx as trt
 
 from helpers import CODEC_MODELS, export, write_spec
 from triton_builder import CheckError
-from triton_builder.formats.tensorrt_builder import compile_plan, configure, logger_of
+from triton_builder.formats.tensorrt.builder import compile_plan, configure, logger_of
 from triton_builder.spec.schema import TensorRT
 
 

@@ -12,7 +12,7 @@ import pytest
 import triton_builder
 from helpers import COMMAND, contents, running, wait_for
 from triton_builder import CheckError, InputError, MachineError
-from triton_builder.serving import embedded_install
+from triton_builder.serving.launchers import embedded_install
 
 pytestmark = pytest.mark.usefixtures("embedded")
 

@@ -8,9 +8,9 @@ import yaml
 
 import triton_builder
 from helpers import ROOT
-from triton_builder.contract import Dim
-from triton_builder.record import Plan
-from triton_builder.repository.manifest import read_manifest
+from triton_builder.core.contract import Dim
+from triton_builder.core.evidence import Plan
+from triton_builder.serving.repository.manifest_file import read_manifest
 from triton_builder.serving.settings import notes_on_server, server_environment, server_flags
 
 COMPATIBLE = "--backend-config=tensorrt,version-compatible=true"

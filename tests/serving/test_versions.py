@@ -1,9 +1,9 @@
 import pytest
 
 import triton_builder
-from triton_builder.hardware import Gpu
-from triton_builder.record import Plan
-from triton_builder.repository.manifest import read_manifest
+from triton_builder.core.evidence import Plan
+from triton_builder.core.gpu import Gpu
+from triton_builder.serving.repository.manifest_file import read_manifest
 from triton_builder.serving.versions import Runtime, find_conflicts
 
 A100, H100, T4 = (

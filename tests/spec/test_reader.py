@@ -7,7 +7,7 @@ import yaml
 
 from helpers import ROOT
 from triton_builder import InputError
-from triton_builder.contract import Dim
+from triton_builder.core.contract import Dim
 from triton_builder.spec.loader import on_one_line
 from triton_builder.spec.reader import read_project
 from triton_builder.spec.schema import Spec

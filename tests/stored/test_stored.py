@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from triton_builder.deployment.history import HISTORY, History
-from triton_builder.load.results import BenchReport, read_saved
-from triton_builder.repository.manifest import parse_manifest
-from triton_builder.storage.remote import open_remote
-from triton_builder.tuning.results import TuneReport
+from triton_builder.core.manifest import HISTORY
+from triton_builder.performance.measurement.results import BenchReport, read_saved
+from triton_builder.performance.tuning.results import TuneReport
+from triton_builder.release.deployment.history import History
+from triton_builder.serving.repository.manifest_file import parse_manifest
+from triton_builder.system.storage.remote import open_remote
 
 READERS = {
     "manifest": lambda path: parse_manifest(path.read_bytes(), str(path)),

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import triton_builder
-from triton_builder.processes import adopt_orphans
+from triton_builder.system.processes import adopt_orphans
 
 # Each is a function in this module of the package.
 COMMANDS = {

@@ -8,7 +8,7 @@ import typer
 import triton_builder
 from triton_builder.cli import output, progress
 from triton_builder.cli.options import BuiltFor, Json, RepositoryArgument, S3Options, Verbose, pairs
-from triton_builder.jobs.arguments import ManifestKind
+from triton_builder.core.arguments import ManifestKind
 
 DestinationArgument = Annotated[str, typer.Argument(help="What Triton polls: s3://BUCKET/PREFIX, or a folder.")]
 Force = Annotated[bool, typer.Option("--force", help="Switch even if some requests will then fail.")]
@@ -82,7 +82,7 @@ def manifests(
 ) -> None:
     """Write the Kubernetes objects that serve an image."""
     with progress.running(as_json=as_json, verbose=verbose):
-        from triton_builder.jobs.manifests import as_yaml
+        from triton_builder.release.manifests import as_yaml
 
         objects = triton_builder.manifests(
             repository,

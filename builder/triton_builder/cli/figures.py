@@ -4,10 +4,10 @@ import shlex
 from typing import TYPE_CHECKING
 
 from triton_builder.cli.output import make_console, make_table, print_json
-from triton_builder.load.results import BenchReport, notes_of
+from triton_builder.performance.measurement.results import BenchReport, notes_of
 
 if TYPE_CHECKING:
-    from triton_builder.tuning.results import TuneReport
+    from triton_builder.performance.tuning.results import TuneReport
 
 EMBEDDED = "Measured on the embedded server, whose back ends are this project's and not NVIDIA's native ones."
 

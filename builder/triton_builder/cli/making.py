@@ -22,9 +22,9 @@ from triton_builder.cli.options import (
     pairs,
     spec_and_overrides,
 )
-from triton_builder.contract import ExportFormat
-from triton_builder.jobs.build import BuildServer
-from triton_builder.serving.server import DEFAULT_TIMEOUT
+from triton_builder.core.contract import ExportFormat
+from triton_builder.pipeline.build import BuildServer
+from triton_builder.serving.launchers.base import DEFAULT_TIMEOUT
 from triton_builder.spec.overrides import read_value
 
 
@@ -145,7 +145,7 @@ def replay(
 ) -> None:
     """Export a model again, and check it on the input that it failed. Publishes nothing."""
     with progress.running(as_json=as_json, verbose=verbose):
-        from triton_builder.jobs.replay import replay
+        from triton_builder.pipeline.replay import replay
 
         name, record = replay(failure)
     output.show_replay(name, record, as_json=as_json)

@@ -20,9 +20,9 @@ from triton_builder.cli.options import (
     pairs,
     spec_and_overrides,
 )
-from triton_builder.errors import InputError
-from triton_builder.load.results import Percentile
-from triton_builder.serving.server import DEFAULT_TIMEOUT, Protocol
+from triton_builder.core.errors import InputError
+from triton_builder.performance.measurement.results import Percentile
+from triton_builder.serving.launchers.base import DEFAULT_TIMEOUT, Protocol
 
 Number = TypeVar("Number", int, float)
 

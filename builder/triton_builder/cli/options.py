@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from triton_builder.errors import InputError
-from triton_builder.hardware import Target
-from triton_builder.serving.launchers import ServerChoice
+from triton_builder.core.errors import InputError
+from triton_builder.core.gpu import Target
+from triton_builder.serving.launchers.choice import ServerChoice
 
 SpecArguments = Annotated[
     list[str] | None,

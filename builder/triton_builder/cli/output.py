@@ -11,18 +11,19 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from triton_builder.cache.upkeep import PARTS, Item
-from triton_builder.jobs.summaries import BuildReport, DeployReport, ImageReport, ModelReport, Report
-from triton_builder.record import Record
-from triton_builder.serving.server import Server
+from triton_builder.core.evidence import Evidence
+from triton_builder.release.reports import DeployReport, ImageReport
+from triton_builder.serving.launchers.base import Server
+from triton_builder.serving.reports import BuildReport, ModelReport, Report
+from triton_builder.system.cache.upkeep import PARTS, Item
 
 if TYPE_CHECKING:
-    from triton_builder.jobs.deployments import DeploymentList
-    from triton_builder.jobs.doctor import Finding
-    from triton_builder.jobs.export import ExportReport
-    from triton_builder.jobs.init import InitReport
-    from triton_builder.jobs.inspect import Inspection
-    from triton_builder.jobs.prune import PruneReport
+    from triton_builder.pipeline.doctor import Finding
+    from triton_builder.pipeline.export import ExportReport
+    from triton_builder.pipeline.init import InitReport
+    from triton_builder.release.deployments import DeploymentList
+    from triton_builder.release.prune import PruneReport
+    from triton_builder.sources.inspect import Inspection
 
 
 def make_console(*, stderr: bool = False) -> Console:
@@ -171,7 +172,7 @@ def show_server(server: Server, *, as_json: bool) -> None:
         print(f"Triton is ready: HTTP on {server.http_url}, gRPC on {server.grpc_url}. Ctrl-C stops it.", flush=True)
 
 
-def show_replay(name: str, record: Record, *, as_json: bool) -> None:
+def show_replay(name: str, record: Evidence, *, as_json: bool) -> None:
     error = max(record.checks[0].errors.values())
     if as_json:
         print_json({"name": name, "route": record.route, "error": error, "tolerance": record.tolerance})

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.text import Text
 
 from triton_builder.cli.output import make_console, print_json
-from triton_builder.errors import BuilderError, machine_errors
+from triton_builder.core.errors import BuilderError, machine_errors
 
 if TYPE_CHECKING:
     from rich.progress import Progress

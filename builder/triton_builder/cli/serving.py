@@ -16,8 +16,8 @@ from triton_builder.cli.options import (
     Verbose,
     pairs,
 )
-from triton_builder.jobs.arguments import ImageRuntime
-from triton_builder.serving.server import DEFAULT_TIMEOUT, LOOPBACK, Protocol
+from triton_builder.core.arguments import ImageRuntime
+from triton_builder.serving.launchers.base import DEFAULT_TIMEOUT, LOOPBACK, Protocol
 
 
 def validate(

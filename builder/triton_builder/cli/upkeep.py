@@ -7,15 +7,15 @@ import pydantic
 import typer
 
 import triton_builder
-from triton_builder.cache import upkeep
-from triton_builder.cache.store import Cache, cache_folder
 from triton_builder.cli import output, progress
 from triton_builder.cli.options import (
     Json,
     Verbose,
 )
-from triton_builder.errors import InputError
+from triton_builder.core.errors import InputError
 from triton_builder.spec.schema import Spec
+from triton_builder.system.cache import upkeep
+from triton_builder.system.cache.store import Cache, cache_folder
 
 cache = typer.Typer(no_args_is_help=True, help="Show or prune the build cache.")
 

@@ -2,13 +2,13 @@
 
 import importlib
 
-from triton_builder.formats.job import Job, Route
+from triton_builder.formats.base import Job, Route
 
 # Imported on use: a TorchScript model has no need of ONNX, nor should its cache entry depend on it.
 FORMATS = {
-    "torchscript": "triton_builder.formats.torchscript",
-    "onnx": "triton_builder.formats.onnx_graph",
-    "tensorrt": "triton_builder.formats.tensorrt_plan",
+    "torchscript": "triton_builder.formats.torchscript.export",
+    "onnx": "triton_builder.formats.onnx.export",
+    "tensorrt": "triton_builder.formats.tensorrt.plan",
 }
 
 

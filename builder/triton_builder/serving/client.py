@@ -20,9 +20,9 @@ from tritonclient.grpc import service_pb2 as messages
 from tritonclient.grpc import service_pb2_grpc
 from tritonclient.utils import np_to_triton_dtype, serialize_byte_tensor
 
-from triton_builder.cases import Array, Arrays
-from triton_builder.errors import CheckError, MachineError, at
-from triton_builder.serving.server import Protocol
+from triton_builder.core.cases import Array, Arrays
+from triton_builder.core.errors import CheckError, MachineError, at
+from triton_builder.serving.launchers.base import Protocol
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 INFER = "/inference.GRPCInferenceService/ModelInfer"

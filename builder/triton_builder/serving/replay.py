@@ -8,14 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
-from triton_builder.cache.store import CASES
-from triton_builder.cases import Arrays, Case, read_cases, rows_of
-from triton_builder.check.compare import Mismatch, compare
-from triton_builder.contract import BATCH, describe
-from triton_builder.errors import CheckError, at
-from triton_builder.repository.manifest import Manifest, Served
+from triton_builder.core.cases import Arrays, Case, rows_of
+from triton_builder.core.contract import BATCH, describe
+from triton_builder.core.errors import CheckError, at
+from triton_builder.core.manifest import Manifest, Served
 from triton_builder.serving.client import Client, Endpoint, GrpcClient, HttpClient, RequestFailed
-from triton_builder.serving.server import Launcher
+from triton_builder.serving.launchers.base import Launcher
+from triton_builder.system.cache.store import CASES
+from triton_builder.system.case_files import read_cases
+from triton_builder.verification.compare import Mismatch, compare
 
 log = logging.getLogger(__name__)
 

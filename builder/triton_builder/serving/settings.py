@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Collection
 
-from triton_builder.repository.manifest import Manifest
+from triton_builder.core.manifest import Manifest
 
 # A serving image's. Auto-complete could change the configs that were validated.
 SERVING_COMMAND = ("tritonserver", "--model-repository=/models", "--disable-auto-complete-config")

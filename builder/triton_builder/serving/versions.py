@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from triton_builder.hardware import AMPERE, Gpu
-from triton_builder.releases import Release, known_releases
-from triton_builder.repository.manifest import Manifest
+from triton_builder.core.gpu import AMPERE, Gpu
+from triton_builder.core.manifest import Manifest
+from triton_builder.core.releases import Release, known_releases
 
 IN_CONTAINER = "Build with --in-container, and with 'triton' set to the server's release."
 

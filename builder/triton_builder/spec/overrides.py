@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from triton_builder.errors import InputError, suggest
+from triton_builder.core.errors import InputError, suggest
 from triton_builder.spec.loader import SpecLoader, on_one_line
 
 NAMED_SECTIONS = ("sources", "dims", "models", "ensembles")

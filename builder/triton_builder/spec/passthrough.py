@@ -5,7 +5,7 @@ from typing import Any
 from google.protobuf import json_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from triton_builder.errors import suggest
+from triton_builder.core.errors import suggest
 
 # Fields that the checks depend on, and the keys of the spec that set them.
 DERIVED = {

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from triton_builder.contract import Dim
-from triton_builder.errors import InputError, suggest
-from triton_builder.hardware import Gpu
-from triton_builder.releases import Release, find_release
+from triton_builder.core.contract import Dim
+from triton_builder.core.errors import InputError, suggest
+from triton_builder.core.gpu import Gpu
+from triton_builder.core.releases import Release, find_release
 from triton_builder.spec.schema import DimRange, Ensemble, Model, Spec
 from triton_builder.spec.sources import file_of
-from triton_builder.storage.located import Located
+from triton_builder.system.storage.located import Located
 
 
 @dataclass(frozen=True)

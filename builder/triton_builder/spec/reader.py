@@ -7,7 +7,7 @@ from typing import Any
 import pydantic
 import yaml
 
-from triton_builder.errors import InputError, suggest
+from triton_builder.core.errors import InputError, suggest
 from triton_builder.spec.loader import MOST_BYTES, SpecLoader
 from triton_builder.spec.overrides import apply_override, overrides_in
 from triton_builder.spec.project import Project

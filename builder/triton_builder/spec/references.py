@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from triton_builder.errors import suggest
+from triton_builder.core.errors import suggest
 
 Place = tuple[str | int, ...]
 Problem = tuple[Place, str]

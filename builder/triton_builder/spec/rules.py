@@ -7,8 +7,8 @@ import posixpath
 import re
 from collections.abc import Iterator
 
-from triton_builder.contract import BATCH, Dim, Sizes, corners, describe
-from triton_builder.errors import suggest
+from triton_builder.core.contract import BATCH, Dim, Sizes, corners, describe
+from triton_builder.core.errors import suggest
 from triton_builder.spec.project import Project
 from triton_builder.spec.references import Problem
 from triton_builder.spec.schema import Model

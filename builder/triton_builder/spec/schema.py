@@ -12,10 +12,11 @@ from pydantic import (
     model_validator,
 )
 
-from triton_builder.contract import Dim, DType, Format, Precision, Sizes
-from triton_builder.hardware import Target
-from triton_builder.releases import DEFAULT_RELEASE
-from triton_builder.spec.sources import Source
+from triton_builder.core.contract import Dim, DType, Format, Precision, Sizes
+from triton_builder.core.fields import Line, Location, Section, matching
+from triton_builder.core.gpu import Target
+from triton_builder.core.releases import DEFAULT_RELEASE
+from triton_builder.spec.sources import SourceSpec
 from triton_builder.spec.values import (
     DTYPE_ALIASES,
     PRECISION_ALIASES,
@@ -26,14 +27,10 @@ from triton_builder.spec.values import (
     Function,
     GpuTypes,
     Identifier,
-    Line,
-    Location,
     ModelName,
     Passthrough,
     ReleaseTag,
-    Section,
     Tolerance,
-    matching,
     one_of,
     shorthand,
 )
@@ -305,7 +302,7 @@ class Spec(Section):
     gpus: GpuTypes = Field({}, description="The types of GPU that each get a plan, such as [L4, H100].")
     seed: NonNegativeInt = Field(0, lt=2**32, description="Seeds the factories, the sampled sizes and the examples.")
     requirements: list[Line] = Field([], description="What the factories need from pip, for --in-container and --ray.")
-    sources: dict[str, Source] = {}
+    sources: dict[str, SourceSpec] = {}
     dims: dict[Identifier, Annotated[AnyDim, AfterValidator(_complete)]] = Field(
         {}, description="Named axes. `batch` is Triton's batch."
     )

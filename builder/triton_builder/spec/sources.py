@@ -4,25 +4,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from triton_builder.spec.values import AttributePath, Function, KeyParts, Line, Location, Section, matching, one_of
+from triton_builder.core.fields import Line, Location, Section
+from triton_builder.core.s3_settings import S3
+from triton_builder.spec.values import AttributePath, Function, KeyParts, one_of
 
 WeightsKind = Literal["ema", "regular"]
 
 
-class S3(Section):
-    """How to reach an s3:// checkpoint. What is left out comes from AWS's usual variables and files."""
-
-    endpoint: Annotated[str, matching(r"https?://\S+", "an http:// or https:// URL")] | None = Field(
-        None, description="The server, if it is not AWS."
-    )
-    region: Line | None = None
-    profile: Line | None = Field(None, description="A profile of AWS's config and credentials files.")
-    credentials: Location | None = Field(None, description="A credentials file: AWS's INI format, or JSON.")
-    anonymous: bool = Field(False, description="Send no credentials, for a public bucket.")
-    verify_etag: bool = Field(True, description="Compare a download with its ETag, where that is an MD5 digest.")
-
-
-class Source(Section):
+class SourceSpec(Section):
     """A model and its weights: from a factory, Hugging Face or NeMo, or a TorchScript or ONNX checkpoint alone."""
 
     factory: Function | None = Field(

@@ -1,16 +1,16 @@
 """The kinds of value in a spec, each accepting the ways in which people write it."""
 
 import itertools
-import re
 import typing
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat
+from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat
 
-from triton_builder.errors import suggest
-from triton_builder.hardware import COMPUTE_CAPABILITIES
-from triton_builder.releases import find_release
+from triton_builder.core.errors import suggest
+from triton_builder.core.fields import _path, matching
+from triton_builder.core.gpu import COMPUTE_CAPABILITIES
+from triton_builder.core.releases import find_release
 
 FLOAT_NAMES = {
     "fp16": ("float16", "half"),
@@ -24,19 +24,6 @@ DTYPE_ALIASES = {alias: names[0] for short, names in FLOAT_NAMES.items() for ali
     "str": "string",
     "bytes": "string",
 }
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
-
-
-def matching(pattern: str, expected: str) -> AfterValidator:
-    def check(text: str) -> str:
-        if not re.fullmatch(pattern, text):
-            raise ValueError(f"expected {expected}, got {text!r}")
-        return text
-
-    return AfterValidator(check)
 
 
 def one_of(choices: Any, aliases: Mapping[str, str] | None = None) -> BeforeValidator:
@@ -88,23 +75,12 @@ def _gpu_types(value: object) -> object:
     return types
 
 
-def _path(written: str) -> str:
-    """Backslashes, as typed on Windows, separate folders. In a URL they are a part of the name."""
-    if re.search(r"[\0-\x1f]", written):
-        raise ValueError(f"{written!r} holds a control character, as a backslash in double quotes makes; write /")
-    if re.match(r"[A-Za-z]:[\\/](?!/)", written):
-        raise ValueError(f"'{written}' is on a Windows drive; write it relative to the spec, or as /mnt/c/... in WSL")
-    return written if "://" in written else written.replace("\\", "/")
-
-
 def _function_or_files(value: object) -> object:
     return [value] if isinstance(value, str) and value.endswith((".npz", ".safetensors")) else value
 
 
 Identifier = Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]{0,127}", "letters, digits and '_', not led by a digit")]
 ModelName = Annotated[str, matching(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}", "letters and digits, then also '_', '.', '-'")]
-Line = Annotated[str, matching(r"[^\0\r\n]+", "one line of text")]
-Location = Annotated[str, AfterValidator(_path), matching(r".+", "a path")]
 AttributePath = Annotated[str, matching(r"\w+(\(\))?(\.\w+(\(\))?)*", "a path such as a.b or encoder_jit()")]
 KeyParts = Annotated[str, matching(r"[^.]+(\.[^.]+)*", "whole parts of a key, such as blocks.*.attn")]
 FileTemplate = Annotated[

@@ -1,0 +1,1 @@
+"""The nouns that every layer shares: contracts, cases, evidence, manifests and errors."""

@@ -1,0 +1,69 @@
+"""manifest.json, in each model's folder: what the model is, and how far it was proven."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+from triton_builder.core.contract import Frozen
+from triton_builder.core.evidence import Evidence
+
+MANIFEST = "manifest.json"
+HISTORY = "deployments.json"  # at the top of a place that `deploy` writes
+FORMAT_VERSION = 1
+
+
+class Served(Frozen):
+    server: str  # embedded, docker, or remote for one that was running already
+    image: str | None = None
+    image_id: str | None = None
+    server_version: str
+    protocols: list[str]
+    cases: int
+    error: float  # the worst of any output in any case
+    largest_merged_batch: int | None = None  # by the server's statistics; None if it merged nothing
+
+
+class Manifest(Evidence):
+    format_version: int = FORMAT_VERSION
+    name: str
+    version: int
+    triton: str
+    target: Literal["gpu", "cpu"]
+    fell_back: bool = False  # a plan became an ONNX graph because no GPU was found, not because that was asked for
+    max_batch_size: int
+    dynamic_batching: bool
+    needs_gpu: bool
+    needs_python: bool = False  # it is a Python model, or needs one
+    python_config: str | None = None  # the digest of a Python model's `config`, which can change its answers
+    served: Served | None = None
+    fingerprint: str  # of all that decides this folder's files
+
+    @property
+    def error(self) -> float | None:
+        """The worst error that any check measured."""
+        errors = [error for check in self.checks for error in check.errors.values()]
+        return max([*errors, self.served.error] if self.served else errors, default=None)
+
+    @property
+    def compute_capabilities(self) -> set[str] | None:
+        """That Triton finds a plan for. None for a plan that loads on Ampere and all later GPUs."""
+        if any(plan.hardware_compatibility == "ampere_plus" and not plan.gpu_type for plan in self.plans):
+            return None
+        return {plan.gpu.compute_capability for plan in self.plans if plan.gpu}
+
+    def write(self, folder: Path) -> None:
+        (folder / MANIFEST).write_bytes(self.as_json())
+
+    def as_json(self) -> bytes:
+        fields: dict[str, Any] = {"format_version": self.format_version, "name": self.name} | self.model_dump(
+            mode="json"
+        )
+        # A line per field and per check: there may be hundreds of checks.
+        lines = {key: json.dumps(value) for key, value in fields.items()}
+        if self.checks:
+            lines["checks"] = "[\n    " + ",\n    ".join(map(json.dumps, fields["checks"])) + "\n  ]"
+        return ("{\n" + ",\n".join(f'  "{key}": {text}' for key, text in lines.items()) + "\n}\n").encode()
+
+    def altered_files(self, folder: Path, digest: Callable[[Path], str | None]) -> list[str]:
+        return [name for name, expected in self.files.items() if digest(folder / name) != expected]

@@ -1,0 +1,15 @@
+"""The one interface to every runtime."""
+
+from triton_builder.core.cases import Arrays
+
+
+class Runner:
+    """An artifact, loaded from its final files. A TensorRT plan has one runner per profile."""
+
+    profile: int | None = None
+
+    def accepts(self, inputs: Arrays) -> bool:
+        return True
+
+    def infer(self, inputs: Arrays) -> Arrays:
+        raise NotImplementedError

@@ -1,0 +1,66 @@
+"""The route for a source that is an ONNX file already: its own graph, behind the contract's names and types."""
+
+import fnmatch
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from onnx import helper
+
+from triton_builder.core.contract import Tensor
+from triton_builder.core.errors import InputError, suggest
+from triton_builder.formats.base import Job
+from triton_builder.sources.eager.onnx_program import OnnxProgram
+from triton_builder.sources.eager.outputs import name_outputs
+
+INNER = "source/"  # keeps the graph's own names clear of the contract's
+
+
+def copy_graph(job: Job, path: Path) -> None:
+    program = job.call.module
+    assert isinstance(program, OnnxProgram)
+    model = onnx.load(program.file, format="protobuf")
+    if job.model.precision == "fp16":
+        model = _in_half_precision(model, job.model.keep_fp32)
+    onnx.compose.add_prefix(model, INNER, rename_functions=False, inplace=True)
+    graph = model.graph
+    before, after = [], []
+    for tensor in job.contract.inputs:
+        inner = program.inputs[job.call.binding.paths[tensor.name][0]]
+        before += _bridge(graph, tensor, tensor.name, INNER + inner.name, inner.type.tensor_type.elem_type, [])
+    positions = {name: torch.tensor(index) for index, name in enumerate(program.outputs)}
+    chosen = name_outputs(positions, job.model.selected_outputs)
+    for tensor in job.contract.outputs:
+        inner = list(program.outputs.values())[int(chosen[tensor.name])]
+        element = helper.np_dtype_to_tensor_dtype(np.dtype(tensor.dtype))
+        after += _bridge(graph, tensor, INNER + inner.name, tensor.name, element, [1])
+    nodes = [*before, *graph.node, *after]
+    del graph.node[:], graph.input[:]
+    graph.node.extend(nodes)
+    onnx.save(model, path, save_as_external_data=True, location="weights")
+
+
+def _bridge(
+    graph: onnx.GraphProto, tensor: Tensor, start: str, end: str, element: int, scalar_shape: list[int]
+) -> list[onnx.NodeProto]:
+    """Triton has no rank 0, so a scalar is [1] outside the graph and [] inside it."""
+    if tensor.shape:
+        return [helper.make_node("Cast", [start], [end], to=element)]
+    cast, shape = f"{end}/cast", f"{end}/shape"
+    graph.initializer.append(onnx.numpy_helper.from_array(np.array(scalar_shape, np.int64), shape))
+    return [helper.make_node("Cast", [start], [cast], to=element), helper.make_node("Reshape", [cast, shape], [end])]
+
+
+def _in_half_precision(model: onnx.ModelProto, keep_fp32: list[str]) -> onnx.ModelProto:
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+    from onnxruntime.transformers.onnx_model import OnnxModel
+
+    names, kept = [node.name for node in model.graph.node], []
+    for pattern in keep_fp32:
+        if not (found := fnmatch.filter(names, pattern)):
+            raise InputError(f"keep_fp32: the graph has no node '{pattern}'; {suggest(pattern, names, limit=8)}")
+        kept += found
+    half: onnx.ModelProto = convert_float_to_float16(model, keep_io_types=True, node_block_list=kept)
+    OnnxModel(half).topological_sort()  # the converter appends its casts at the end
+    return half

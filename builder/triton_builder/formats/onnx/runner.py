@@ -1,0 +1,69 @@
+"""Runs an ONNX graph, with real half-precision rounding where a CPU would skip it."""
+
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnxruntime
+
+from triton_builder.core.cases import Arrays
+from triton_builder.core.contract import Contract, Precision
+from triton_builder.core.errors import CheckError, MachineError
+from triton_builder.core.gpu import Gpu
+from triton_builder.core.runner import Runner
+from triton_builder.formats.onnx.half_precision import round_after_every_node
+from triton_builder.sources.eager.device import release_gpu_memory
+from triton_builder.system.processes import give_back_memory
+
+CPU = ["CPUExecutionProvider"]
+
+
+def choose_providers(precision: Precision, gpu: Gpu | None) -> list[Any]:
+    if gpu and precision != "int8" and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+        return [("CUDAExecutionProvider", {"use_tf32": 0}), *CPU]
+    if precision == "bf16":
+        raise MachineError(
+            "ONNX Runtime cannot run bf16 on a CPU, so this model cannot be checked here",
+            "Build on a GPU (format onnx needs onnxruntime-gpu there), or choose fp16, fp32 or format: torchscript.",
+        )
+    return CPU
+
+
+class OnnxRunner(Runner):
+    def __init__(self, path: Path, contract: Contract, precision: Precision, gpu: Gpu | None) -> None:
+        self._outputs = [tensor.name for tensor in contract.outputs]
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 3
+        options.enable_mem_pattern = False  # it plans a block for each size, and no size comes twice
+        if precision == "fp16":  # as its config says
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        release_gpu_memory()
+        self._session = onnxruntime.InferenceSession(path, options, providers=choose_providers(precision, gpu))
+        self._inferred = {output.name: output.shape for output in self._session.get_outputs()}
+        self._contract = contract
+        if precision == "fp16" and self._session.get_providers() == CPU:
+            del self._session
+            model = onnx.load(path, load_external_data=False)
+            rounding = round_after_every_node(model).SerializeToString()
+            # The optimizer would remove the roundings.
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
+            self._session = onnxruntime.InferenceSession(rounding, options, providers=CPU)
+        give_back_memory()
+
+    def infer(self, inputs: Arrays) -> Arrays:
+        return dict(zip(self._outputs, self._session.run(self._outputs, inputs), strict=True))
+
+    def require_declared_shapes(self) -> None:
+        """Triton compares a config's outputs with the shapes that ONNX Runtime infers, not with the declared ones."""
+        for tensor in self._contract.outputs:
+            inferred = self._inferred[tensor.name]
+            if inferred and _fixed(inferred) != _fixed(list(tensor.served_shape)):
+                raise CheckError(
+                    f"ONNX Runtime infers {inferred} for output '{tensor.name}', so Triton would refuse its config, "
+                    f"{list(tensor.served_shape)}"
+                )
+
+
+def _fixed(shape: list[Any]) -> list[int]:
+    return [axis if isinstance(axis, int) else -1 for axis in shape]

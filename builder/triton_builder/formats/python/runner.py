@@ -1,0 +1,189 @@
+"""Loads a Python model from a copy of its final files, and sends it requests as Triton would."""
+
+import asyncio
+import builtins
+import functools
+import importlib.metadata
+import inspect
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+from google.protobuf import json_format
+
+from triton_builder.core.cases import Arrays, at_least_1d, dtype_name
+from triton_builder.core.contract import BATCH, Sizes, triton_type
+from triton_builder.core.errors import BuilderError, InputError, MachineError, at, suggest
+from triton_builder.core.runner import Runner
+from triton_builder.formats.python import backend_utils
+from triton_builder.formats.python.files import copy_files
+from triton_builder.sources.eager.modules import attribute
+from triton_builder.sources.eager.user_code import import_file, is_library, reported_as
+from triton_builder.spec.passthrough import parse_passthrough
+from triton_builder.spec.project import Project
+from triton_builder.spec.schema import Model
+from triton_builder.system.cache.facts import installed_folders
+
+IMPORT = builtins.__import__
+Run = Callable[[str, Arrays, Sizes], Arrays]
+
+
+class PythonRunner(Runner):
+    def __init__(self, project: Project, name: str, scratch: Path, run: Run) -> None:
+        self._project, self._name, self._model = project, name, project.spec.models[name]
+        self._folder = scratch / name / str(self._model.version)
+        self._run = run
+        self._instance: Any = None
+        self.not_installed: set[str] = set()  # what it imports from PYTHONPATH, which an image will lack
+        copy_files(project, name, self._folder)
+
+    def infer(self, inputs: Arrays) -> Arrays:
+        declared = self._model.declared_outputs
+        tensors = [backend_utils.Tensor(name, array) for name, array in at_least_1d(inputs).items()]
+        request = backend_utils.InferenceRequest(
+            model_name=self._name, requested_output_names=list(declared), inputs=tensors
+        )
+        with self._hosted():
+            self._instance = self._instance or self._initialized(inputs)
+            responses = self._instance.execute([request])
+            responses = asyncio.run(responses) if inspect.iscoroutine(responses) else responses
+        if not (isinstance(responses, list) and len(responses) == 1 and hasattr(responses[0], "output_tensors")):
+            raise InputError("its execute must return a list with one InferenceResponse for each request")
+        if error := responses[0].error():
+            raise InputError(f"it answers with an error: {error.message()}", "Give it 'examples' that it accepts.")
+        outputs = {tensor.name(): tensor.as_numpy() for tensor in responses[0].output_tensors()}
+        for name, output in declared.items():
+            if name not in outputs:
+                raise InputError(f"it returns no '{name}'; {suggest(name, outputs)}")
+            if (dtype := dtype_name(outputs[name])) != output.dtype:
+                raise InputError(f"it returns '{name}' as {dtype}, and 'outputs' declares {output.dtype}")
+        return {name: outputs[name] for name in declared}
+
+    @contextmanager
+    def _hosted(self) -> Iterator[None]:
+        sys.modules["triton_python_backend_utils"] = backend_utils
+        token = backend_utils.host.set(backend_utils.Host(self._folder, self._call))
+        try:
+            with reported_as(InputError, "its code fails"), mock.patch("builtins.__import__", self._import):
+                yield
+        except BuilderError as error:
+            # Point at the user's own file, not at the copy.
+            error.message = error.message.replace(os.path.relpath(self._folder / "model.py"), self._entry_point)
+            if isinstance(error, MachineError) and isinstance(error.__cause__, ModuleNotFoundError):
+                error.fix += " List a package in 'requirements', and a module of your own in 'files'."
+            raise
+        finally:
+            backend_utils.host.reset(token)
+
+    def _import(self, name: str, scope: Any = None, *arguments: Any, **keywords: Any) -> Any:
+        """On the server its code has only its own folder and the installed packages, not the project's folders."""
+        module = IMPORT(name, scope, *arguments, **keywords)
+        if str((scope or {}).get("__file__")).startswith(f"{self._folder}/"):
+            package = module.__name__.partition(".")[0]
+            top = sys.modules.get(package, module)
+            place = Path(
+                next(iter(getattr(top, "__path__", ())), None) or getattr(top, "__file__", None) or self._folder
+            )
+            if not (place.is_relative_to(self._folder) or is_library(str(place)) or _is_installed(package)):
+                if place.parent in self._project.all_code_folders():
+                    raise InputError(f"it imports {package}, which Triton would not find", "List its file in 'files'.")
+                self.not_installed.add(package)
+        return module
+
+    @property
+    def _entry_point(self) -> str:
+        code = str(self._model.code)
+        return code if code.endswith(".py") else f"{code.rstrip('/')}/model.py"
+
+    def _initialized(self, inputs: Arrays) -> Any:
+        instance = attribute(import_file(self._folder / "model.py"), "TritonPythonModel")()
+        if hasattr(instance, "initialize"):
+            instance.initialize(
+                {
+                    "model_config": json.dumps(self._config(inputs)),
+                    "model_instance_kind": "CPU",
+                    "model_instance_name": f"{self._name}_0_0",
+                    "model_instance_device_id": "0",
+                    "model_repository": str(self._folder.parent),
+                    "model_version": self._folder.name,
+                    "model_name": self._name,
+                }
+            )
+        return instance
+
+    def _config(self, inputs: Arrays) -> dict[str, Any]:
+        """As much as is known before it has run."""
+
+        def entries(dtypes: dict[str, str]) -> list[dict[str, Any]]:
+            return [{"name": name, "data_type": triton_type(dtype), "dims": [-1]} for name, dtype in dtypes.items()]
+
+        given = json_format.MessageToDict(parse_passthrough(self._model.config), preserving_proto_field_name=True)
+        return {
+            "name": self._name,
+            "max_batch_size": self._project.dims(self._name)[BATCH].max if _batches(self._model) else 0,
+            "input": entries({name: dtype_name(array) for name, array in inputs.items()}),
+            "output": entries({name: output.dtype for name, output in self._model.declared_outputs.items()}),
+            "parameters": {},
+        } | given
+
+    def _call(self, name: str, inputs: Arrays) -> Arrays:
+        """Another model's answer from PyTorch, for inputs and outputs as a client has them."""
+        if name not in self._model.calls:
+            raise InputError(
+                f"it calls '{name}', which 'calls' does not list", "Add it, so that it is built and loaded."
+            )
+        model = self._project.spec.models[name]
+        if inputs.keys() != model.inputs.keys():
+            raise InputError(f"it sends {', '.join(inputs)} to {name}, which takes {', '.join(model.inputs)}")
+        with at(f"its call to {name}"):
+            inputs, sizes = self._within_contract(name, inputs)
+            outputs = at_least_1d(self._run(name, inputs, sizes))
+        return {key: array[:, None] if array.ndim == 1 and _batches(model) else array for key, array in outputs.items()}
+
+    def _within_contract(self, name: str, inputs: Arrays) -> tuple[Arrays, Sizes]:
+        """A CPU would take sizes that were never checked, and that a plan refuses."""
+        model, dims, inputs = self._project.spec.models[name], self._project.dims(name), dict(inputs)
+        sizes: Sizes = {}
+        for key, declared in model.inputs.items():
+            if declared.shape is None:
+                continue
+            shape, array = list(declared.shape), inputs[key]
+            if key in model.batch_axis:
+                shape.insert(0, shape.pop(model.batch_axis[key]))
+            sent = [*shape, 1] if not shape or (shape == [BATCH] and _batches(model)) else shape
+            pairs = list(zip(sent, array.shape, strict=False))
+            sizes |= {axis: size for axis, size in pairs if isinstance(axis, str)}
+            fits = (size in dims[axis].sizes if isinstance(axis, str) else size == axis for axis, size in pairs)
+            if array.ndim != len(sent) or not all(fits) or dtype_name(array) != declared.served_dtype:
+                ranges = "".join(
+                    f", {axis} {dims[axis].min} to {dims[axis].max}" for axis in sent if isinstance(axis, str)
+                )
+                raise InputError(
+                    f"'{key}' is {dtype_name(array)} {list(array.shape)}, not {declared.served_dtype} {sent}{ranges}",
+                    "Widen that model's dims, or narrow this one's.",
+                )
+            inputs[key] = np.reshape(array, array.shape[: len(shape)])
+        return inputs, sizes
+
+
+@functools.cache
+def _is_installed(package: str) -> bool:
+    """Whether pip has put it into this environment, as it may have by a link to its source."""
+    found = importlib.metadata.distributions(path=list(installed_folders()))
+    return any(
+        package in (one.name.replace("-", "_").lower(), *(one.read_text("top_level.txt") or "").split())
+        for one in found
+    )
+
+
+def _batches(model: Model) -> bool:
+    """As far as the spec tells. If the checks turn batching off, the server has the last word."""
+    shapes = {name: tensor.shape for name, tensor in model.inputs.items() if tensor.shape is not None}
+    axes = (shape[model.batch_axis.get(name, 0) :][:1] for name, shape in shapes.items())
+    return model.batching.enabled and bool(shapes) and all(axis == [BATCH] for axis in axes)

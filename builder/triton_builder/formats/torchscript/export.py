@@ -1,0 +1,144 @@
+"""TorchScript, for Triton's PyTorch back end."""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from triton_builder.core.cases import Arrays
+from triton_builder.core.contract import Contract, Tensor
+from triton_builder.core.errors import InputError
+from triton_builder.core.runner import Runner
+from triton_builder.formats.base import Artifact, Job, Route
+from triton_builder.sources.eager.device import cudnn_tf32
+from triton_builder.sources.eager.tensors import to_arrays, to_tensors
+
+# Unlike a traced aten::_convolution, these have no TF32 argument, and libtorch allows TF32 in cuDNN by default.
+FOLLOWS_CUDNN_SETTING = re.compile(
+    r"aten::(conv(\dd|_transpose\dd|olution)|_convolution_mode|lstm|gru|rnn_(tanh|relu))\("
+)
+
+
+def routes(job: Job) -> dict[str, Route]:
+    _refuse_misleading_indices(job.contract.inputs)
+    _refuse_misleading_indices(job.contract.outputs)
+    return {"trace": _trace} | ({"script": _script} if job.can_script else {})
+
+
+def _trace(job: Job) -> Artifact:
+    with _KeepExplicitCpu(), cudnn_tf32(allowed=job.model.tf32):  # a traced convolution keeps this setting
+        traced = torch.jit.trace(job.module, job.fresh_example(), check_trace=False)
+    torch._C._jit_pass_inline(traced.graph)
+    for module in traced.modules():
+        for method in module._c._method_names():
+            _follow_input_device(module._c._get_method(method).graph, job.device)
+    with _without_unused_weights(traced):
+        return _checked(job, traced)
+
+
+def _script(job: Job) -> Artifact:
+    """Only the boundary is traced; the compiled module inside keeps its control flow."""
+    return _checked(job, torch.jit.trace(job.scripted(), job.fresh_example(), check_trace=False))
+
+
+def _checked(job: Job, traced: Any) -> Artifact:
+    for value, tensor in zip(list(traced.graph.inputs())[1:], job.contract.inputs, strict=True):
+        value.setDebugName(tensor.name)
+    path = job.folder / "model.pt"
+    _save_without_paths(traced, path, job.scratch)
+    checks = job.check([TorchScriptRunner(path, job.contract, job.device)])
+    has_fp32 = job.model.precision == "fp32" or bool(job.model.keep_fp32)
+    follows_server = has_fp32 and not job.model.tf32 and FOLLOWS_CUDNN_SETTING.search(str(traced.inlined_graph))
+    return Artifact("pytorch_libtorch", checks, tf32="server" if follows_server else None)
+
+
+def _save_without_paths(traced: Any, path: Path, scratch: Path) -> None:
+    """The optional debug records hold the stack at each operation, and so the paths of the machine that traced it."""
+    torch.jit.save(traced, whole := scratch / "with-paths.pt")
+    with whole.open("rb") as source, path.open("wb") as target:
+        reader, writer = torch._C.PyTorchFileReader(source), torch._C.PyTorchFileWriter(target)
+        for name in reader.get_all_records():
+            if not name.endswith((".debug_pkl", "serialization_id")):
+                content = reader.get_record(name)
+                writer.write_record(name, content, len(content))
+        writer.write_end_of_file()
+    whole.unlink()
+
+
+class _KeepExplicitCpu(TorchFunctionMode):
+    """In a trace, `lengths.cpu()` looks just like `.to(x.device)` on a CPU. A compiled call keeps its meaning."""
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        return torch.jit.script(_to_cpu)(args[0]) if func is torch.Tensor.cpu else func(*args, **kwargs or {})
+
+
+def _to_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.cpu()
+
+
+def _follow_input_device(graph: Any, traced_on: str) -> None:
+    """Tracing turns `device=x.device` into a literal, which loading onto another device does not change."""
+    literals = [
+        node
+        for node in graph.findAllNodes("prim::Constant")
+        if node.output().type().kind() == "DeviceObjType" and node.output().toIValue().type == traced_on
+    ]
+    tensors = [value for value in graph.inputs() if value.type().kind() == "TensorType"]
+    if literals and tensors:
+        device = graph.create("prim::device", tensors[:1])
+        device.output().setType(torch._C.DeviceObjType.get())
+        graph.prependNode(device)
+        for literal in literals:
+            literal.output().replaceAllUsesWith(device.output())
+            literal.destroy()
+
+
+@contextmanager
+def _without_unused_weights(traced: Any) -> Iterator[None]:
+    """A trace keeps every weight of the module, so a `decode` method's file would hold the encoder too."""
+
+    def fetch(value: Any) -> Any:
+        node = value.node()
+        return fetch(node.input()).getattr(node.s("name")) if node.kind() == "prim::GetAttr" else traced._c
+
+    fetched = [fetch(node.output()) for node in traced.graph.findAllNodes("prim::GetAttr")]
+    used = {tensor.data_ptr() for tensor in fetched if isinstance(tensor, torch.Tensor)}
+    # They are put back, since the trace shares its scripted parts with the source, which other models still need.
+    with ExitStack() as restore:
+        for module in traced.modules():
+            for name, tensor in [
+                *module.named_parameters(recurse=False, remove_duplicate=False),
+                *module.named_buffers(recurse=False, remove_duplicate=False),
+            ]:
+                if tensor.data_ptr() not in used:
+                    module._c.setattr(name, tensor.new_empty(0))
+                    restore.callback(module._c.setattr, name, tensor)
+        yield
+
+
+def _refuse_misleading_indices(tensors: tuple[Tensor, ...]) -> None:
+    for position, tensor in enumerate(tensors):
+        _, separator, index = tensor.name.partition("__")
+        if separator and (index.isdigit() or not index) and index != str(position):
+            raise InputError(
+                f"Triton would take the end of '{tensor.name}' for its index, but that is {position}",
+                "Rename the tensor, or put it in that place.",
+            )
+
+
+class TorchScriptRunner(Runner):
+    def __init__(self, path: Path, contract: Contract, device: str) -> None:
+        self._module = torch.jit.load(path, map_location=device)
+        self._contract = contract
+        self._device = device
+
+    def infer(self, inputs: Arrays) -> Arrays:
+        tensors = to_tensors(inputs, self._device)
+        with torch.inference_mode():
+            results = self._module(*(tensors[tensor.name] for tensor in self._contract.inputs))
+        results = results if isinstance(results, tuple) else (results,)
+        return to_arrays({tensor.name: result for tensor, result in zip(self._contract.outputs, results, strict=True)})

@@ -1,0 +1,229 @@
+"""Measures a repository's models from the client's side, on a launched Triton or a running one."""
+
+import dataclasses
+import itertools
+import logging
+import math
+import re
+import ssl
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from triton_builder.core.arguments import (
+    PathLike,
+    as_list,
+    require_choice,
+    require_file_name,
+    require_positive,
+    split_url,
+)
+from triton_builder.core.contract import BATCH
+from triton_builder.core.errors import CheckError, InputError, machine_errors, suggest
+from triton_builder.core.manifest import Manifest
+from triton_builder.performance.measurement.measurement import Load, Measurement
+from triton_builder.performance.measurement.payloads import (
+    Payload,
+    payloads_at,
+    recorded_sizes,
+    require_known_dims,
+    sizes_to_send,
+)
+from triton_builder.performance.measurement.results import (
+    BenchReport,
+    Percentile,
+    Result,
+    as_csv,
+    failures_of,
+    read_saved,
+    require_room_to_save,
+)
+from triton_builder.serving.client import CLIENTS, Client, Endpoint, RequestFailed, connect
+from triton_builder.serving.launchers.base import DEFAULT_TIMEOUT, Launcher, Protocol
+from triton_builder.serving.launchers.choice import ServerChoice, launcher_for
+from triton_builder.serving.replay import as_served, recorded_cases
+from triton_builder.serving.repository.guards import whole_models, with_needs
+from triton_builder.serving.repository.publish import Repository
+from triton_builder.system.cache.store import Cache, cache_folder
+from triton_builder.system.files import write_atomically
+
+log = logging.getLogger(__name__)
+
+MOST_CONCURRENCY = 1024
+FEWEST_REQUESTS = 4
+DEFAULT_REGRESSION = 10.0  # percent
+
+
+@machine_errors()
+def bench(
+    repository: PathLike,
+    *,
+    models: Sequence[str] = (),
+    concurrency: Sequence[int] = (),
+    request_rate: Sequence[float] = (),
+    batch: Sequence[int] = (),
+    dims: Mapping[str, Sequence[int]] | None = None,
+    mixed: bool = False,
+    shared_memory: bool = False,
+    window: float = 1.0,
+    max_seconds: float = 30.0,
+    latency_budget: float | None = None,
+    percentile: Percentile = "p95",
+    baseline: PathLike | None = None,
+    max_regression: float | None = None,
+    save: PathLike | None = None,
+    csv: PathLike | None = None,
+    server: ServerChoice = "auto",
+    image: str | None = None,
+    url: str | None = None,
+    protocol: Protocol | None = None,
+    headers: Mapping[str, str] | None = None,
+    tls: bool = False,
+    ca_cert: PathLike | None = None,
+    client_cert: PathLike | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> BenchReport:
+    """A missed budget, a regression, a failed request or a wrong answer does not raise: it is among the `failures`."""
+    require_choice("server", server, ServerChoice)
+    require_choice("protocol", protocol or "grpc", Protocol)
+    require_choice("percentile", percentile, Percentile)
+    require_positive(window=[window], max_seconds=[max_seconds], concurrency=concurrency, request_rate=request_rate)
+    if max(concurrency, default=0) > MOST_CONCURRENCY:
+        raise InputError(f"concurrency can be at most {MOST_CONCURRENCY}")
+    if (slowest := min(request_rate, default=math.inf)) * max_seconds < FEWEST_REQUESTS:
+        raise InputError(f"at {slowest:g} requests a second, {max_seconds:g} s bring too few", "Raise --max-seconds.")
+    if batch and BATCH in (dims or {}):
+        raise InputError("the batch is given twice, by --batch and by --dim")
+    if max_regression is not None and not baseline:
+        raise InputError("--max-regression has nothing to compare with", "Name saved results with --baseline.")
+    if save:
+        require_file_name(Path(save), ".json")
+        require_room_to_save(BenchReport, Path(save), "bench")
+    if csv:
+        require_file_name(Path(csv), ".csv")
+    endpoint = _endpoint(timeout, headers or {}, tls, ca_cert, client_cert)
+    if (url and (server != "auto" or image)) or (endpoint.tls and not url):
+        raise InputError("--url names a running Triton: TLS goes with it, and --server and --image do not")
+    old = read_saved(BenchReport, Path(baseline), "bench") if baseline else None
+    published, cache = Repository(Path(repository)), Cache(cache_folder())
+    published.open()
+    manifests = whole_models(published, cache.digests)
+    chosen = _chosen(manifests, as_list(models))
+    swept = dict(dims or {}) | ({BATCH: batch} if batch else {})
+    sweeps = {name: list(dict.fromkeys(sizes)) for name, sizes in swept.items()}
+    require_known_dims(chosen, sweeps)
+    workloads = [(one, payloads) for one in chosen for payloads in _workloads(published.root, one, sweeps, mixed=mixed)]
+    base = Load(shared_memory=shared_memory, window=window, max_seconds=max_seconds)
+    loads = [dataclasses.replace(base, concurrency=count) for count in concurrency or [1] * (not request_rate)]
+    loads += [dataclasses.replace(base, request_rate=rate) for rate in request_rate]
+    loads = list(dict.fromkeys(loads))
+    needed = with_needs(manifests, [one.name for one in chosen])
+    launcher = None if url else launcher_for(needed.values(), server, cache.folder, image)
+    if shared_memory and launcher and launcher.kind == "docker":
+        raise InputError(
+            "a launched container has shared memory of its own", "Run one with --ipc=host, and pass --url."
+        )
+    crashes: list[str] = []
+    reaching = (
+        _launched(launcher, published.root, needed, endpoint, protocol, crashes.append)
+        if launcher
+        else _remote(str(url), endpoint, protocol)
+    )
+    with reaching as client:
+        version, count = client.server_version(), len(workloads) * len(loads)
+        results = list(_sweep(client, workloads, loads))
+    slack = (DEFAULT_REGRESSION if max_regression is None else max_regression) / 100
+    failures = list(failures_of(results, percentile, latency_budget, old, slack))
+    failures += [f"the server stopped answering after {len(results)} of {count} measurements"] * (len(results) < count)
+    failures += crashes
+    kind = launcher.kind if launcher else "remote"
+    report = BenchReport(server=kind, server_version=version, results=results, failures=failures)
+    if csv:
+        write_atomically(Path(csv), as_csv(results).encode())
+    if save and old and Path(save).resolve() == Path(str(baseline)).resolve():
+        # A regression must not become the baseline, and what was not measured this time stays in it.
+        rest = [earlier for earlier in old.results if not any(map(earlier.same_setting, results))]
+        if not failures:
+            write_atomically(Path(save), report.model_copy(update={"results": results + rest}).as_json())
+    elif save:
+        write_atomically(Path(save), report.as_json())
+    return report
+
+
+def _sweep(
+    client: Client, workloads: Sequence[tuple[Manifest, list[Payload]]], loads: Sequence[Load]
+) -> Iterator[Result]:
+    """Ends early if the server is gone, so that what was measured is kept."""
+    numbers = itertools.count(1)
+    for manifest, payloads in workloads:
+        measurement = Measurement(client, as_served(manifest, client), payloads)
+        for load in loads:
+            log.info("%s: measuring (%d of %d)", manifest.name, next(numbers), len(workloads) * len(loads))
+            yield (result := measurement.run(load))
+            try:
+                if result.errors:
+                    client.server_version()
+            except RequestFailed:
+                return
+
+
+def _chosen(manifests: Mapping[str, Manifest], names: Sequence[str]) -> list[Manifest]:
+    for name in [name for name in names if name not in manifests]:
+        raise InputError(f"the repository has no model '{name}'; {suggest(name, manifests)}")
+    return [manifests[name] for name in dict.fromkeys(names or manifests)]
+
+
+def _workloads(
+    root: Path, manifest: Manifest, sweeps: Mapping[str, Sequence[int]], *, mixed: bool
+) -> list[list[Payload]]:
+    cases, sizes = recorded_cases(root / manifest.name, manifest), sizes_to_send(manifest, sweeps)
+    if mixed and sweeps.keys() <= {BATCH}:
+        sizes = recorded_sizes(manifest, cases, sweeps.get(BATCH, ()))
+    each = [payloads_at(manifest, cases, one) for one in sizes]
+    # Each size equally often, however many different rows it has.
+    return [[some[turn % len(some)] for some in each for turn in range(max(map(len, each)))]] if mixed else each
+
+
+def _endpoint(
+    timeout: float, headers: Mapping[str, str], tls: bool, ca_cert: PathLike | None, client_cert: PathLike | None
+) -> Endpoint:
+    for name, value in headers.items():
+        if not (re.fullmatch(r"[\w.-]+", name, re.ASCII) and value.isascii() and value.isprintable()):
+            raise InputError(f"the header {name!r} has characters that a header cannot have")
+    authority, own = (Path(path) if path else None for path in (ca_cert, client_cert))
+    try:
+        context = ssl.create_default_context(cafile=authority) if authority or own else None
+        if context and own:
+            context.load_cert_chain(own)
+    except OSError as error:
+        raise InputError(
+            f"a certificate cannot be read: {error}", "Give PEM files; the client's has its key too."
+        ) from error
+    return Endpoint("", timeout, headers, tls or context is not None, authority, own)
+
+
+@contextmanager
+def _launched(
+    launcher: Launcher,
+    root: Path,
+    manifests: Mapping[str, Manifest],
+    endpoint: Endpoint,
+    protocol: Protocol | None,
+    on_crash: Callable[[str], None],
+) -> Iterator[Client]:
+    with launcher.launch(root, manifests, timeout=endpoint.timeout) as running:
+        address = running.http_url if protocol == "http" else running.grpc_url
+        with closing(CLIENTS[protocol or "grpc"](dataclasses.replace(endpoint, url=address))) as client:
+            yield client
+        try:
+            running.require_alive()
+        except CheckError as crash:
+            on_crash(crash.message)  # not raised, so that what was measured is kept
+
+
+def _remote(url: str, endpoint: Endpoint, protocol: Protocol | None) -> closing[Client]:
+    scheme, address = split_url(url, "grpc", "http", "grpcs", "https")
+    if protocol and scheme and not scheme.startswith(protocol):
+        raise InputError(f"--protocol {protocol} contradicts {url}")
+    endpoint = dataclasses.replace(endpoint, url=address, tls=endpoint.tls or scheme.endswith("s"))
+    return closing(connect(endpoint, protocol or scheme.removesuffix("s")))

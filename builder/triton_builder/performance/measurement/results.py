@@ -1,0 +1,172 @@
+"""What `bench` measures, and the file that it saves."""
+
+import csv
+import io
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from triton_builder.core.contract import Frozen, Sizes, describe
+from triton_builder.core.errors import InputError
+
+FORMAT_VERSION = 1
+Percentile = Literal["p50", "p90", "p95", "p99"]
+
+
+class Latency(Frozen):
+    mean: float
+    p50: float
+    p90: float
+    p95: float
+    p99: float
+
+
+class ServerTimes(Frozen):
+    queue_ms: float  # the mean for a request, like the next
+    compute_ms: float
+    batch_sizes: dict[int, int]  # how often it ran a batch of each
+
+    @property
+    def mean_batch(self) -> float | None:
+        runs = sum(self.batch_sizes.values())
+        return sum(size * count for size, count in self.batch_sizes.items()) / runs if runs else None
+
+
+class Result(Frozen):
+    model: str
+    fingerprint: str  # of the build that was measured, as in its manifest
+    protocol: str
+    shared_memory: bool
+    sizes: list[Sizes]  # several if they were mixed
+    concurrency: int | None  # of a closed loop
+    request_rate: float | None  # of an open one
+    throughput: float  # rows a second
+    latency_ms: Latency | None  # None if no request was answered
+    requests: int
+    errors: int
+    checked: int
+    wrong: int
+    reference: Literal["pytorch", "idle server"]
+    stable: bool
+    kept_up: bool  # with an open loop's rate
+    server: ServerTimes | None
+    notes: list[str]
+
+    @property
+    def load(self) -> str:
+        return f"concurrency {self.concurrency}" if self.concurrency else f"{self.request_rate:g} requests/s"
+
+    @property
+    def shape(self) -> str:
+        return describe(self.sizes[0]) if len(self.sizes) == 1 else f"{len(self.sizes)} mixed sizes"
+
+    @property
+    def label(self) -> str:
+        return f"{self.model} at {self.shape}, {self.load}"
+
+    def latency(self, percentile: Percentile) -> float:
+        return float(getattr(self.latency_ms, percentile)) if self.latency_ms else float("inf")
+
+    def same_setting(self, other: "Result") -> bool:
+        keys = ("model", "protocol", "shared_memory", "concurrency", "request_rate")
+        mine, theirs = ({frozenset(sizes.items()) for sizes in result.sizes} for result in (self, other))
+        return mine == theirs and all(getattr(self, key) == getattr(other, key) for key in keys)
+
+
+def notes_of(results: Sequence[Result]) -> list[str]:
+    """A note that holds under every load of a size stands once."""
+    lines = []
+    for result in results:
+        alike = [other for other in results if (other.model, other.shape) == (result.model, result.shape)]
+        for note in result.notes:
+            is_common = all(note in other.notes for other in alike)
+            lines.append(f"{result.model} at {result.shape}: {note}" if is_common else f"{result.label}: {note}")
+    return list(dict.fromkeys(lines))
+
+
+class Saved(Frozen):
+    format_version: int = FORMAT_VERSION
+
+    def as_json(self) -> bytes:
+        return self.model_dump_json(indent=2).encode()
+
+
+class BenchReport(Saved):
+    server: str  # embedded, docker or remote
+    server_version: str
+    results: list[Result]
+    failures: list[str]  # any makes the command exit with 1
+
+
+Document = TypeVar("Document", bound=Saved)
+
+
+def read_saved(kind: type[Document], path: Path, command: str) -> Document:
+    try:
+        fields = json.loads(path.read_bytes())
+        if fields["format_version"] != FORMAT_VERSION:
+            raise InputError(f"{path} has format {fields['format_version']}", "Upgrade triton-builder.")
+        return kind.model_validate(fields)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is not a result of {command}", f"Write one with {command} --save.") from error
+
+
+def require_room_to_save(kind: type[Saved], path: Path, command: str) -> None:
+    """Before anything is measured. Only earlier results are ever replaced."""
+    if os.path.lexists(path):
+        try:
+            read_saved(kind, path, command)
+        except InputError:
+            raise InputError(f"{path} exists, and is not a result of {command}", "Choose another --save.") from None
+
+
+def failures_of(
+    results: Sequence[Result], percentile: Percentile, budget: float | None, baseline: BenchReport | None, slack: float
+) -> Iterator[str]:
+    for result in results:
+        latency = result.latency(percentile)
+        if result.errors:
+            yield f"{result.label}: {result.errors} of {result.requests} requests failed"
+        if result.wrong:
+            yield f"{result.label}: {result.wrong} of {result.checked} answers that were checked are wrong"
+        if not result.kept_up and (budget is not None or baseline):
+            yield f"{result.label}: the server does not keep up, so its latency grows without limit"
+        if budget is not None and latency > budget:
+            yield f"{result.label}: {percentile} is {latency:.4g} ms, over the budget of {budget:g} ms"
+        if baseline is None:
+            continue
+        if (old := next(filter(result.same_setting, baseline.results), None)) is None:
+            way = result.protocol + " with shared memory" * result.shared_memory
+            yield f"{result.label}: the baseline has no such measurement over {way}, so nothing was compared"
+        elif worse := " and ".join(_regressions(old, result, percentile, slack)):
+            yield f"{result.label}: {worse}, by more than the {slack * 100:g}% allowed"
+
+
+def _regressions(old: Result, new: Result, percentile: Percentile, slack: float) -> Iterator[str]:
+    if new.latency(percentile) > old.latency(percentile) * (1 + slack):
+        yield f"{percentile} rose from {old.latency(percentile):.4g} to {new.latency(percentile):.4g} ms"
+    if new.concurrency and new.throughput < old.throughput * (1 - slack):
+        yield f"throughput fell from {old.throughput:.4g} to {new.throughput:.4g} rows/s"
+
+
+def as_csv(results: Sequence[Result]) -> str:
+    plain = ["model", "protocol", "shared_memory", "concurrency", "request_rate", "throughput"]
+    counts, times = ["requests", "errors", "checked", "wrong", "stable"], ["queue_ms", "compute_ms", "mean_batch"]
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow([*plain, "sizes", *(f"{key}_ms" for key in Latency.model_fields), *times, *counts])
+    for result in results:
+        writer.writerow(
+            [
+                *(getattr(result, key) for key in plain),
+                "; ".join(map(describe, result.sizes)),
+                *(getattr(result.latency_ms, key, None) for key in Latency.model_fields),
+                *(getattr(result.server, key, None) for key in times),
+                *(getattr(result, key) for key in counts),
+            ]
+        )
+    return text.getvalue()

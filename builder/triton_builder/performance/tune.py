@@ -1,0 +1,169 @@
+"""Finds the settings under which each model has its best throughput, and is still right and quick enough."""
+
+import dataclasses
+import logging
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from triton_builder.core.arguments import as_list, require_choice, require_file_name, require_positive
+from triton_builder.core.contract import BATCH, ExportFormat, Precision
+from triton_builder.core.errors import InputError, machine_errors, suggest
+from triton_builder.core.gpu import Target
+from triton_builder.performance.measurement.measurement import Load
+from triton_builder.performance.measurement.results import Percentile, require_room_to_save
+from triton_builder.performance.tuning.overlay import read_overlay, write_overlay, written_out
+from triton_builder.performance.tuning.results import Tuned, TuneReport
+from triton_builder.performance.tuning.search import Space, search
+from triton_builder.performance.tuning.trial import Trials
+from triton_builder.serving.launchers.base import DEFAULT_TIMEOUT
+from triton_builder.serving.launchers.choice import ServerChoice, choose_launcher
+from triton_builder.sources.fetching import with_files
+from triton_builder.spec.project import Project
+from triton_builder.spec.reader import read_project
+from triton_builder.system.cache.store import Cache, cache_folder
+from triton_builder.system.files import write_atomically
+from triton_builder.system.hardware import choose_gpu
+
+log = logging.getLogger(__name__)
+
+SECONDS_PER_CANDIDATE = 10
+
+
+@machine_errors()
+def tune(
+    spec: str | os.PathLike[str] = "builder.yaml",
+    overrides: Sequence[str] = (),
+    *,
+    models: Sequence[str] = (),
+    concurrency: int = 8,
+    batch: int | None = None,
+    dims: Mapping[str, int] | None = None,
+    latency_budget: float | None = None,
+    percentile: Percentile = "p95",
+    time_limit: float = 600,
+    window: float = 1.0,
+    formats: Sequence[ExportFormat] = (),
+    precisions: Sequence[Precision] = (),
+    output: str | os.PathLike[str] | None = None,
+    save: str | os.PathLike[str] | None = None,
+    target: Target | None = None,
+    server: ServerChoice = "auto",
+    image: str | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> TuneReport:
+    """Publishes nothing. A model that no candidate serves within the budget is among the `failures`."""
+    deadline = time.monotonic() + time_limit
+    require_choice("server", server, ServerChoice)
+    require_choice("target", target or "auto", Target)
+    require_choice("percentile", percentile, Percentile)
+    for form in as_list(formats):
+        require_choice("format", form, ExportFormat)
+    for precision in as_list(precisions):
+        require_choice("precision", precision, Precision)
+    require_positive(concurrency=[concurrency], time_limit=[time_limit], window=[window])
+    path, cache = Path(spec), Cache(cache_folder())
+    project = read_project(path, as_list(overrides))
+    sizes = {dim: [size] for dim, size in ({**(dims or {})} | ({BATCH: batch} if batch else {})).items()}
+    names = _chosen(project, as_list(models), list(sizes))
+    overlay = Path(output) if output else path.with_suffix(".tuned.yaml")
+    earlier = read_overlay(overlay, path)
+    if save:
+        require_file_name(Path(save), ".json")
+        require_room_to_save(TuneReport, Path(save), "tune")
+    project, gpu = with_files(project, names, cache), choose_gpu(target or project.spec.target)
+    launcher = choose_launcher(server, cache.folder, project.release, image=image, gpus=gpu is not None)
+    load = Load(concurrency=concurrency, window=window, max_seconds=SECONDS_PER_CANDIDATE * window)
+    spaces = {name: _space(project, name, gpu is not None, concurrency, formats, precisions) for name in names}
+    tuned = []
+    for index, (name, space) in enumerate(spaces.items()):
+        turn_ends = time.monotonic() + (deadline - time.monotonic()) / (len(names) - index)
+        with cache.scratch() as scratch, _only_candidates_logged():
+            trials = Trials(
+                spec=path,
+                overrides=as_list(overrides),
+                project=project,
+                name=name,
+                repository=scratch / "models",
+                target="gpu" if gpu else "cpu",
+                launcher=launcher,
+                sizes=sizes,
+                load=load,
+                budget=latency_budget,
+                percentile=percentile,
+                timeout=timeout,
+            )
+            tuned.append(search(space, trials, turn_ends))
+    winners = {one.model: one.candidates[one.winner].settings for one in tuned if one.winner is not None}
+    if better := {name: written_out(project.spec.models[name], keys) for name, keys in winners.items() if keys}:
+        write_overlay(overlay, path, earlier | better, [_remark(one, percentile) for one in tuned if one.winner])
+    failures = [f"{one.model}: no candidate is right and within the budget" for one in tuned if one.winner is None]
+    report = TuneReport(
+        server=launcher.kind,
+        latency_budget=latency_budget,
+        percentile=percentile,
+        models=tuned,
+        spec=overlay if better else None,
+        overrides=as_list(overrides),
+        failures=failures,
+    )
+    if save:
+        write_atomically(Path(save), report.as_json())
+    return report
+
+
+def _space(
+    project: Project, name: str, on_gpu: bool, concurrency: int, formats: Sequence[str], precisions: Sequence[str]
+) -> Space:
+    model, program = project.spec.models[name], project.program_of(name)
+    space = Space(model, on_gpu, program is not None and program.is_onnx, concurrency, formats, precisions)
+    if model.format != "python" and not any(space.variants()):
+        every = dataclasses.replace(space, formats=(), precisions=()).variants()
+        raise InputError(
+            f"--formats and --precisions leave no candidate for {name} on a {'GPU' if on_gpu else 'CPU'}",
+            f"There are: {', '.join(' '.join(variant.values()) for variant in every)}.",
+        )
+    if model.format == "tensorrt" and not on_gpu:
+        log.warning("%s is a TensorRT model, tuned here for CPUs: the winner may be another format", name)
+    return space
+
+
+def _chosen(project: Project, models: Sequence[str], dims: Sequence[str]) -> list[str]:
+    for name in [name for name in models if name not in project.spec.models]:
+        hint = "name its steps" if name in project.spec.ensembles else suggest(name, project.spec.models)
+        raise InputError(f"'{name}' is not among the spec's models; {hint}")
+    names = list(dict.fromkeys(models or project.spec.models))
+    known = {dim: None for name in names for dim in project.dims(name)}
+    for dim in [dim for dim in dims if dim not in known]:
+        raise InputError(f"no model has the dim '{dim}'; {suggest(dim, known)}")
+    return names
+
+
+def _remark(tuned: Tuned, percentile: Percentile) -> str:
+    own, best = tuned.candidates[0], tuned.candidates[tuned.winner or 0]
+    assert best.result is not None
+    speed = f"{best.throughput:.4g} rows/s against {own.throughput:.4g}"
+    return (
+        f"{best.result.label}: {speed}, {percentile} {best.result.latency(percentile):.4g} ms, error {best.error:.2g}."
+    )
+
+
+@contextmanager
+def _only_candidates_logged() -> Iterator[None]:
+    """The steps of each candidate's build become news of that candidate."""
+
+    def demote(record: logging.LogRecord) -> bool:
+        if record.levelno == logging.INFO and not record.name.startswith("triton_builder.tuning"):
+            record.update = True
+        return True
+
+    handlers = list(logging.getLogger("triton_builder").handlers)
+    for handler in handlers:
+        handler.addFilter(demote)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(demote)

@@ -1,0 +1,111 @@
+"""Coordinate descent: each group of settings in turn, starting from the best so far, the weightiest first."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from triton_builder.performance.measurement.results import Percentile
+from triton_builder.performance.tuning.results import Candidate, Settings, Tuned
+from triton_builder.performance.tuning.trial import Trials
+from triton_builder.spec.schema import Model
+
+WORTHWHILE = 1.03  # a smaller gain is noise, and no reason to change a spec
+QUEUE_DELAYS_US = (0, 1000, 5000)
+
+
+@dataclass(frozen=True)
+class Space:
+    model: Model
+    on_gpu: bool
+    from_onnx: bool
+    concurrency: int
+    formats: Sequence[str]
+    precisions: Sequence[str]
+
+    def allows(self, form: str, precision: str) -> bool:
+        is_asked = form in (self.formats or [form]) and precision in (self.precisions or [precision])
+        return is_asked or form == "python"
+
+    def variants(self) -> Iterator[Settings]:
+        """A CPU serves a plan as its ONNX graph, and computes fp16 no faster than fp32."""
+        if self.model.format == "python":
+            return
+        pairs = [("tensorrt", "fp16"), ("tensorrt", "fp32"), ("tensorrt", "bf16"), ("onnx", "fp16")] * self.on_gpu
+        pairs += [
+            ("onnx", "fp32"),
+            ("torchscript", "fp32"),
+            ("torchscript", "fp16") if self.on_gpu else ("onnx", "int8"),
+        ]
+        for form, precision in [*pairs, ("torchscript", "bf16")]:
+            possible = not (self.from_onnx and (form == "torchscript" or precision == "bf16"))
+            if possible and self.allows(form, precision):
+                yield {"format": form, "precision": precision}
+
+    def parallelism(self) -> Iterator[Settings]:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        splits_cores = not self.on_gpu and self.model.format != "python"
+        for count in (count for count in (1, 2, 4, 8) if count <= min(self.concurrency, 4 if self.on_gpu else cores)):
+            yield {"instances": {"count": count}} | ({"threads": cores // count} if splits_cores else {})
+
+    def batching(self, largest: int, settings: Settings) -> Iterator[Settings]:
+        """The preferred size, not the largest: a lower limit would turn away requests that clients send today."""
+        if largest < 2 or self.concurrency < 2:
+            return
+        per_instance = self.concurrency // settings.get("instances", {}).get("count", self.model.instances.count)
+        for size in sorted(
+            {min(size, largest) for size in (per_instance, per_instance // 2) if size > 1}, reverse=True
+        ):
+            for delay in QUEUE_DELAYS_US[1:]:
+                yield {"batching": {"dynamic": True, "preferred_sizes": [size], "max_queue_delay_us": delay}}
+        yield {"batching": {"dynamic": True, "preferred_sizes": [], "max_queue_delay_us": QUEUE_DELAYS_US[0]}}
+        yield {"batching": {"dynamic": False}}
+
+    def cuda_graphs(self, settings: Settings) -> Iterator[Settings]:
+        if self.on_gpu and settings.get("format", self.model.format) == "tensorrt":
+            yield {"config": {"optimization": {"cuda": {"graphs": True}}}}
+
+
+def search(space: Space, trials: Trials, deadline: float) -> Tuned:
+    """No candidate starts after the deadline, except the spec as it stands."""
+    tried, own = [trials.run({})], space.model.model_dump()
+    # The spec is measured for comparison even where --formats or --precisions rule it out.
+    nothing, finished = Candidate(settings={}, outcome="refused"), True
+    best = tried[0] if space.allows(space.model.format, space.model.precision) else nothing
+    stages: list[Callable[[Settings], Iterator[Settings]]] = [
+        lambda _: space.variants(),
+        lambda _: space.parallelism(),
+        lambda settings: space.batching(trials.largest_batch, settings),
+        space.cuda_graphs,
+    ]
+    for stage in stages:
+        for changes in stage(start := best.settings):
+            settings = _differing(start | changes, own)
+            if any(settings == candidate.settings for candidate in tried):
+                continue
+            if finished := time.monotonic() < deadline:
+                tried.append(trials.run(settings))
+                best = tried[-1] if _beats(tried[-1], best, trials.percentile) else best
+        if best is nothing:
+            break
+    winner = tried.index(best) if best.outcome == "measured" else None
+    return Tuned(model=trials.name, candidates=tried, winner=winner, finished=finished)
+
+
+def _differing(settings: Settings, own: Settings) -> Settings:
+    inner = {
+        key: _differing(value, own.get(key) or {}) if isinstance(value, dict) else value
+        for key, value in settings.items()
+    }
+    return {key: value for key, value in inner.items() if value not in ({}, own.get(key))}
+
+
+def _beats(new: Candidate, best: Candidate, percentile: Percentile) -> bool:
+    """Until one meets the budget, the search goes toward the lowest latency."""
+    if new.result is None or best.result is None:
+        return new.result is not None
+    if new.outcome != best.outcome:
+        return new.outcome == "measured"
+    if new.outcome == "over budget":
+        return new.result.latency(percentile) < best.result.latency(percentile)
+    return new.throughput > best.throughput * WORTHWHILE

@@ -1,0 +1,1 @@
+"""A build as steps with cache keys, and the executors that run them."""

@@ -1,0 +1,99 @@
+"""What this machine can do, and how to get the rest."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+from triton_builder.core.contract import Frozen
+from triton_builder.core.errors import BuilderError, MachineError, machine_errors
+from triton_builder.core.releases import DEFAULT_RELEASE, find_release
+from triton_builder.serving.launchers import embedded_install
+from triton_builder.system.cache.shared import URL, SharedCache
+from triton_builder.system.cache.store import Cache, cache_folder
+from triton_builder.system.containers.engine import connect
+from triton_builder.system.containers.images import find_image
+from triton_builder.system.hardware import find_gpu
+
+
+class Finding(Frozen):
+    name: str
+    ok: bool
+    detail: str
+    fix: str = ""
+
+
+@machine_errors()
+def doctor() -> list[Finding]:
+    """Looks only: nothing is downloaded or changed."""
+    return [
+        _library("torchscript", "torch", "pip install torch"),
+        _library("onnx", "onnxruntime", "pip install onnxruntime"),
+        _library("tensorrt on a CPU", "tensorrt_rtx", "On Linux: pip install tensorrt-rtx-cu13"),
+        _gpu(),
+        _library("tensorrt on a GPU", "tensorrt", "With a GPU: pip install '.[tensorrt]', in the server's version"),
+        _embedded_server(),
+        _engine(),
+        _library("--ray", "ray", "Optional: pip install 'triton-builder[ray]'"),
+        _cache(),
+        *_shared_cache(),
+    ]
+
+
+def _ask(code: str) -> tuple[bool, str]:
+    """Runs in a child process, since a broken native library can crash the one that imports it."""
+    done = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True, check=False)
+    lines = (done.stderr if done.returncode else done.stdout).splitlines()
+    return done.returncode == 0, lines[-1] if lines else f"exit status {done.returncode}"
+
+
+def _library(name: str, module: str, fix: str) -> Finding:
+    ok, answer = _ask(f"import {module}; print('{module}', {module}.__version__)")
+    return Finding(name=name, ok=ok, detail=answer.removeprefix("ModuleNotFoundError: "), fix="" if ok else fix)
+
+
+def _gpu() -> Finding:
+    if (gpu := find_gpu()) is None:
+        return Finding(name="gpu", ok=False, detail="none answers", fix="Optional: builds target the CPU without one")
+    detail = str(gpu)
+    ok, answer = _ask("import torch; torch.zeros(1, device='cuda')")
+    if ok:
+        return Finding(name="gpu", ok=True, detail=detail)
+    return Finding(name="gpu", ok=False, detail=f"{detail}; {answer}", fix="Install a CUDA build of torch")
+
+
+def _embedded_server() -> Finding:
+    try:
+        embedded_install.require_support()
+    except MachineError as error:
+        return Finding(name="embedded server", ok=False, detail=error.message, fix=error.fix)
+    state = "installed" if embedded_install.home(cache_folder()).exists() else "downloaded on first use"
+    return Finding(name="embedded server", ok=True, detail=f"Triton {embedded_install.TRITON_VERSION}, {state}")
+
+
+def _engine() -> Finding:
+    try:
+        engine = connect()
+        image = find_release(DEFAULT_RELEASE).server_image
+        state = "has" if find_image(engine, image) else "would pull"
+    except MachineError as error:
+        return Finding(name="container engine", ok=False, detail=error.message, fix=error.fix)
+    return Finding(name="container engine", ok=True, detail=f"{engine.name}, which {state} {image}")
+
+
+def _cache() -> Finding:
+    folder = cache_folder()
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        return Finding(name="cache", ok=False, detail=f"{folder} is not writable", fix="Set TRITON_BUILDER_CACHE")
+    return Finding(name="cache", ok=True, detail=f"{folder}, {shutil.disk_usage(existing).free / 2**30:.0f} GiB free")
+
+
+def _shared_cache() -> list[Finding]:
+    if (shared := SharedCache.from_environment(Cache(cache_folder()))) is None:
+        return []
+    try:
+        detail = f"{shared.remote}{', read-only' * shared.read_only}{'' if shared.remote.names('') else ', empty'}"
+    except BuilderError as error:
+        return [Finding(name="shared cache", ok=False, detail=error.message, fix=error.fix or f"Check {URL}")]
+    return [Finding(name="shared cache", ok=True, detail=detail)]

@@ -1,0 +1,1 @@
+"""Where steps run: in worker processes, in a container, or on Ray."""

@@ -1,0 +1,47 @@
+"""A model's files outside any repository, under the names that the spec asks for."""
+
+import os
+import posixpath
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from triton_builder.spec.project import Project
+from triton_builder.system.cache.store import ARTIFACT, Entry
+from triton_builder.system.files import files_under, flush
+
+
+def loose_files(project: Project, name: str, entry: Entry) -> dict[str, Path]:
+    """The cache's files, by the names that they get."""
+    files, record = files_under(entry.folder / ARTIFACT), entry.record
+    template = project.spec.models[name].export_as
+    wanted = template and _filled(template, project, name, entry)
+    stem = posixpath.splitext(wanted)[0] if wanted else name
+    if any("/" in file for file in files):  # a graph names its external data, so that needs a folder to itself
+        return {f"{stem}/{posixpath.basename(file)}": path for file, path in files.items()}
+    if wanted and not record.has_stand_in:  # a stand-in does not get the plan's name
+        return dict.fromkeys([wanted], *files.values())
+    return {stem + file.removeprefix("model"): path for file, path in files.items()}
+
+
+def _filled(template: str, project: Project, name: str, entry: Entry) -> str:
+    source = str(project.spec.models[name].source)
+    weights = entry.record.weights[project.sources(name).index(source)]
+    origin = weights.checkpoint or weights.nemo or weights.huggingface or source
+    folder, file = posixpath.split(origin)
+    # A distributed checkpoint is known by its iteration's folder.
+    checkpoint = posixpath.basename(folder) if file == "model" and folder else posixpath.splitext(file)[0]
+    return template.format(model=name, checkpoint=checkpoint, weights="ema" if weights.kind == "ema" else "reg")
+
+
+def write_loose(folder: Path, files: Mapping[str, Path]) -> None:
+    """All are copied before any takes its name, so a full disk leaves the old ones as they were."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".export-") as staging:
+        copies = {name: Path(staging, str(index)) for index, name in enumerate(files)}
+        for name, copy in copies.items():
+            flush(shutil.copyfile(files[name], copy))
+        for name, copy in copies.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            os.replace(copy, folder / name)

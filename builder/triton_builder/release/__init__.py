@@ -1,0 +1,1 @@
+"""From a built repository to production: images, deployments and Kubernetes objects."""

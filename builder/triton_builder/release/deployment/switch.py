@@ -1,0 +1,86 @@
+"""Moves a destination from one set of versions to another, with a right answer to every request on the way."""
+
+import logging
+import time
+from collections.abc import Iterator, Mapping
+
+from triton_builder.core.errors import InputError
+from triton_builder.core.manifest import Manifest
+from triton_builder.release.deployment.destination import Destination, Live
+
+log = logging.getLogger(__name__)
+
+# Triton notices a change by the newest time among a model's files, and S3's times are whole seconds.
+CLOCK_TICK = 1.1
+
+
+def pinned_versions(live: Mapping[str, Live], name: str) -> set[int]:
+    """Those that the served ensembles use. They stay loaded, since Triton may see a step's new config first."""
+    return {model.pins[name] for model in live.values() if name in model.pins}
+
+
+def require_seamless(live: Mapping[str, Live], coming: Mapping[str, Manifest], *, force: bool) -> list[str]:
+    """With `force`, the faults become notes. An ensemble that would stay broken is refused all the same."""
+    faults = list(_faults(live, coming))
+    for name, manifest in coming.items():
+        left = [other for other, model in live.items() if name in model.pins and other not in coming]
+        if left and not _share_a_config(live[name].manifest, manifest):
+            raise InputError(
+                f"the deployed {left[0]} needs {name} as it is now, and is not being replaced",
+                "Deploy it too, or delete its folder to retire it.",
+            )
+    if faults and not force:
+        raise InputError(faults[0], "If no client sends such requests, or they may fail, pass --force.")
+    return [f"{fault}." for fault in faults]
+
+
+def switch(
+    destination: Destination, live: Mapping[str, Live], coming: Mapping[str, Manifest], versions: Mapping[str, int]
+) -> None:
+    """Each model's config is written after those of the models that it needs."""
+    configs = []
+    for name, manifest in sorted(coming.items(), key=lambda item: _depth(item[0], coming)):
+        old = live.get(name)
+        if old is None or old.version != versions[name] or any(versions[step] != pin for step, pin in old.pins.items()):
+            beside = pinned_versions(live, name) if old and _share_a_config(old.manifest, manifest) else set()
+            configs.append(destination.config_for(name, versions, beside))
+    if configs:
+        time.sleep(CLOCK_TICK)
+    for config in configs:
+        log.info("%s: switching to version %d", config.name, versions[config.name])
+        destination.serve(config)
+
+
+def _depth(name: str, manifests: Mapping[str, Manifest]) -> int:
+    return 1 + max((_depth(need, manifests) for need in manifests[name].needs if need in manifests), default=0)
+
+
+def _faults(live: Mapping[str, Live], coming: Mapping[str, Manifest]) -> Iterator[str]:
+    for name, new in coming.items():
+        if (old := live[name].manifest if name in live else None) is None:
+            continue
+        if loss := next(_losses(old, new), None):
+            yield f"{name}: {loss}, so some requests will fail"
+        elif pinned_versions(live, name) and not _share_a_config(old, new):
+            yield f"{name}'s two versions cannot be loaded together, so its ensemble will fail for a moment"
+
+
+def _losses(old: Manifest, new: Manifest) -> Iterator[str]:
+    """The requests that the new one would turn away, and the outputs that it would not give."""
+    before, after = old.contract, new.contract
+    changed = (set(before.inputs) ^ set(after.inputs)) | (set(before.outputs) - set(after.outputs))
+    for name in sorted(tensor.name for tensor in changed):
+        yield f"the tensor '{name}' is not the same as in the served version"
+    for name, dim in before.dims.items():
+        wider = after.dims[name].sizes if name in after.dims else ()
+        for size in [size for size in (dim.max, *dim.sizes[:2]) if size not in wider]:
+            yield f"it would no longer take {name}={size}"
+    if bool(old.max_batch_size) != bool(new.max_batch_size):
+        yield f"batching would be turned {'on' if new.max_batch_size else 'off'}"
+
+
+def _share_a_config(old: Manifest, new: Manifest) -> bool:
+    """All the loaded versions of a model have one config, and one warm-up."""
+    keys = ("platform", "contract", "max_batch_size", "python_config")
+    one, other = ([(plan.file, plan.profiles) for plan in model.plans] for model in (old, new))
+    return one == other and all(getattr(old, key) == getattr(new, key) for key in keys)

@@ -1,0 +1,49 @@
+"""Where the files of one deployed version lie.
+
+    NAME/7/...                    the files that Triton loads
+    NAME/7/triton-builder/        the config and the manifest as they were built, for a rollback
+    NAME/warmup/DIGEST.bin        warm-up inputs, shared by the versions that have the same
+
+Triton reloads the served version when anything changes in NAME/ other than a numbered folder, so a new version writes
+nothing else there unless its warm-up inputs are new. Earlier releases wrote NAME/config.7.pbtxt, NAME/manifest.7.json
+and NAME/warmup/7.*, and those are still read.
+"""
+
+from dataclasses import dataclass
+
+from triton_builder.core.manifest import MANIFEST, Manifest
+from triton_builder.release.layers import served_files
+
+CONFIG, RECORDS, WARMUP = "config.pbtxt", "triton-builder", "warmup"
+
+
+def manifest_path(name: str, number: int, *, old_layout: bool = False) -> str:
+    return f"{name}/manifest.{number}.json" if old_layout else f"{name}/{number}/{RECORDS}/{MANIFEST}"
+
+
+@dataclass(frozen=True)
+class Version:
+    manifest: Manifest
+    number: int
+    old_layout: bool = False
+
+    @property
+    def manifest_path(self) -> str:
+        return manifest_path(self.manifest.name, self.number, old_layout=self.old_layout)
+
+    @property
+    def paths(self) -> dict[str, str]:
+        """At the destination, by the file's name in the built model."""
+        return {file: f"{self.manifest.name}/{self._inside(file)}" for file in served_files(self.manifest)}
+
+    def _inside(self, file: str) -> str:
+        folder, _, rest = file.partition("/")
+        if file == CONFIG:
+            return f"config.{self.number}.pbtxt" if self.old_layout else f"{self.number}/{RECORDS}/{CONFIG}"
+        if folder == WARMUP:
+            return (
+                f"{WARMUP}/{self.number}.{rest}"
+                if self.old_layout
+                else f"{WARMUP}/{self.manifest.files[file][:32]}.bin"
+            )
+        return f"{self.number}/{rest}"

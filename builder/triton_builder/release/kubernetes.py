@@ -1,0 +1,133 @@
+"""The Kubernetes objects that serve an image."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from triton_builder.core.errors import InputError
+from triton_builder.core.gpu import AMPERE
+from triton_builder.core.manifest import Manifest
+
+Object = dict[str, Any]
+
+GPU = "nvidia.com/gpu"
+MAJOR, MINOR = f"{GPU}.compute.major", f"{GPU}.compute.minor"  # labels from NVIDIA's GPU Feature Discovery
+PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
+SHARED_MEMORY = "1Gi"  # a container's default of 64 MiB is too little for the Python back end
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    namespace: str | None
+    image: str
+    replicas: int
+    cpu: str
+    memory: str
+    gpus: int
+    placement: Object
+    environment: Mapping[str, str]
+    command: Sequence[str]  # empty for the image's own
+
+
+def deployment_and_service(workload: Workload) -> list[Object]:
+    labels = _labels(workload)
+    ports = [{"name": name, "containerPort": port} for name, port in PORTS.items()]
+    container = _container(workload, "triton", ports, {"memory": workload.memory})
+    # Requests still arrive for a moment after a pod is told to stop.
+    container["lifecycle"] = {"preStop": {"exec": {"command": ["sleep", "5"]}}}
+    pod = _pod(workload, container) | {"terminationGracePeriodSeconds": 45, "automountServiceAccountToken": False}
+    deployment = {
+        "replicas": workload.replicas,
+        "selector": {"matchLabels": labels},
+        "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 0, "maxSurge": 1}},
+        "template": {"metadata": {"labels": _labels(workload)}, "spec": pod},
+    }
+    exposed = [{"name": name, "port": port, "targetPort": name} for name, port in PORTS.items()]
+    return [
+        _object("apps/v1", "Deployment", workload, deployment),
+        _object("v1", "Service", workload, {"selector": _labels(workload), "ports": exposed}),
+    ]
+
+
+def inference_service(workload: Workload) -> list[Object]:
+    """KServe routes to one port, and fills in small limits of its own for those that are left out."""
+    ports = [{"containerPort": PORTS["http"], "protocol": "TCP"}]
+    container = _container(workload, "kserve-container", ports, {"cpu": workload.cpu, "memory": workload.memory})
+    predictor = {"minReplicas": workload.replicas, **_pod(workload, container)}
+    service = _object("serving.kserve.io/v1beta1", "InferenceService", workload, {"predictor": predictor})
+    # Knative, KServe's other mode, refuses node selectors unless its features are switched on.
+    service["metadata"]["annotations"] = {"serving.kserve.io/deploymentMode": "Standard"}
+    return [service]
+
+
+def placement_for(manifests: Collection[Manifest]) -> Object:
+    """The nodes on which every plan loads."""
+    needs = {one.name: one.compute_capabilities for one in manifests if one.platform == "tensorrt_plan"}
+    exact = [capabilities for capabilities in needs.values() if capabilities is not None]
+    if not exact:
+        return _affinity([[{"key": MAJOR, "operator": "Gt", "values": [str(AMPERE - 1)]}]]) if needs else {}
+    lowest = AMPERE if None in needs.values() else 0
+    pairs = sorted(one.split(".") for one in set.intersection(*exact) if float(one) >= lowest)
+    choices = [dict(zip((MAJOR, MINOR), pair, strict=True)) for pair in pairs]
+    if not choices:
+        plans = "; ".join(f"{name}: {', '.join(sorted(found or ['Ampere or later']))}" for name, found in needs.items())
+        raise InputError(f"no type of GPU has a plan of every model ({plans})", "Build them all for the same 'gpus'.")
+    if len(choices) == 1:
+        return {"nodeSelector": choices[0]}
+    return _affinity([[{"key": key, "operator": "In", "values": [one[key]]} for key in one] for one in choices])
+
+
+def _affinity(alternatives: list[list[Object]]) -> Object:
+    terms = [{"matchExpressions": expressions} for expressions in alternatives]
+    return {
+        "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}}
+    }
+
+
+def _labels(workload: Workload) -> dict[str, str]:
+    return {"app.kubernetes.io/name": workload.name}
+
+
+def _object(api: str, kind: str, workload: Workload, spec: Object) -> Object:
+    namespace = {"namespace": workload.namespace} if workload.namespace else {}
+    metadata = {"name": workload.name, **namespace, "labels": _labels(workload)}
+    return {"apiVersion": api, "kind": kind, "metadata": metadata, "spec": spec}
+
+
+def _pod(workload: Workload, container: Object) -> Object:
+    pod: Object = {
+        "containers": [container],
+        "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": SHARED_MEMORY}}],
+    }
+    if workload.gpus:
+        pod["tolerations"] = [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}]
+    return pod | workload.placement
+
+
+def _container(workload: Workload, name: str, ports: list[Object], limits: Object) -> Object:
+    def probe(state: str, failures: int) -> Object:
+        request = {"path": f"/v2/health/{state}", "port": PORTS["http"]}
+        return {"httpGet": request, "periodSeconds": 5, "timeoutSeconds": 3, "failureThreshold": failures}
+
+    return {
+        "name": name,
+        "image": workload.image,
+        **({"args": list(workload.command)} if workload.command else {}),
+        "env": [{"name": key, "value": value} for key, value in workload.environment.items()],
+        "ports": ports,
+        "resources": {
+            "requests": {"cpu": workload.cpu, "memory": workload.memory},
+            "limits": limits | ({GPU: str(workload.gpus)} if workload.gpus else {}),
+        },
+        "startupProbe": probe("ready", 120),  # ten minutes to load and warm up
+        "readinessProbe": probe("ready", 3),
+        "livenessProbe": probe("live", 6),
+        "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}],
+        "securityContext": {
+            "runAsNonRoot": True,
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+    }

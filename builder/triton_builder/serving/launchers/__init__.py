@@ -1,0 +1,1 @@
+"""The ways to start Triton: embedded, or in a container."""

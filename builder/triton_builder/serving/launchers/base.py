@@ -1,0 +1,159 @@
+"""What every way of launching Triton has in common."""
+
+import logging
+import re
+import socket
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from triton_builder.core.errors import CheckError, InputError, MachineError
+from triton_builder.core.manifest import Manifest
+
+log = logging.getLogger(__name__)
+
+Protocol = Literal["grpc", "http"]
+
+LOOPBACK = "127.0.0.1"
+DEFAULT_TIMEOUT = 300.0
+# Triton logs these as errors on every machine without a GPU, and carries on.
+HARMLESS = re.compile(r"CUDA driver|CudaDriverHelper|pinned|CUDA memory pool|cuda_memory_manager", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Ports:
+    host: str
+    http: int
+    grpc: int
+
+
+@dataclass(frozen=True)
+class Server:
+    """A launched Triton. The URLs are HOST:PORT, as tritonclient takes them."""
+
+    kind: str
+    http_url: str
+    grpc_url: str
+    _ending: Callable[[], str | None]
+    _log: Callable[[], list[str]]
+
+    def require_alive(self, seconds: float = 0) -> None:
+        """A dying server's connections close before its end can be seen, hence the wait."""
+        deadline = time.monotonic() + seconds
+        while self._ending() is None and time.monotonic() < deadline:
+            time.sleep(0.05)
+        if ending := self._ending():
+            raise CheckError(f"Triton {ending}:\n{explain(self._log())}", "--verbose shows its whole log.")
+
+    def wait(self) -> None:
+        """Block for as long as the server runs, and raise if it ends."""
+        while True:
+            self.require_alive()
+            time.sleep(0.2)
+
+
+class Launcher(ABC):
+    kind: str
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Fetch what is needed, or raise MachineError."""
+
+    @abstractmethod
+    def obstacle(self, manifest: Manifest) -> str | None:
+        """Why this server cannot load a model that is sound."""
+
+    @abstractmethod
+    def _start(
+        self, repository: Path, manifests: Collection[Manifest], arguments: list[str], ports: Ports, grace: int
+    ) -> AbstractContextManager[Server]: ...
+
+    def image(self) -> tuple[str | None, str | None]:
+        """The name and the id of the server's image, if it has one."""
+        return None, None
+
+    def require_can_serve(self, manifests: Mapping[str, Manifest]) -> None:
+        for name, manifest in manifests.items():
+            if obstacle := self.obstacle(manifest):
+                raise MachineError(
+                    f"{name} cannot be served here: {obstacle}",
+                    "Build with --target gpu, and use --server docker on a machine with a GPU."
+                    if manifest.needs_gpu
+                    else "Use --server docker.",
+                )
+
+    @contextmanager
+    def launch(
+        self,
+        repository: Path,
+        manifests: Mapping[str, Manifest],
+        *,
+        timeout: float,
+        load_all: bool = False,
+        host: str = LOOPBACK,
+        http_port: int = 0,
+        grpc_port: int = 0,
+        grace: int = 0,
+    ) -> Iterator[Server]:
+        """Yields once all the models are ready.
+
+        `load_all` also loads the folders that have no manifest. Port 0 is a free one. `grace` is in seconds.
+        """
+        self.require_can_serve(manifests)
+        self.prepare()
+        # Auto-complete could change a config, and what is validated must be what was written.
+        arguments = ["--disable-auto-complete-config", f"--exit-timeout-secs={grace}"]
+        if not load_all:
+            arguments += ["--model-control-mode=explicit", *(f"--load-model={name}" for name in manifests)]
+        ports = Ports(host, *_reserve(host, [http_port, grpc_port]))
+        log.info("starting Triton (%s)", self.kind)
+        with self._start(repository, manifests.values(), arguments, ports, grace) as server:
+            _wait_until_ready(server, timeout)
+            yield server
+
+
+def url_of(host: str, port: int) -> str:
+    return f"{LOOPBACK if host == '0.0.0.0' else host}:{port}"
+
+
+def explain(lines: Sequence[str]) -> str:
+    """The server's own reasons, out of its log."""
+    errors = [found[1] for line in lines if (found := re.match(r'(?:E\d{4} [^\]]*\] |error: )"?(.*?)"?$', line))]
+    reasons = [error.split("\\n\\nAt:")[0].replace('\\"', '"') for error in errors if not HARMLESS.search(error)]
+    return "\n".join(f"  {reason[:1000]}" for reason in list(dict.fromkeys(reasons))[:8] or lines[-8:])
+
+
+def _reserve(host: str, ports: Sequence[int]) -> list[int]:
+    """Binding first also makes sure that no other server answers in the place of ours."""
+    bound = []
+    with ExitStack() as held:
+        for port in ports:
+            try:
+                bound.append(held.enter_context(socket.create_server((host, port))).getsockname()[1])
+            except (OSError, OverflowError) as error:
+                raise InputError(
+                    f"cannot listen on {host}:{port}: {error}",
+                    "Stop what is using it, or choose others with --http-port and --grpc-port.",
+                ) from error
+    return bound
+
+
+def _wait_until_ready(server: Server, timeout: float) -> None:
+    import urllib3  # late: a build with nothing to do launches nothing
+
+    deadline = time.monotonic() + timeout
+    # An open connection would delay the server's exit.
+    with urllib3.PoolManager(retries=False, timeout=2, headers={"Connection": "close"}) as http:
+        while time.monotonic() < deadline:
+            server.require_alive()
+            try:
+                if http.request("GET", f"http://{server.http_url}/v2/health/ready").status == 200:
+                    return
+            except urllib3.exceptions.HTTPError:
+                pass
+            time.sleep(0.05)
+    raise CheckError(f"Triton was not ready after {timeout:g} s:\n{explain(server._log())}", "Raise --timeout.")

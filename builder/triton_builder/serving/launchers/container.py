@@ -1,0 +1,135 @@
+"""Triton in a container."""
+
+import functools
+import logging
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from triton_builder.core.errors import CheckError, MachineError
+from triton_builder.core.gpu import Gpu
+from triton_builder.core.manifest import Manifest
+from triton_builder.serving.launchers.base import Launcher, Ports, Server, url_of
+from triton_builder.serving.settings import server_environment, server_flags
+from triton_builder.serving.versions import Runtime, find_conflicts, release_of_image
+from triton_builder.system.containers.archives import members_of
+from triton_builder.system.containers.engine import Engine, asking_engine
+from triton_builder.system.containers.images import Image, find_image, obtain_image
+from triton_builder.system.containers.lease import GPU_FIX, Container, Lease, leased
+from triton_builder.system.containers.recipes import image_with_packages
+from triton_builder.system.containers.tunnel import reachable
+from triton_builder.system.processes import Output
+
+log = logging.getLogger(__name__)
+
+HTTP, GRPC = 8000, 8001
+
+
+class InContainer(Launcher):
+    """A Triton image, with a read-only copy of the repository."""
+
+    kind = "docker"
+
+    def __init__(self, engine: Engine, image: str, *, gpus: bool) -> None:
+        self._engine = engine
+        self._name = image
+        self._gpus = gpus
+
+    @functools.cached_property
+    def _image(self) -> Image:
+        return obtain_image(self._engine, self._name)
+
+    def image(self) -> tuple[str, str | None]:
+        found = find_image(self._engine, self._name)
+        return self._name, found["Id"] if found else None
+
+    def prepare(self) -> None:
+        log.debug("%s is %s, on %s", self._name, self._image["Id"], self._engine.name)
+
+    def obstacle(self, manifest: Manifest) -> str | None:
+        return "it needs a GPU, and the container gets none" if manifest.needs_gpu and not self._gpus else None
+
+    def require_can_serve(self, manifests: Mapping[str, Manifest]) -> None:
+        super().require_can_serve(manifests)
+        runtime = Runtime.of_image(self._name, self._image["Config"], self._visible_gpus() if self._gpus else [])
+        for name, manifest in manifests.items():
+            for conflict in find_conflicts(manifest, runtime):
+                if conflict.certain:
+                    raise MachineError(f"{name} cannot load: {conflict.problem}", conflict.fix)
+                log.warning("%s: %s. %s", name, conflict.problem, conflict.fix)
+
+    def _visible_gpus(self) -> list[Gpu]:
+        """Asked inside a container: the engine may be remote, and an older Podman ignores a request for GPUs."""
+        query = ["nvidia-smi", "--query-gpu=name,compute_cap", "--format=csv,noheader"]
+        with leased(self._engine) as lease:
+            probe = lease.start(self._name, query[1:], entrypoint=query[:1], gpus=True)
+            lines = list(probe.lines())
+            if probe.wait():
+                raise MachineError(f"containers see no GPU: {' '.join(lines)}", GPU_FIX)
+        cards = (line.rpartition(", ") for line in lines)
+        return [Gpu(name=name, compute_capability=capability.strip()) for name, _, capability in cards if name]
+
+    @contextmanager
+    def _start(
+        self, repository: Path, manifests: Collection[Manifest], arguments: list[str], ports: Ports, grace: int
+    ) -> Iterator[Server]:
+        published = {HTTP: (ports.host, ports.http), GRPC: (ports.host, ports.grpc)}
+        with leased(self._engine) as lease:
+            container = self._run(lease, repository, manifests, arguments, published)
+            urls = url_of(ports.host, ports.http), url_of(ports.host, ports.grpc)
+            try:
+                with reachable(container, HTTP, published[HTTP]), reachable(container, GRPC, published[GRPC]):
+                    yield Server(self.kind, *urls, container.ending, Output(container.lines()).lines)
+                    self._after_use(container)
+            finally:
+                if grace:
+                    container.stop(grace)
+
+    def _run(
+        self,
+        lease: Lease,
+        repository: Path,
+        manifests: Collection[Manifest],
+        arguments: list[str],
+        ports: Mapping[int, tuple[str, int]],
+    ) -> Container:
+        models = lease.read_only_copy(self._name, members_of(repository), "/repository")
+        # The entry point stays: NVIDIA's sets up driver compatibility before it runs its arguments.
+        entrypoint = self._image["Config"].get("Entrypoint") or [""]
+        program = [] if entrypoint[0].endswith("tritonserver") else ["tritonserver"]
+        flags = server_flags(manifests, release_of_image(self._image["Config"]))
+        command = [*program, "--model-repository=/repository", *arguments, *flags]
+        image, environment = with_requirements(self._engine, self._name, manifests), server_environment(manifests)
+        return lease.start(image, command, gpus=self._gpus, mounts=[models], ports=ports, environment=environment)
+
+    def _after_use(self, container: Container) -> None:
+        pass
+
+
+class FinishedImage(InContainer):
+    """A serving image as it will be deployed: its own models, command, user and health check."""
+
+    def _run(
+        self,
+        lease: Lease,
+        repository: Path,
+        manifests: Collection[Manifest],
+        arguments: list[str],
+        ports: Mapping[int, tuple[str, int]],
+    ) -> Container:
+        return lease.start(self._name, None, gpus=self._gpus, ports=ports)
+
+    def _after_use(self, container: Container) -> None:
+        api = self._engine.api
+        with asking_engine("run the health check"):
+            _, *command = api.inspect_container(container.id)["Config"]["Healthcheck"]["Test"]
+            process = api.exec_create(container.id, command)["Id"]
+            output = api.exec_start(process).decode(errors="replace")
+            if api.exec_inspect(process)["ExitCode"]:
+                raise CheckError(f"the image's health check fails although Triton is ready: {output.strip()}")
+
+
+def with_requirements(engine: Engine, image: str, manifests: Collection[Manifest]) -> str:
+    """The image with the packages that the Python models need."""
+    requirements = sorted({line for manifest in manifests for line in manifest.requirements})
+    return image_with_packages(engine, image, requirements) if requirements else image

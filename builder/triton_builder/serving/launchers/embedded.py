@@ -1,0 +1,89 @@
+"""NVIDIA's tritonserver as a child process, on the CPU, with this package's Python-based back ends."""
+
+import os
+import sys
+import tempfile
+import uuid
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from triton_builder.core.manifest import Manifest
+from triton_builder.serving.launchers import embedded_install, embedded_numpy
+from triton_builder.serving.launchers.base import Launcher, Ports, Server, url_of
+from triton_builder.system.processes import describe_exit, supervised
+from triton_builder.system.requirements import require_installed
+
+
+class Embedded(Launcher):
+    kind = "embedded"
+
+    def __init__(self, cache: Path) -> None:
+        self._cache = cache
+        self._home = embedded_install.home(cache)
+
+    def prepare(self) -> None:
+        embedded_install.install(self._cache)
+
+    def obstacle(self, manifest: Manifest) -> str | None:
+        if manifest.needs_python and not embedded_numpy.IS_AVAILABLE:
+            return "the embedded server runs Python models on NumPy 1, which needs Python 3.11 or 3.12"
+        return "it needs a GPU, and the embedded server runs on the CPU" if manifest.needs_gpu else None
+
+    def require_can_serve(self, manifests: Mapping[str, Manifest]) -> None:
+        super().require_can_serve(manifests)
+        for name, manifest in manifests.items():
+            require_installed(name, manifest.requirements)
+
+    @contextmanager
+    def _start(
+        self, repository: Path, manifests: Collection[Manifest], arguments: list[str], ports: Ports, grace: int
+    ) -> Iterator[Server]:
+        shared_memory = f"triton_builder_{uuid.uuid4().hex}_"
+        command = [
+            str(self._home / embedded_install.SERVER / "bin/tritonserver"),
+            "--model-repository=models",
+            "--backend-directory=./backends",
+            f"--backend-config=python,shm-region-prefix-name={shared_memory}",
+            f"--http-address={ports.host}",
+            f"--http-port={ports.http}",
+            f"--grpc-address={ports.host}",
+            f"--grpc-port={ports.grpc}",
+            "--allow-metrics=false",
+            "--pinned-memory-pool-byte-size=0",
+            *arguments,
+        ]
+        with tempfile.TemporaryDirectory(prefix="triton-builder-") as folder:
+            # Triton pastes paths into a shell command unquoted, so it is given plain names that link to the real ones.
+            Path(folder, "models").symlink_to(repository)
+            Path(folder, "backends").symlink_to(self._home / embedded_install.SERVER / "backends")
+            Path(folder, "libraries").symlink_to(self._home / embedded_install.LIBRARIES)
+            python = Path(sys.executable).parent
+            if embedded_numpy.IS_AVAILABLE and any(repository.glob("*/*/model.py")):
+                python = embedded_numpy.make_environment(Path(folder, "python"), self._cache)
+            running = supervised(command, cwd=Path(folder), env=_environment(Path(folder), python), grace=grace)
+            try:
+                with running as (process, output):
+                    yield Server(
+                        self.kind,
+                        url_of(ports.host, ports.http),
+                        url_of(ports.host, ports.grpc),
+                        lambda: None if process.poll() is None else describe_exit(process.returncode),
+                        output.lines,
+                    )
+            finally:
+                for region in Path("/dev/shm").glob(f"{shared_memory}*"):  # left by a server that was killed
+                    region.unlink(missing_ok=True)
+
+
+def _environment(folder: Path, python: Path) -> dict[str, str]:
+    def ahead_of(variable: str, *entries: object) -> str:
+        return os.pathsep.join(str(entry) for entry in (*entries, os.environ.get(variable)) if entry)
+
+    libpython = embedded_install.find_libpython()
+    return os.environ | {
+        # A back end's interpreter takes its packages from the first python3 on PATH, and ignores PYTHONPATH.
+        "PATH": ahead_of("PATH", python),
+        "LD_LIBRARY_PATH": ahead_of("LD_LIBRARY_PATH", folder / "libraries", libpython and libpython.parent),
+        "CUDA_VISIBLE_DEVICES": "",
+    }

@@ -1,0 +1,116 @@
+"""Unpacks the tritonserver from NVIDIA's `nvidia-pytriton` wheel into the cache.
+
+The wheel pins NumPy 1, so it cannot be a dependency. Only its native files are used.
+"""
+
+import logging
+import os
+import platform
+import shutil
+import sys
+import sysconfig
+import tempfile
+import zipfile
+from pathlib import Path
+
+from triton_builder.core.errors import MachineError
+from triton_builder.system.digests import digest_file
+from triton_builder.system.processes import supervised
+
+log = logging.getLogger(__name__)
+
+TRITON_VERSION = "2.51.0"
+REQUIREMENT = "nvidia-pytriton==0.7.0"
+WHEEL_SHA256 = {
+    "x86_64": "21f063ff93bb426d0c06b7a55e7eb9efcfe62c0dddd9a908e9877e18710128df",
+    "aarch64": "f99e07ee56fe065337453956afba17d2673e02ec6a632c3de26ce6e7b32a0898",
+}
+SERVER, LIBRARIES = "pytriton/tritonserver", "nvidia_pytriton.libs"
+BACKENDS = {"pytorch": "torchscript", "onnxruntime": "onnx"}  # Triton's name, and our module
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+INSTEAD = "Use --server docker, or --server none to publish models that are checked but not served."
+
+
+def home(cache: Path) -> Path:
+    return cache / "server" / f"triton-{TRITON_VERSION}-{platform.machine()}-python{PYTHON}"
+
+
+def find_libpython() -> Path | None:
+    folders = [sysconfig.get_config_var("LIBDIR"), Path(sys.base_prefix, "lib")]
+    folders.append(Path(sys.base_prefix, "lib", sysconfig.get_config_var("MULTIARCH") or ""))
+    return next(
+        (path for folder in folders if folder and (path := Path(folder, f"libpython{PYTHON}.so.1.0")).exists()), None
+    )
+
+
+def require_support() -> None:
+    system, machine, (libc, version) = platform.system(), platform.machine(), platform.libc_ver()
+    fix = INSTEAD
+    if system != "Linux" or machine not in WHEEL_SHA256:
+        lack = f"Linux on x86-64 or Arm, and this is {system} on {machine}"
+    elif libc != "glibc" or tuple(map(int, version.split(".")[:2])) < (2, 35):
+        lack = f"glibc 2.35 or newer, and this machine has {f'{libc} {version}' if libc else 'another C library'}"
+    elif PYTHON not in ("3.11", "3.12", "3.13"):
+        lack = f"Python 3.11 to 3.13, and this is {PYTHON}"
+    elif find_libpython() is None:
+        lack, fix = f"libpython{PYTHON}.so.1.0", f"Install it (apt install libpython{PYTHON}), or: {INSTEAD}"
+    elif os.path.realpath(Path(sys.executable).with_name("python3")) != os.path.realpath(sys.executable):
+        lack, fix = f"a python3 beside {sys.executable}", f"Install into a virtual environment, or: {INSTEAD}"
+    else:
+        return
+    raise MachineError(f"the embedded Triton needs {lack}", fix)
+
+
+def install(cache: Path) -> None:
+    require_support()
+    target = home(cache)
+    if target.exists():
+        return
+    log.info("downloading Triton %s (55 MB, once)", TRITON_VERSION)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        unpacked = Path(scratch, "unpacked")
+        with zipfile.ZipFile(_download(Path(scratch))) as wheel:
+            wheel.extractall(unpacked, [name for name in wheel.namelist() if name.startswith((SERVER, LIBRARIES))])
+        _add_backends(unpacked / SERVER)
+        try:
+            unpacked.rename(target)
+        except OSError:
+            if not target.exists():  # else another process was quicker
+                raise
+
+
+def run_pip(folder: Path, verb: str, destination: str, requirement: str) -> None:
+    command = [sys.executable, "-m", "pip", verb, "--no-deps", "--only-binary=:all:", destination, requirement]
+    # The user's constraints are for their own environment.
+    with supervised(command, cwd=folder, env=os.environ | {"PIP_CONSTRAINT": os.devnull}) as (pip, output):
+        if pip.wait():
+            raise MachineError(
+                f"pip could not download {requirement} for the embedded Triton: {' '.join(output.lines()[-1:])}",
+                f"Offline, set PIP_FIND_LINKS to a folder with that wheel. Or: {INSTEAD}",
+            )
+
+
+def _download(folder: Path) -> Path:
+    run_pip(folder, "download", "--dest=.", REQUIREMENT)
+    wheel = next(folder.glob("*.whl"))
+    if digest_file(wheel) != WHEEL_SHA256[platform.machine()]:
+        raise MachineError(f"{wheel.name} is not the file that NVIDIA published", "Check the index that pip uses.")
+    return wheel
+
+
+def _add_backends(server: Path) -> None:
+    stub = shutil.move(
+        server / "python_backend_stubs" / PYTHON / "triton_python_backend_stub", server / "backends/python"
+    )
+    shutil.rmtree(server / "python_backend_stubs")
+    for program in (stub, server / "bin/tritonserver"):
+        os.chmod(program, 0o755)
+    for name, module in BACKENDS.items():
+        (server / "backends" / name).mkdir()
+        code = f"from triton_builder.serving.backends.{module} import TritonPythonModel\n"
+        (server / "backends" / name / "model.py").write_text(code)
+
+
+if __name__ == "__main__":  # for docker/slim.Dockerfile
+    install(Path(sys.argv[1]))

@@ -1,0 +1,52 @@
+"""Gives users' Python models NumPy 1 on the embedded server, as NVIDIA's images do.
+
+Under NumPy 2 this server's pb_utils makes empty tensors, with no error. Our own back ends avoid it through DLPack.
+"""
+
+import logging
+import site
+import sys
+import tempfile
+import venv
+from contextlib import suppress
+from pathlib import Path
+
+from triton_builder.serving.launchers.embedded_install import PYTHON, home, run_pip
+from triton_builder.system.processes import import_path
+
+log = logging.getLogger(__name__)
+
+REQUIREMENT = "numpy==1.26.4"
+IS_AVAILABLE = PYTHON in ("3.11", "3.12")
+# The last argument of a model's process is DEFAULT, unless it runs one of our back ends.
+IS_MODEL = "__import__('pathlib').Path('/proc/self/cmdline').read_bytes().endswith(b'DEFAULT\\0')"
+# A line of a .pth file, since a model's own `import numpy` is the first that its process runs. Bytecode would be
+# written into the repository.
+SWITCH = f"import sys; {IS_MODEL} and (sys.path.insert(0, {{folder!a}}), setattr(sys, 'dont_write_bytecode', True))\n"
+
+
+def install(cache: Path) -> Path:
+    folder = home(cache) / "numpy1"
+    if not folder.exists():
+        log.info("downloading %s for Python models (18 MB, once)", REQUIREMENT)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            run_pip(Path(scratch), "install", "--target=numpy1", REQUIREMENT)
+            with suppress(OSError):  # another process was quicker
+                Path(scratch, "numpy1").rename(folder)
+    return folder
+
+
+def make_environment(folder: Path, cache: Path) -> Path:
+    """One that has all of this one's packages, and the switch. Returns the folder of its python3."""
+    venv.create(folder, symlinks=True)
+    own = [*site.getsitepackages(), *[site.getusersitepackages()] * bool(site.ENABLE_USER_SITE)]
+    inherit = f"import site; list(map(site.addsitedir, {own!a}))\n"
+    switch = SWITCH.format(folder=str(install(cache)))
+    # The stub ignores PYTHONPATH, and a model must find the packages that it was checked with.
+    inherit += f"import sys; sys.path += {import_path()!a} if {IS_MODEL} else []\n"
+    (folder / f"lib/python{PYTHON}/site-packages/triton-builder.pth").write_text(switch + inherit)
+    return folder / "bin"
+
+
+if __name__ == "__main__" and IS_AVAILABLE:  # for docker/slim.Dockerfile
+    Path(site.getsitepackages()[0], "numpy1.pth").write_text(SWITCH.format(folder=str(install(Path(sys.argv[1])))))

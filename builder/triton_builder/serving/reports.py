@@ -1,0 +1,54 @@
+"""What `build`, `validate`, `image`, `deploy` and `rollback` return, and print with --json."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Literal, Self
+
+from triton_builder.core.contract import BATCH, Frozen
+from triton_builder.core.evidence import Level
+from triton_builder.core.manifest import Manifest, Served
+
+Status = Literal["built", "cached", "unchanged", "validated"]
+
+
+class ModelReport(Frozen):
+    name: str
+    status: Status
+    format: str
+    precision: str | None
+    max_batch_size: int
+    level: Level
+    error: float | None
+    tolerance: float
+    served: Served | None
+    notes: list[str]
+
+    @classmethod
+    def of(cls, manifest: Manifest, status: Status, obstacle: str | None = None, warnings: Sequence[str] = ()) -> Self:
+        notes = [*manifest.notes, *warnings]
+        if obstacle and not manifest.served:
+            notes.append(f"Not run on Triton: {obstacle}.")
+        elif manifest.served and manifest.dynamic_batching and not manifest.served.largest_merged_batch:
+            fewest = manifest.contract.dims[BATCH].min
+            if 2 * fewest <= manifest.max_batch_size:
+                notes.append("Triton answered concurrent requests without merging any; try a longer queue delay.")
+        copied = {name: getattr(manifest, name) for name in cls.model_fields if name != "status"}
+        return cls.model_validate(copied | {"status": status, "notes": notes})
+
+
+class Report(Frozen):
+    repository: Path
+    models: list[ModelReport]
+    notes: list[str] = []
+
+
+class BuildReport(Report):
+    target: Literal["gpu", "cpu"]
+
+
+def reports_of(manifests: Mapping[str, Manifest], results: Mapping[str, Served]) -> list[ModelReport]:
+    """Of published models that have just been validated again."""
+    return [
+        ModelReport.of(manifests[name].model_copy(update={"level": "served", "served": served}), "validated")
+        for name, served in results.items()
+    ]

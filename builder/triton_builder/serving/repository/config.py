@@ -1,0 +1,95 @@
+"""config.pbtxt, as Triton's own ModelConfig message."""
+
+from collections.abc import Mapping, Sequence
+
+from tritonclient.grpc import model_config_pb2 as pb
+from tritonclient.utils import serialize_byte_tensor
+
+from triton_builder.core.cases import Case
+from triton_builder.core.contract import BATCH, triton_type
+from triton_builder.core.errors import InputError
+from triton_builder.core.evidence import Evidence
+from triton_builder.spec.passthrough import parse_passthrough
+from triton_builder.spec.schema import Ensemble, Model
+
+THREAD_PARAMETERS = {"pytorch_libtorch": "INTRA_OP_THREAD_COUNT", "onnxruntime_onnx": "intra_op_thread_count"}
+
+
+def model_config(name: str, record: Evidence, model: Model) -> pb.ModelConfig:
+    batches = model.batching.enabled and record.unbatchable is None
+    config = _signature(name, record, record.contract.dims[BATCH].max if batches else 0)
+    if config.max_batch_size > 1 and model.batching.dynamic:
+        config.dynamic_batching.SetInParent()
+        config.dynamic_batching.max_queue_delay_microseconds = model.batching.max_queue_delay_us
+        config.dynamic_batching.preferred_batch_size.extend(model.batching.preferred_sizes)
+    kind = "gpu" if model.instances.gpus or record.platform == "tensorrt_plan" else model.instances.kind
+    # On a GPU, Python would get a process for each card, and ONNX Runtime has no kernels for this int8.
+    if kind == "auto" and (record.format == "python" or record.precision == "int8"):
+        kind = "cpu"
+    if (record.platform, record.precision) == ("onnxruntime_onnx", "fp16"):
+        config.optimization.graph.level = 1  # without the CPU layout passes, which crash on some fp16 graphs
+    if record.platform == "onnxruntime_onnx" and record.tf32 == "off" and kind != "cpu":
+        cuda = config.optimization.execution_accelerators.gpu_execution_accelerator.add(name="cuda")
+        cuda.parameters["use_tf32"] = "0"  # ONNX Runtime's default is on
+    if model.threads and (parameter := THREAD_PARAMETERS.get(record.platform)):
+        config.parameters[parameter].string_value = str(model.threads)
+    group = config.instance_group.add(
+        count=model.instances.count, kind=f"KIND_{kind.upper()}", gpus=model.instances.gpus
+    )
+    if record.platform == "tensorrt_plan":
+        group.profile.extend(map(str, range(len(record.plans[0].profiles))))  # else only the first is used
+        for plan in record.plans:
+            if plan.gpu_type and plan.gpu:
+                config.cc_model_filenames[plan.gpu.compute_capability] = plan.file
+    config.MergeFrom(parse_passthrough(model.config))
+    return config
+
+
+def ensemble_config(name: str, record: Evidence, ensemble: Ensemble, step_batches: Mapping[str, int]) -> pb.ModelConfig:
+    config = _signature(name, record, min(step_batches.values()))
+    one_per_row = {tensor.name for tensor in record.contract.tensors if tensor.shape == (BATCH,)}
+    for step in record.steps:
+        ambiguous = one_per_row & {*step.inputs.values(), *step.outputs.values()}
+        if ambiguous and step_batches[step.model] and not config.max_batch_size:
+            raise InputError(
+                f"{name}: '{min(ambiguous)}' is [batch, 1] to {step.model}, which batches, but [batch] to the "
+                "ensemble, in which another step does not",
+                f"Set batching: false on {step.model}.",
+            )
+        config.ensemble_scheduling.step.add(
+            model_name=step.model, model_version=-1, input_map=step.inputs, output_map=step.outputs
+        )
+    config.MergeFrom(parse_passthrough(ensemble.config))
+    return config
+
+
+def add_warmup(config: pb.ModelConfig, examples: Sequence[Case]) -> dict[str, bytes]:
+    """Returns the files that the config now names. Triton's own random data is random bytes: NaNs, wild indices."""
+    files = {}
+    for index, example in enumerate(examples):
+        sample = config.model_warmup.add(name=f"opt_{index}")
+        sample.batch_size = example.sizes[BATCH] if config.max_batch_size else 1
+        for tensor in config.input:
+            array = example.inputs[tensor.name]
+            row = array[:1] if config.max_batch_size else array  # Triton repeats it to fill the batch
+            entry = sample.inputs[tensor.name]
+            entry.data_type = tensor.data_type
+            entry.dims.extend((row.shape[1:] or [1]) if config.max_batch_size else row.shape)
+            entry.input_data_file = f"{tensor.name}.{index}.bin"
+            files[f"warmup/{entry.input_data_file}"] = (
+                serialize_byte_tensor(row).item() if row.dtype.kind == "O" else row.tobytes()
+            )
+    return files
+
+
+def _signature(name: str, record: Evidence, max_batch_size: int) -> pb.ModelConfig:
+    runs_on = {"backend" if record.format == "python" else "platform": record.platform}
+    config = pb.ModelConfig(name=name, max_batch_size=max_batch_size, **runs_on)
+    for entries, tensors in ((config.input, record.contract.inputs), (config.output, record.contract.outputs)):
+        for tensor in tensors:
+            dims = [axis if isinstance(axis, int) else -1 for axis in tensor.served_shape[1 if max_batch_size else 0 :]]
+            entry = entries.add(name=tensor.name, data_type=triton_type(tensor.dtype), dims=dims or [1])
+            # `dims` cannot be empty, so one value per row travels as [batch, 1]. The step reshapes, not its ensemble.
+            if not dims and record.format != "ensemble":
+                entry.reshape.SetInParent()
+    return config

@@ -1,0 +1,51 @@
+"""Replays a published repository's recorded cases on Triton."""
+
+import os
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+
+from triton_builder.core.arguments import require_choice, split_url
+from triton_builder.core.errors import InputError, machine_errors
+from triton_builder.core.manifest import Served
+from triton_builder.serving.client import Endpoint, connect
+from triton_builder.serving.launchers.base import DEFAULT_TIMEOUT, Protocol
+from triton_builder.serving.launchers.choice import ServerChoice, launcher_for
+from triton_builder.serving.replay import as_served, replay, replay_on_launched
+from triton_builder.serving.reports import Report, reports_of
+from triton_builder.serving.repository.guards import notes_on_strangers, notes_on_strays, whole_models
+from triton_builder.serving.repository.publish import Repository
+from triton_builder.system.cache.store import Cache, cache_folder
+
+
+@machine_errors()
+def validate(
+    repository: str | os.PathLike[str],
+    *,
+    server: ServerChoice = "auto",
+    image: str | None = None,
+    url: str | None = None,
+    protocol: Protocol | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> Report:
+    """Check a repository on a launched Triton, or on the one at `url`. Needs neither code nor checkpoints."""
+    require_choice("server", server, ServerChoice)
+    require_choice("protocol", protocol or "grpc", Protocol)
+    if (url and (server != "auto" or image)) or (protocol and not url):
+        raise InputError("--url names a running Triton: it goes with --protocol, and not with --server or --image")
+    published, cache = Repository(Path(repository)), Cache(cache_folder())
+    published.open()
+    manifests = whole_models(published, cache.digests)
+    results: Mapping[str, Served]
+    if url:
+        scheme, address = split_url(url, "grpc", "http")
+        with closing(connect(Endpoint(address, timeout), protocol or scheme)) as client:
+            results = {
+                name: replay(published.root / name, as_served(manifest, client), [client], "remote")
+                for name, manifest in manifests.items()
+            }
+    else:
+        launcher = launcher_for(manifests.values(), server, cache.folder, image)
+        results = replay_on_launched(launcher, published.root, manifests, timeout)
+    notes = notes_on_strangers(published, manifests, "not validated") + notes_on_strays(published)
+    return Report(repository=published.root, models=reports_of(manifests, results), notes=notes)

@@ -1,0 +1,1 @@
+"""Where models come from, and the eager PyTorch reference that each one gives."""

@@ -1,0 +1,66 @@
+"""A spec with comments, and its text."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from triton_builder.core.releases import DEFAULT_RELEASE
+from triton_builder.spec.loader import on_one_line
+
+BATCH_SIZES = {"min": 1, "opt": 2, "max": 8}
+
+
+@dataclass(frozen=True)
+class Noted:
+    value: Any
+    comment: str
+
+
+class Block(dict[str, Any]):
+    """A mapping with a line for each key. Any other value stays on its key's line."""
+
+
+@dataclass
+class Draft:
+    name: str
+    source: Block
+    dims: Block
+    models: Block
+    notes: list[str] = field(default_factory=list)  # what the user should look at before building
+
+    def text(self) -> str:
+        sections = [
+            Block(version=1, triton=Noted(DEFAULT_RELEASE, "the release of NVIDIA's Triton container to build for")),
+            Block(sources=Block({self.name: self.source})),
+            *([Block(dims=Noted(self.dims, "the sizes that are exported, checked and served"))] if self.dims else []),
+            Block(models=Noted(self.models, "one Triton model each")),
+        ]
+        head = [f"# {_one_line(line)}" for line in ("Build with: triton-builder build", *self.notes)]
+        return "\n".join(head) + "\n" + "\n".join("".join(_lines(section, "")) for section in sections)
+
+
+def model_block(source: str, form: str, inputs: Mapping[str, Any], outputs: object, **keys: Any) -> Block:
+    block = Block(source=source, **keys)
+    block["format"] = Noted(form, "torchscript, onnx or tensorrt")
+    block["precision"] = Noted("fp32", "fp16 is faster on a GPU; clients send the same tensors either way")
+    block["inputs"] = Block(inputs)
+    return Block(block | {"outputs": outputs}) if outputs else block
+
+
+def model_name(text: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "_", text.lower()).strip("_")[:100] or "model"
+
+
+def _lines(block: Block, indent: str) -> Iterator[str]:
+    for key, entry in block.items():
+        value, comment = (entry.value, f"  # {_one_line(entry.comment)}") if isinstance(entry, Noted) else (entry, "")
+        if isinstance(value, Block):
+            yield f"{indent}{on_one_line(key)}:{comment}\n"
+            yield from _lines(value, f"{indent}  ")
+        else:
+            yield f"{indent}{on_one_line(key)}: {on_one_line(value)}{comment}\n"
+
+
+def _one_line(text: str) -> str:
+    return "".join(letter if letter.isprintable() else " " for letter in text)

@@ -1,0 +1,93 @@
+"""What each input of a module might be, most likely first. An ONNX graph declares its own; layers only hint."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import onnx
+import torch
+
+from triton_builder.core.contract import BATCH
+from triton_builder.core.errors import InputError
+from triton_builder.sources.eager.onnx_program import OnnxProgram, identifier
+
+LENGTH = "length"
+IMAGE_SIZES = (224, 32, 28, 64, 256)
+MOST_LAYERS = 6
+# Symbolic axes that exporters leave open, although a model takes one size only or is usually served at one.
+USUAL_SIZES = {"channel": 3, "height": 224, "width": 224}
+
+
+@dataclass(frozen=True)
+class Guess:
+    dtype: str
+    shape: tuple[int | str, ...]
+    range: tuple[int, int] | None = None
+    mask: str | None = None
+
+
+def guesses_for(module: torch.nn.Module) -> dict[str, list[Guess]]:
+    if isinstance(module, OnnxProgram):
+        return {name: [_declared(name, value, module.outline.graph)] for name, value in module.inputs.items()}
+    hints = list(dict.fromkeys(guess for layer in _entry_layers(module) for guess in _fed_to(layer)))
+    hints += [Guess("float32", (BATCH, LENGTH)), Guess("float32", (BATCH,)), Guess("int64", (BATCH,))]
+    return {name: list(dict.fromkeys([*_by_name(name), *hints])) for name in _parameters(module)}
+
+
+def _parameters(module: torch.nn.Module) -> list[str]:
+    """Those that must be given."""
+    if isinstance(module.forward, torch.ScriptMethod):
+        names = [argument.name for argument in module.forward.schema.arguments[1:] if not argument.has_default_value()]
+        return [identifier(name) for name in names]
+    if type(module).forward is torch.nn.Module.forward and "forward" not in vars(module):
+        raise InputError("its module has no forward", "Write the spec by hand, with the key 'method'.")
+    parameters = list(inspect.signature(module.forward).parameters.values())
+    named = [one for one in parameters if not one.kind.name.startswith("VAR")]
+    return [one.name for one in named if one.default is one.empty] or [one.name for one in named[:1]] or ["input"]
+
+
+def _entry_layers(module: torch.nn.Module) -> list[torch.nn.Module]:
+    return [layer for layer in module.modules() if any(weight.dim() > 1 for weight in layer.parameters(False))][
+        :MOST_LAYERS
+    ]
+
+
+def _fed_to(layer: torch.nn.Module) -> Iterator[Guess]:
+    kind = str(getattr(layer, "original_name", type(layer).__name__))
+    weight = next(weight for weight in layer.parameters(False) if weight.dim() > 1)
+    width = weight.shape[0 if "Transpose" in kind else 1]
+    if "Embedding" in kind:
+        yield Guess("int64", (BATCH, LENGTH), (0, weight.shape[0] - 1))
+    elif weight.dim() == 2:
+        yield from (Guess("float32", shape) for shape in ((BATCH, width), (BATCH, LENGTH, width)))
+    elif weight.dim() == 3:
+        yield from (Guess("float32", shape) for shape in ((BATCH, width, LENGTH), (BATCH, LENGTH, width)))
+    else:
+        frames = (LENGTH,) * (weight.dim() - 4)
+        yield from (Guess("float32", (BATCH, width, *frames, size, size)) for size in IMAGE_SIZES)
+
+
+def _by_name(name: str) -> Iterator[Guess]:
+    if "mask" in name:
+        guess = Guess("bool", (BATCH, LENGTH), mask="padding" if "pad" in name else "attention")
+        yield from (replace(guess, dtype="int64"), guess) if "attention" in name else (guess,)
+    elif re.fullmatch(r"t|time|sigma|gain|\w*scale", name):
+        yield Guess("float32", (BATCH,))
+
+
+def _declared(name: str, value: onnx.ValueInfoProto, graph: onnx.GraphProto) -> Guess:
+    tensor = value.type.tensor_type
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+    shape: list[int | str] = []
+    for index, axis in enumerate(tensor.shape.dim):
+        label = identifier(axis.dim_param or f"{name}_axis{index}").lower()
+        usual = next((size for word, size in USUAL_SIZES.items() if word in label), None)
+        is_batch = "batch" in label or (index == 0 and not re.search("seq|len|time|frame", label))
+        shape.append(max(axis.dim_value, 0) or usual or (BATCH if is_batch else label))
+    if "mask" in name and len(shape) == 2:
+        return Guess(dtype.name, tuple(shape), mask="padding" if "pad" in name else "attention")
+    tables = {weight.name: weight.dims[0] for weight in graph.initializer if len(weight.dims) == 2}
+    lookups = (node.input for node in graph.node if node.op_type == "Gather")
+    rows = [tables[table] for table, indices in lookups if indices == value.name and table in tables]
+    return Guess(dtype.name, tuple(shape), (0, min(rows) - 1) if rows else None)

@@ -1,0 +1,106 @@
+"""A model of the spec as a function from named tensors to named tensors, and as a module ready for export."""
+
+import copy
+from collections.abc import Mapping
+from contextlib import nullcontext
+from typing import Self
+
+import torch
+
+from triton_builder.core.contract import Contract
+from triton_builder.core.errors import InputError, suggest
+from triton_builder.sources.eager.binding import bind
+from triton_builder.sources.eager.fast_path import unfused_transformers
+from triton_builder.sources.eager.modules import attribute
+from triton_builder.sources.eager.outputs import name_outputs
+from triton_builder.sources.eager.precision import COMPUTE_TYPE, MatchedOperands, cast, narrowed
+from triton_builder.spec.schema import Model
+
+
+class Call:
+    """Its tensors are laid out as they are served: with the batch first, wherever `batch_axis` says it is inside."""
+
+    def __init__(self, module: torch.nn.Module, model: Model) -> None:
+        self.module = module
+        self.binding = bind(attribute(module, model.method), model)
+        self._model = model
+        self._dtype = torch.float32
+
+    def __call__(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Runs it in the form that is exported."""
+        with unfused_transformers():
+            return self.unchanged(inputs)
+
+    def unchanged(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Runs it as the user's own inference does, with PyTorch's defaults."""
+        axes = self._model.batch_axis
+        moved = {name: _move(tensor, 0, axes.get(name, 0)) for name, tensor in inputs.items()}
+        positional, keywords = self.binding.arguments(cast(moved, self._dtype))
+        # Calling the module itself runs its hooks too.
+        function = self.module if self._model.method == "forward" else getattr(self.module, self._model.method)
+        with nullcontext() if self._dtype == torch.float32 else MatchedOperands(self._dtype):
+            outputs = name_outputs(function(*positional, **keywords), self._model.selected_outputs)
+        for name in axes.keys() - inputs.keys() - outputs.keys():
+            raise InputError(f"batch_axis: there is no tensor '{name}'; {suggest(name, [*inputs, *outputs])}")
+        return {name: _move(tensor, axes.get(name, 0), 0) for name, tensor in outputs.items()}
+
+    def in_precision(self, *, hooks: bool = True) -> Self:
+        """In the spec's precision."""
+        twin = copy.copy(self)
+        twin._dtype = COMPUTE_TYPE[self._model.precision]
+        if twin._dtype != torch.float32:
+            twin.module = narrowed(self.module, twin._dtype, self._model.keep_fp32, hooks=hooks)
+        return twin
+
+    def scripted(self) -> Self:
+        """Compiled from its source, which keeps the branches and loops that a trace would freeze."""
+        twin, method = self.in_precision(hooks=False), self._model.method  # hooks do not compile
+        if not isinstance(twin.module, torch.jit.ScriptModule):
+            compiler, root = torch.jit._recursive, twin.module
+
+            def methods(module: torch.nn.Module) -> object:
+                if module is root and method != "forward":
+                    return [compiler.make_stub_from_method(module, method)]
+                return compiler.infer_methods_to_compile(module)
+
+            twin.module = compiler.create_script_module(root, methods, share_types=False)
+        return twin
+
+
+class Boundary(torch.nn.Module):
+    """What gets exported: the contract's tensors in and out, in its order and dtypes, whatever the precision."""
+
+    def __init__(self, call: Call, contract: Contract) -> None:
+        super().__init__()
+        self._call = call
+        self._contract = contract
+        self.model = call.module
+        self.training = False
+
+    def forward(self, *tensors: torch.Tensor) -> torch.Tensor | tuple[torch.Tensor, ...]:
+        inputs = {
+            declared.name: tensor if declared.shape else tensor.reshape(())
+            for declared, tensor in zip(self._contract.inputs, tensors, strict=True)
+        }
+        outputs = self._call(inputs)
+        served = []
+        for declared in self._contract.outputs:
+            tensor, dtype = outputs[declared.name], getattr(torch, declared.dtype)
+            tensor = tensor if tensor.dtype == dtype else tensor.to(dtype)
+            served.append(tensor if declared.shape else tensor.reshape(1))
+        return tuple(served) if len(served) > 1 else served[0]
+
+
+def has_compiled_parts(module: torch.nn.Module) -> bool:
+    """These can be traced only as the children of a module that torch.jit.trace is given."""
+    return any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
+
+
+def _move(tensor: torch.Tensor, source: int, destination: int) -> torch.Tensor:
+    if source == destination:
+        return tensor
+    if max(source, destination) >= tensor.dim():
+        raise InputError(f"batch_axis: a tensor of rank {tensor.dim()} has no axis {max(source, destination)}")
+    order = [axis for axis in range(tensor.dim()) if axis != source]
+    order.insert(destination, source)
+    return tensor.permute(order).contiguous()  # cuDNN's recurrent kernels insist

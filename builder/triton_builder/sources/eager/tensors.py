@@ -1,0 +1,21 @@
+"""Converts between NumPy arrays and torch tensors."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+import torch
+
+from triton_builder.core.cases import Array, Arrays
+
+Key = TypeVar("Key")
+
+
+def to_tensors(arrays: Arrays, device: str) -> dict[str, torch.Tensor]:
+    """Copies, because a model may write to its inputs."""
+    return {name: torch.from_numpy(array.copy()).to(device) for name, array in arrays.items()}
+
+
+def to_arrays(tensors: Mapping[Key, torch.Tensor]) -> dict[Key, Array]:
+    """Copies, because a model may reuse the memory of its outputs."""
+    widened = {name: tensor.float() if tensor.dtype == torch.bfloat16 else tensor for name, tensor in tensors.items()}
+    return {name: tensor.detach().cpu().numpy().copy() for name, tensor in widened.items()}

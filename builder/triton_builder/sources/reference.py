@@ -1,0 +1,137 @@
+"""Examples at given sizes, and eager PyTorch's answers to them."""
+
+import copy
+import functools
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from triton_builder.core.cases import STRING, Arrays, Case
+from triton_builder.core.contract import Sizes, corners, describe
+from triton_builder.core.errors import InputError, at, suggest
+from triton_builder.sources.eager.call import Call
+from triton_builder.sources.eager.device import use_exact_fp32
+from triton_builder.sources.eager.examples import FIRST_STRING_DRAW, examples_for
+from triton_builder.sources.eager.modules import find_callable, ready, select_module
+from triton_builder.sources.eager.tensors import to_arrays, to_tensors
+from triton_builder.sources.eager.user_code import reported_as
+from triton_builder.sources.loading import load_source
+from triton_builder.spec.project import Project
+from triton_builder.verification.sizes import sizes_to_check
+
+if TYPE_CHECKING:
+    from triton_builder.formats.python.runner import PythonRunner
+
+log = logging.getLogger(__name__)
+
+
+class Reference:
+    """The models of some sources, each source loaded once."""
+
+    def __init__(self, project: Project, sources: tuple[str, ...], device: str, scratch: Path) -> None:
+        self._project = project
+        self._scratch = scratch
+        self.device = device
+        self.sources = {}
+        for source in sources:
+            log.info("%s: loading", source)
+            self.sources[source] = load_source(project, source, device)
+        use_exact_fp32()  # only now, since a factory may have switched TF32 on
+        self._examples = functools.cache(functools.partial(examples_for, project))
+        self._calls: dict[str, Call] = {}
+        self._python_models: dict[str, PythonRunner] = {}
+        self._producers = {producer for model in project.spec.models.values() for producer, _ in model.links.values()}
+        self._produced: dict[object, Case] = {}
+
+    def call(self, name: str) -> Call:
+        if name not in self._calls:
+            model = self._project.spec.models[name]
+            self._calls[name] = Call(select_module(self.sources[str(model.source)].module, model.module), model)
+        return self._calls[name]
+
+    def prepared(self, name: str) -> Call:
+        """What gets exported. The hook works on a copy, so the answers to match remain the untouched module's."""
+        model, call = self._project.spec.models[name], self.call(name)
+        assert model.prepare
+        with at("prepare"):
+            hook = find_callable(self._project.folder, model.prepare)
+            with reported_as(InputError, f"{model.prepare} failed"):
+                result = hook(twin := copy.deepcopy(call.module))
+            if not isinstance(module := twin if result is None else result, torch.nn.Module):
+                raise InputError(f"{model.prepare} returned a {type(result).__name__}, not a torch.nn.Module or None")
+            return Call(ready(module), model)
+
+    def python_model(self, name: str) -> "PythonRunner":
+        if name not in self._python_models:
+            from triton_builder.formats.python.runner import PythonRunner  # gRPC is slow to import
+
+            self._python_models[name] = PythonRunner(self._project, name, self._scratch, self.run)
+        return self._python_models[name]
+
+    def usual_runs(self, name: str) -> list[tuple[str, Sizes, int]]:
+        """For a model that is not surveyed: the sizes and draws that any model is checked at, each with its reason."""
+        dims, found = self._project.dims(name), dict[str, tuple[str, Sizes, int]]()
+        stored = [("file", corners(dims)[1] | sizes) for sizes in self.stored_sizes(name)]
+        for why, wanted in (*sizes_to_check(dims, [], self._project.spec.seed), *stored):
+            sizes = self.nearest(name, wanted)
+            found.setdefault(repr(sorted(sizes.items())), (why, sizes, 0))
+        return [*found.values(), *((STRING, *run) for run in self.string_runs(name))]
+
+    def string_runs(self, name: str) -> list[tuple[Sizes, int]]:
+        """Each of the `values` alone. In a batch, padding would hide the short ones."""
+        models = (self._project.spec.models[model] for model in self._project.lineage(name))
+        count = max(len(tensor.values) for model in models for tensor in model.inputs.values())
+        return [(corners(self._project.dims(name))[0], FIRST_STRING_DRAW + index) for index in range(count)]
+
+    def chain(self, ensemble: str, sizes: Sizes, draw: int) -> dict[str, Case]:
+        """An ensemble's steps, each on what the steps before it gave."""
+        cases: dict[str, Case] = {}
+        for step in self._project.chain(ensemble):
+            case = self.case(step, sizes, draw)
+            wires = {name: wire for name, wire in self._project.spec.models[step].wires.items() if wire[0] in cases}
+            inputs = case.inputs | {name: cases[producer].outputs[output] for name, (producer, output) in wires.items()}
+            is_same = all(inputs[name] is case.inputs[name] for name in wires)
+            cases[step] = case if is_same else Case(case.sizes, inputs, self.run(step, inputs, case.sizes))
+        return cases
+
+    def case(self, name: str, sizes: Sizes, draw: int = 0) -> Case:
+        """The same arguments give the same case. Another `draw` gives other values."""
+        sizes = self.nearest(name, {dim: sizes[dim] for dim in self._project.dims(name)})
+        key = (name, draw, *sizes.items())
+        if key in self._produced:
+            return self._produced[key]
+        inputs = self.inputs(name, sizes, draw)
+        case = Case(sizes, inputs, self.run(name, inputs, sizes))
+        if name in self._producers:
+            self._produced[key] = case
+        return case
+
+    def nearest(self, name: str, sizes: Sizes) -> Sizes:
+        """The closest sizes that the example files of a model and of its producers allow."""
+        for model in self._project.lineage(name):
+            sizes = self._examples(model).nearest(sizes)
+        return sizes
+
+    def stored_sizes(self, name: str) -> list[Sizes]:
+        return [sizes for model in self._project.lineage(name) for sizes in self._examples(model).stored_sizes()]
+
+    def inputs(self, name: str, sizes: Sizes, draw: int) -> Arrays:
+        model, inputs = self._project.spec.models[name], self._examples(name).make(sizes, draw)
+        for tensor, (producer, output) in model.links.items():
+            with at(f"input '{tensor}' from {producer}"):
+                outputs = self.case(producer, sizes, draw).outputs
+                if output not in outputs:
+                    raise InputError(f"there is no output '{output}'; {suggest(output, outputs)}")
+            inputs[tensor] = outputs[output]
+        return {tensor: inputs[tensor] for tensor in model.inputs}
+
+    def run(self, name: str, inputs: Arrays, sizes: Sizes) -> Arrays:
+        if self._project.spec.models[name].source is None:
+            with at(f"at {describe(sizes)}"):
+                return self.python_model(name).infer(inputs)
+        call = self.call(name)
+        fix = "Make the inputs, their ranges and the dims describe only what the model accepts, or give it 'examples'."
+        with reported_as(InputError, f"PyTorch itself fails at {describe(sizes)}", fix), torch.no_grad():
+            return to_arrays(call.unchanged(to_tensors(inputs, self.device)))

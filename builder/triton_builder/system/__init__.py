@@ -1,0 +1,1 @@
+"""Files, processes, hardware, storage, containers and the cache."""

@@ -1,0 +1,52 @@
+"""Compares a reloaded artifact with eager PyTorch."""
+
+from collections.abc import Sequence
+
+from triton_builder.core.cases import Arrays, Case
+from triton_builder.core.contract import describe
+from triton_builder.core.errors import CheckError
+from triton_builder.core.evidence import Check
+from triton_builder.core.runner import Runner
+from triton_builder.sources.eager.user_code import reported_as
+from triton_builder.verification.compare import Limit, Mismatch, compare
+
+
+class WrongAnswer(CheckError):
+    """Holds on to the artifact, so that it can be questioned further if no other route does better."""
+
+    def __init__(self, runners: Sequence[Runner], case: Case, mismatch: Mismatch) -> None:
+        super().__init__(f"at {describe(case.sizes)}: {mismatch}")
+        self.runners = runners
+        self.case = case
+        self.mismatch = mismatch
+
+
+def check_cases(runners: Sequence[Runner], cases: Sequence[Case], limit: Limit) -> list[Check]:
+    checks = []
+    for case in cases:
+        try:
+            checks += _check(runners, case.served(), limit)
+        except Mismatch as mismatch:
+            raise WrongAnswer(runners, case, mismatch) from mismatch
+    return checks
+
+
+def infer(runners: Sequence[Runner], inputs: Arrays) -> Arrays:
+    """The answer of the first runner that takes these shapes."""
+    with reported_as(CheckError, "it fails to run"):
+        return next(runner for runner in runners if runner.accepts(inputs)).infer(inputs)
+
+
+def _check(runners: Sequence[Runner], case: Case, limit: Limit) -> list[Check]:
+    checks = []
+    for runner in [runner for runner in runners if runner.accepts(case.inputs)]:
+        try:
+            with reported_as(CheckError, "it fails to run"):
+                outputs = runner.infer(case.inputs)
+        except CheckError as error:
+            raise Mismatch(error.message) from error
+        errors = compare(outputs, case.outputs, limit.tolerance, limit.scales)
+        checks.append(Check(sizes=case.sizes, why=case.why, errors=errors, profile=runner.profile))
+    if not checks:
+        raise Mismatch("no profile covers these shapes")
+    return checks

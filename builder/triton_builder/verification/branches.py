@@ -1,0 +1,91 @@
+"""Inputs that take a model down the other side of the branches it was seen to have."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from triton_builder.core.cases import Array, Arrays
+from triton_builder.core.contract import Dim, Sizes
+from triton_builder.spec.schema import Input
+from triton_builder.verification.observer import Observation
+from triton_builder.verification.sites import Site
+from triton_builder.verification.sizes import sizes_around
+
+MOST_PER_DIM = 24
+MOST_THRESHOLDS = 8
+
+Point = tuple[int, float, float]  # a dim's size, the value that the model derived from it, and the other operand
+
+
+def sizes_at_comparisons(
+    dims: Mapping[str, Dim], usual: Sizes, trace_at: Callable[[Sizes], Observation]
+) -> Iterator[tuple[Site, Sizes]]:
+    """What is compared may be an inner size, as after a stride. Its values at the dim's ends give the line."""
+    here = trace_at(usual)
+    if not (here.comparisons or here.remainders or here.freezes):
+        return
+    for name, dim in dims.items():
+        seen = {usual[name]: here}
+        seen |= {size: trace_at(usual | {name: size}) for size in {dim.min, dim.max} - seen.keys()}
+        found: dict[int, Site] = {}
+        for site, point, slope in _turning_points(seen):
+            reach = min(math.ceil(1 / abs(slope * dim.step)), 4)
+            for size in sizes_around(dim, point, reach):
+                found.setdefault(size, site)
+        yield from ((site, usual | {name: size}) for size, site in list(found.items())[:MOST_PER_DIM])
+
+
+def _turning_points(seen: Mapping[int, Observation]) -> Iterator[tuple[Site, float, float]]:
+    for kind, solve in (("comparisons", _crossing), ("remainders", _next_multiple), ("guesses", _crossing)):
+        lines: dict[tuple[Site, int], list[Point]] = {}
+        for size, observation in sorted(seen.items()):
+            for key, (value, other) in getattr(observation, kind).items():
+                lines.setdefault(key, []).append((size, value, other))
+        for (site, _), line in lines.items():
+            if solved := solve(line):
+                yield site, *solved
+
+
+def _crossing(line: Sequence[Point]) -> tuple[float, float] | None:
+    """Where the two operands are equal, and how fast they part."""
+    (start, value, other), (end, last_value, last_other) = line[0], line[-1]
+    if start == end:  # reached at one size only: all that can be told is whether it is the dim itself
+        return (other, 1) if value == start else None
+    slope = ((last_value - last_other) - (value - other)) / (end - start)
+    return (start - (value - other) / slope, slope) if slope and math.isfinite(slope) else None
+
+
+def _next_multiple(line: Sequence[Point]) -> tuple[float, float] | None:
+    _, value, divisor = line[0]
+    multiple = divisor * math.ceil(value / divisor) if divisor else 0
+    return _crossing([(size, value, multiple) for size, value, _ in line])
+
+
+def other_values(
+    inputs: Arrays, declared: Mapping[str, Input], sizes: Sizes, thresholds: Sequence[float]
+) -> Iterator[Arrays]:
+    """One input at a time is pushed to its extremes, and past the numbers that the model compares data with."""
+    marks = [mark for mark in dict.fromkeys(thresholds) if math.isfinite(mark)][:MOST_THRESHOLDS]
+    for name, array in inputs.items():
+        if mask := declared[name].mask:
+            yield inputs | {name: np.full_like(array, mask == "attention")}
+            continue
+        is_float = array.dtype.kind == "f"
+        bounds = declared[name].range_at(sizes) or (None if is_float or declared[name].link else (0, 1))
+        if bounds is None and not is_float:
+            continue
+        tried = {hash(array.tobytes())}
+        for variant in _variants(array.astype(np.float64), [*(bounds or ()), *marks]):
+            values = np.asarray(np.clip(variant, *bounds) if bounds else variant, array.dtype)
+            if (mark := hash(values.tobytes())) not in tried:  # within bounds, many come to the same
+                tried.add(mark)
+                yield inputs | {name: values}
+
+
+def _variants(values: Array, marks: Sequence[float]) -> Iterator[Array]:
+    yield from (np.abs(values), -np.abs(values), values * 0)
+    yield from (values * scale for scale in (0.1, 10, 1e-3, 1e3))
+    for mark in marks:
+        yield np.full_like(values, mark)
+        yield from (values + side * (2 * abs(mark) + 4) for side in (1, -1))

@@ -1,0 +1,88 @@
+"""How far one set of outputs is from another."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from triton_builder.core.cases import Array, Arrays, Case
+
+MASK_FILL = -1e4
+FEW_ELEMENTS = 16
+
+
+class Mismatch(Exception):
+    """An output is not the expected one."""
+
+    def __init__(self, message: str, *, is_numeric: bool = False) -> None:
+        super().__init__(message)
+        self.is_numeric = is_numeric  # only its values are off
+
+
+@dataclass(frozen=True)
+class Limit:
+    tolerance: float
+    scales: Mapping[str, float]
+
+
+def usual_scales(cases: Sequence[Case]) -> dict[str, float]:
+    """An output of a few elements can be near zero by chance, so it is also measured against its usual size."""
+    scales = {}
+    for name, first in cases[0].outputs.items():
+        if first.dtype.kind == "f" and any(case.outputs[name].size < FEW_ELEMENTS for case in cases):
+            arrays = (case.outputs[name].astype(np.float64) for case in cases)
+            real = (array[np.isfinite(array) & (array > MASK_FILL)] for array in arrays)
+            scales[name] = float(np.median([np.sqrt(np.mean(array**2)) if array.size else 0 for array in real]))
+    return scales
+
+
+def compare(
+    got: Arrays, expected: Arrays, tolerance: float, scales: Mapping[str, float] | None = None
+) -> dict[str, float]:
+    """The error of each output, if all are within the tolerance."""
+    errors = {}
+    for name, want in expected.items():
+        have = got.get(name)
+        if have is None:
+            raise Mismatch(f"output '{name}' is missing")
+        if (have.dtype, have.shape) != (want.dtype, want.shape):
+            raise Mismatch(f"output '{name}' is {have.dtype} {list(have.shape)}, not {want.dtype} {list(want.shape)}")
+        if want.dtype.kind == "f":
+            finite = np.isfinite(want)
+            # A model may well return -inf, for a masked logit. NaN equals nothing, so it never passes.
+            if not np.isfinite(have[finite]).all() or (have[~finite] != want[~finite]).any():
+                raise Mismatch(f"output '{name}' has NaN or infinite values")
+            floor = (scales or {}).get(name, 0) if want.size < FEW_ELEMENTS else 0
+            error = _relative_error(have[finite], want[finite], floor)
+        elif want.dtype.kind == "O":
+            for text, wanted in zip(have.flat, want.flat, strict=True):
+                if text != wanted:
+                    raise Mismatch(f"output '{name}' has {text!r:.200}, not {wanted!r:.200}")
+            error = 0.0
+        else:
+            error = float(np.count_nonzero(have != want) / max(want.size, 1))
+        if not error <= tolerance:
+            count = "" if want.dtype.kind == "f" else f" ({round(error * want.size)} of {want.size} elements)"
+            raise Mismatch(
+                f"output '{name}' is off by {error:.2g}{count}, and the tolerance is {tolerance:.2g}", is_numeric=True
+            )
+        errors[name] = error
+    return errors
+
+
+def _relative_error(have: Array, want: Array, floor: float) -> float:
+    want = want.astype(np.float64)
+    # A mask's fill value would dwarf every real error beside it.
+    if (lowest := want.min(initial=0)) <= MASK_FILL and not (masked := want == lowest).all() and masked.sum() > 1:
+        return max(_scaled_error(have[part], want[part], floor) for part in (masked, ~masked))
+    return _scaled_error(have, want, floor)
+
+
+def _scaled_error(have: Array, want: Array, floor: float) -> float:
+    """The norm sees small errors everywhere; the peak sees one bad element among millions."""
+    difference = np.abs(have - want)
+    peak = np.abs(want).max(initial=floor)
+    if peak == 0:
+        return float(difference.max(initial=0))
+    norm = max(float(np.linalg.norm(want)), floor * want.size**0.5) or peak
+    return float(max(float(np.linalg.norm(difference)) / norm, difference.max(initial=0) / peak))

@@ -1,0 +1,203 @@
+"""Watches a model run, for the places where it turns sizes or data into Python values, which a trace freezes."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+from unittest import mock
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from triton_builder.core.cases import Arrays
+from triton_builder.sources.eager.call import Call, has_compiled_parts
+from triton_builder.sources.eager.tensors import to_arrays, to_tensors
+from triton_builder.verification.numbers import numbers_at_hand
+from triton_builder.verification.sites import Site, callers, current_site
+
+Origin = Literal["size", "data"]
+
+SIZE_READERS = {"shape", "size", "numel", "nelement"}
+CONVERSIONS = {
+    "bool",
+    "int",
+    "float",
+    "index",
+    "len",
+    "item",
+    "tolist",
+    "numpy",
+    "array",
+    "is_nonzero",
+    "equal",
+    "allclose",
+    "contains",
+}
+COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+REMAINDERS = {"mod", "remainder", "fmod"}
+PRODUCTS = {"mul", "pow", "square", "div", "truediv", "matmul", "linear"}
+Operands = dict[tuple[Site, int], tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class Freeze:
+    site: Site
+    origin: Origin
+    value: object
+
+
+@dataclass
+class Observation:
+    outputs: Arrays = field(default_factory=dict)
+    freezes: list[Freeze] = field(default_factory=list)
+    # By site and by how often it had been reached: a size-like value, and what it was compared with or divided by.
+    comparisons: Operands = field(default_factory=dict)
+    remainders: Operands = field(default_factory=dict)
+    guesses: Operands = field(default_factory=dict)  # comparisons that Python may make
+    thresholds: list[float] = field(default_factory=list)  # numbers that data was compared with
+    out_of_range: tuple[Literal["overflows", "underflows"], Site] | None = None  # the first fp16 result that did
+    path: int = 0  # a hash of the operations and their Python arguments: all that a trace would record
+    operations: int = 0
+    elements: int = 0  # written, with 32 multiply-adds counted as one more
+
+    @property
+    def data_freezes(self) -> list[Freeze]:
+        return [freeze for freeze in self.freezes if freeze.origin == "data"]
+
+
+def observe(call: Call, inputs: Arrays, device: str, *, tracing: bool = False) -> Observation:
+    """Sizes are tensors only while tracing, so only then can their uses be seen."""
+    observer = _Observer(call.module)
+
+    def run(*tensors: torch.Tensor) -> torch.Tensor:
+        for tensor in tensors:
+            observer.origins[tensor] = "data"
+        # Tensor.__hash__ is the one conversion that no mode is told of.
+        with observer, mock.patch.object(torch.Tensor, "__hash__", lambda tensor: observer.hashed(tensor)):
+            outputs = call(dict(zip(inputs, tensors, strict=True)))
+        if not tracing:
+            observer.seen.outputs = to_arrays(outputs)
+        return tensors[0]
+
+    tensors = tuple(to_tensors(inputs, device).values())
+    if tracing:
+        torch.jit.trace(
+            _Holder(call.module, run) if has_compiled_parts(call.module) else run, tensors, check_trace=False
+        )
+    else:
+        run(*tensors)
+    return observer.seen
+
+
+class _Holder(torch.nn.Module):
+    def __init__(self, module: torch.nn.Module, run: Callable[..., torch.Tensor]) -> None:
+        super().__init__()
+        self.module, self._run = module, run
+
+    def forward(self, *tensors: torch.Tensor) -> torch.Tensor:
+        return self._run(*tensors)
+
+
+class _Observer(TorchFunctionMode):
+    def __init__(self, module: torch.nn.Module) -> None:
+        super().__init__()
+        self.seen = Observation()
+        self.origins = WeakIdKeyDictionary()
+        self._names = {id(layer): name for name, layer in module.named_modules()}
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        result = func(*args, **kwargs or {})
+        # A property arrives as the __get__ of its descriptor.
+        name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "").strip("_")  # type: ignore[attr-defined]
+        given, made = list(_leaves([args, kwargs], torch.Tensor)), list(_leaves(result, torch.Tensor))
+        if not torch.jit.is_tracing():
+            self._count(name, given, made)
+            self._follow(name, [args, kwargs], result)
+        if origins := {self.origins.get(tensor) for tensor in given} - {None}:
+            origin: Origin = "data" if "data" in origins and name not in (*SIZE_READERS, "len") else "size"
+            for tensor in given[:1] if name == "setitem" else made:
+                self.origins[tensor] = origin
+            self._note(name, origin, args, result)
+        return result
+
+    def _count(self, name: str, given: list[torch.Tensor], made: list[torch.Tensor]) -> None:
+        self.seen.operations += 1
+        self.seen.elements += sum(tensor.numel() for tensor in made) * (1 + _sum_length(name, given) // 32)
+        halves = [tensor for tensor in made if tensor.dtype == torch.float16]
+        if halves and given and not self.seen.out_of_range and _finite(given):
+            if not _finite(halves):
+                self.seen.out_of_range = "overflows", current_site(self._names)
+            elif name in PRODUCTS and _zeros(halves) - _zeros(given) > 0.5:
+                self.seen.out_of_range = "underflows", current_site(self._names)
+
+    def _follow(self, name: str, arguments: object, result: object) -> None:
+        plain = list(_leaves(arguments, int | float | slice))
+        self.seen.path = hash((self.seen.path, name, repr(plain), result if isinstance(result, bool) else None))
+
+    def _note(self, name: str, origin: Origin, args: tuple[Any, ...], result: object) -> None:
+        if name in CONVERSIONS and not isinstance(result, torch.Tensor):
+            value = result if isinstance(result, bool | int | float) else hash(repr(result))
+            self._freeze(origin, value)
+        elif name in COMPARISONS | REMAINDERS and len(args) == 2 and (other := _number(args[1])) is not None:
+            if origin == "data":
+                self.seen.thresholds.append(other)
+            elif (size := _number(args[0])) is not None:
+                found = self.seen.remainders if name in REMAINDERS else self.seen.comparisons
+                site = current_site(self._names)
+                found[site, sum(site == earlier for earlier, _ in found)] = size, other
+
+    def hashed(self, tensor: torch.Tensor) -> int:
+        """In a trace a size is a tensor, and so is found in no dict or set."""
+        if self.origins.get(tensor) == "size" and tensor.dim() == 0:
+            self._freeze("size", int(tensor))
+        return id(tensor)
+
+    def _freeze(self, origin: Origin, value: object) -> None:
+        self.seen.freezes.append(Freeze(site := current_site(self._names), origin, value))
+        if isinstance(value, bool):
+            return
+        # What Python does with the value cannot be seen, but the numbers at hand are what it may be compared with.
+        numbers = numbers_at_hand(callers()[0][0])
+        if origin == "data":
+            self.seen.thresholds += numbers
+        elif isinstance(value, int | float):
+            self.seen.guesses |= {(site, int(number)): (value, number) for number in numbers if number > 1}
+
+
+def _sum_length(name: str, given: list[torch.Tensor]) -> int:
+    """Roughly how many products make up each element of an operation's result."""
+    if len(given) < 2 or given[1].dim() < 2:
+        return 0
+    if name.startswith(("linear", "conv")):
+        return math.prod(given[1].shape[1:])
+    return given[1].shape[-2] if name in ("matmul", "bmm", "mm", "scaled_dot_product_attention") else 0
+
+
+def _leaves(value: object, kind: Any) -> Iterator[Any]:
+    """Several times quicker than pytree's, and this runs for every operation."""
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else [value]:
+        if isinstance(item, kind):
+            yield item
+        elif isinstance(item, tuple | list | dict):
+            yield from _leaves(item, kind)
+
+
+def _number(value: object) -> float | None:
+    if isinstance(value, torch.Tensor):
+        return float(value) if value.dim() == 0 and not value.is_complex() else None
+    return float(value) if isinstance(value, int | float) else None
+
+
+def _finite(tensors: Iterable[torch.Tensor]) -> bool:
+    return all(bool(tensor.isfinite().all()) for tensor in tensors)
+
+
+def _zeros(tensors: Iterable[torch.Tensor]) -> float:
+    return sum(float((tensor == 0).float().mean()) for tensor in tensors)

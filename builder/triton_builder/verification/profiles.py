@@ -1,0 +1,31 @@
+"""The shapes of a TensorRT profile, and the case that warms it up."""
+
+from collections.abc import Mapping
+
+from triton_builder.core.cases import Case
+from triton_builder.core.contract import Dim, corners
+from triton_builder.formats.base import Profile
+from triton_builder.verification.survey import Survey
+
+
+def usual_case(survey: Survey, profile: Mapping[str, Dim]) -> Case:
+    opt = corners(profile)[1]
+    return next((case for case in survey.cases if case.sizes == opt), None) or survey.case_at(opt)
+
+
+def profile_shapes(survey: Survey, profile: Mapping[str, Dim], usual: Case) -> Profile:
+    """An axis that follows no dim is measured, since only running an encoder tells what its decoder will be given."""
+    inside = [case for case in survey.cases if all(size in profile[dim].sizes for dim, size in case.sizes.items())]
+    shapes = {}
+    for tensor in survey.contract.inputs:
+        axes = []
+        for index, axis in enumerate(tensor.served_shape):
+            if isinstance(axis, int):
+                axes.append((axis, axis, axis))
+            elif dim := profile.get(axis):
+                axes.append((dim.min, dim.opt, dim.max))
+            else:
+                seen = [case.inputs[tensor.name].shape[index] for case in (usual, *inside)]
+                axes.append((min(seen), seen[0], max(seen)))
+        shapes[tensor.name] = [list(shape) for shape in zip(*axes, strict=True)]
+    return shapes

@@ -1,0 +1,18 @@
+"""A model that answers the same input in two ways cannot be checked."""
+
+from triton_builder.core.cases import Arrays, Case
+from triton_builder.core.contract import describe
+from triton_builder.core.errors import CheckError
+from triton_builder.verification.compare import Mismatch, compare
+
+REPEAT_TOLERANCE = 1e-5  # a GPU's atomic additions come in any order
+
+
+def require_repeat(case: Case, again: Arrays) -> None:
+    try:
+        compare(again, case.outputs, REPEAT_TOLERANCE)
+    except Mismatch as mismatch:
+        raise CheckError(
+            f"the model does not repeat itself: on a second run at {describe(case.sizes)}, {mismatch}",
+            "It draws random numbers or keeps state, even in eval mode. Make the noise or the state an input.",
+        ) from None
