@@ -79,9 +79,10 @@ benchmarks: $(READY) ## Measure the project's own speed and memory targets, in a
 gpu: ## On a machine with a GPU and a container engine: prove the whole GPU path, and write gpu-report.txt
 	@MAKE='$(MAKE)' BIN='$(BIN)' tests/prove_gpu.sh
 
-lint: $(READY) ## Check style and types
+lint: $(READY) ## Check style, layers and types
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
 lint-workflows: $(READY) ## Check .github/workflows with actionlint, from PATH or else through micromamba

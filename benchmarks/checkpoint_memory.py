@@ -15,7 +15,7 @@ import torch.distributed.checkpoint as dcp
 from triton_builder.core.s3_settings import S3
 from triton_builder.sources.checkpoints.formats import open_checkpoint
 from triton_builder.sources.checkpoints.matching import load_strictly
-from triton_builder.sources.fetching import Fetcher
+from triton_builder.sources.fetcher import Fetcher
 from triton_builder.spec.sources import Source
 from triton_builder.system.cache.store import Cache
 

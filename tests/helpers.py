@@ -21,15 +21,19 @@ from tritonclient.grpc import model_config_pb2 as pb
 
 import zoo
 from triton_builder.core.s3_settings import S3
-from triton_builder.pipeline.executors.local import Order, search_path
-from triton_builder.pipeline.worker.steps import Workshop
+from triton_builder.formats import load_project
+from triton_builder.pipeline.keys import keys_of
+from triton_builder.pipeline.lookup import Caches, state_of
+from triton_builder.pipeline.tasks import Policy
+from triton_builder.pipeline.worker.builder import ModelBuilder
+from triton_builder.pipeline.worker.job import WorkerJob
 from triton_builder.serving.client import Endpoint, GrpcClient
 from triton_builder.sources.checkpoints.formats import open_checkpoint
 from triton_builder.sources.checkpoints.matching import load_strictly
-from triton_builder.sources.fetching import Fetcher, with_files
-from triton_builder.spec.reader import read_project
+from triton_builder.sources.fetcher import Fetcher
+from triton_builder.sources.fetching import with_files
 from triton_builder.spec.sources import SourceSpec
-from triton_builder.system.cache.store import Cache, Entry, cache_folder
+from triton_builder.system.cache.store import Cache, cache_folder
 from triton_builder.system.cache.watcher import Watcher
 
 ROOT = Path(__file__).parents[1]
@@ -76,11 +80,20 @@ def write_spec(folder, factory="Plain", models=None, **top):
 
 def export(spec, name="m", gpu=None):
     """What a worker does, in this process, which has imported torch already."""
-    project, cache = read_project(spec), Cache(spec.parent / "cache")
-    project, sources = with_files(project, [name], cache), project.sources(name)
+    project, cache = load_project(spec), Cache(spec.parent / "cache")
+    project = with_files(project, [name], cache)
     with cache.scratch() as scratch, contextlib.chdir(project.folder):
-        order = Order(project, sources, {name: "key"}, gpu, cache.folder, scratch, search_path(project, sources))
-        return Entry.read(Workshop(order, Unwatched(cache.folder, [])).build(name))
+        keys = {name: keys_of(project, name, gpu, cache)}
+        job = WorkerJob(project, keys, gpu, Policy(reuse=False), cache.folder, scratch)
+        job.stage_code()
+        return ModelBuilder(job, Unwatched(cache.folder, [])).build(name).result
+
+
+def cached_entry(spec, cache, *overrides, shared=None):
+    """Of the model `m`, without building one. Otherwise the reason why there is none, if there is a reason."""
+    project = with_files(load_project(spec, overrides), ["m"], cache)
+    keys, state = keys_of(project, "m", None, cache), state_of(project, "m", cache)
+    return Caches(cache, shared).find("m", keys, state, project.tolerance("m"))
 
 
 class Unwatched(Watcher):

@@ -10,9 +10,11 @@ import pytest
 import triton_builder
 from helpers import COMMAND, save_weights, statuses
 from triton_builder import InputError, MachineError
-from triton_builder.pipeline.executors.container import obtain_entries_in_container
+from triton_builder.formats import load_project
+from triton_builder.pipeline.executors.container import ContainerExecutor
+from triton_builder.pipeline.lookup import Caches
+from triton_builder.pipeline.tasks import Policy, Task
 from triton_builder.serving.repository.manifest_file import read_manifest
-from triton_builder.spec.reader import read_project
 from triton_builder.system.cache.shared import URL
 from triton_builder.system.cache.store import Cache
 
@@ -51,10 +53,9 @@ def test_what_the_builder_writes_belongs_to_the_user(spec, triton_image, tmp_pat
     monkeypatch.setattr(cache, "scratch", lambda: contextlib.nullcontext(cache.folder))
     monkeypatch.setattr(os, "getuid", lambda: user[0])
     monkeypatch.setattr(os, "getgid", lambda: user[1])
-    entries, _ = obtain_entries_in_container(
-        read_project(spec), ["encoder"], None, cache, reuse=True, base=triton_image
-    )
-    assert {(path.stat().st_uid, path.stat().st_gid) for path in entries["encoder"].folder.rglob("*")} == {user}
+    executor = ContainerExecutor(Caches(cache), triton_image, gpus=False)
+    (outcome,) = executor.run(load_project(spec), [Task(("encoder",), None)], Policy())
+    assert {(path.stat().st_uid, path.stat().st_gid) for path in outcome.result.folder.rglob("*")} == {user}
 
 
 def test_a_failure_inside_keeps_its_message_and_kind(spec, triton_image):

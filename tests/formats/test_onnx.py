@@ -8,7 +8,6 @@ import pytest
 from helpers import MASKED_INPUTS, X, export, write_spec
 from triton_builder import MachineError
 from triton_builder.formats.onnx.half_precision import round_after_every_node
-from triton_builder.formats.onnx.writer import save_in_pieces
 
 
 def exported(tmp_path, factory="Plain", top=None, **model):
@@ -79,12 +78,3 @@ def test_rounding_matches_the_reference_evaluator_inside_subgraphs_too():
 def test_a_model_that_makes_fp32_tensors_still_computes_in_fp16(tmp_path):
     path, _ = exported(tmp_path, "Pixels", precision="fp16", inputs={"x": X | {"dtype": "uint8", "range": [0, 255]}})
     assert {weight.data_type for weight in onnx.load(path).graph.initializer} == {onnx.TensorProto.FLOAT16}
-
-
-def test_a_graph_saved_in_pieces_is_the_same_graph(tmp_path):
-    weights = [onnx.numpy_helper.from_array(np.arange(size, dtype=np.uint8), f"w{size}") for size in range(100, 140)]
-    weights.append(onnx.numpy_helper.from_array(np.ones(3_000_000, np.uint8), "large"))
-    model = onnx.helper.make_model(onnx.helper.make_graph([], "g", [], [], weights), producer_name="p")
-    whole = model.SerializeToString()
-    save_in_pieces(model, tmp_path / "model.onnx")
-    assert onnx.load(tmp_path / "model.onnx").SerializeToString() == whole

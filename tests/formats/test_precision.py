@@ -7,9 +7,10 @@ import torch
 import triton_builder
 from helpers import X, config_of, export, load, write_spec
 from triton_builder import InputError
+from triton_builder.formats import load_project
 from triton_builder.serving.repository.layout import lay_out
 from triton_builder.serving.repository.manifest_file import read_manifest
-from triton_builder.spec.reader import read_project
+from triton_builder.serving.repository.origin import Origin
 
 FLAT = {"x": X | {"shape": ["batch", 8]}}
 
@@ -101,6 +102,6 @@ def test_where_only_the_server_can_turn_tf32_off_the_manifest_says_so(tmp_path, 
     spec = write_spec(tmp_path, "Stateful", {"m": {"method": "last"}, "other": {"method": "last", "format": other}})
     (tmp_path / "m").mkdir()
     manifest = lay_out(
-        tmp_path / "m", read_project(spec), export(spec), "", {}, lambda *_: None, on_gpu=True, fell_back=False
+        tmp_path / "m", load_project(spec), export(spec), {}, Origin("gpu", False, "", {}), lambda *_: None
     )
     assert (manifest.tf32, manifest.tolerance) == (tf32, tolerance)

@@ -11,7 +11,7 @@ import yaml
 import triton_builder
 from helpers import ROW, X, ask, config_of, export, levels, run, save_weights, statuses, write_spec
 from triton_builder import CheckError, InputError, MachineError
-from triton_builder.spec.reader import read_project
+from triton_builder.formats import load_project
 from triton_builder.system.case_files import read_cases
 
 TOKENIZER = """
@@ -213,7 +213,7 @@ def test_a_declared_shape_keeps_an_axis_open(tmp_path):
 )
 def test_wrong_specs(tmp_path, key, value, said):
     with pytest.raises(InputError, match=said):
-        read_project(write_project(tmp_path), [f"models.{key}={json.dumps(value)}"])
+        load_project(write_project(tmp_path), [f"models.{key}={json.dumps(value)}"])
 
 
 def test_a_package_on_pythonpath_reaches_the_server_and_is_pointed_out(tmp_path):
@@ -240,3 +240,12 @@ def test_requirements_are_checked_before_anything_is_exported(tmp_path, caplog, 
     with pytest.raises(MachineError, match=f"twice requires {line}, .*{said}\npip install '?{line}"):
         triton_builder.build(write_project(tmp_path, twice={"requirements": [line]}), server="none", cache=False)
     assert "exporting" not in caplog.text
+
+
+def test_a_change_to_its_code_exports_nothing_that_has_shapes_of_its_own(tmp_path):
+    spec = padding_project(tmp_path, {"dtype": "int64", "shape": ["batch", "seq"], "range": [0, 49]})
+    triton_builder.build(spec, server="none")
+    for file in ("tokenizer/model.py", "twice.py"):
+        (tmp_path / file).write_text((tmp_path / file).read_text() + "# one word\n")
+    report = triton_builder.build(spec, server="none")
+    assert {name for name, status in statuses(report).items() if status == "unchanged"} == {"m", "tagger"}

@@ -6,6 +6,7 @@ import functools
 import http.server
 import json
 import shutil
+import signal
 import socket
 import ssl
 import subprocess
@@ -19,7 +20,7 @@ import pytest
 import urllib3
 
 import triton_builder
-from helpers import run, running, save_weights, wait_for
+from helpers import COMMAND, run, running, save_weights, wait_for
 from triton_builder import InputError, MachineError
 from triton_builder.performance.measurement.measurement import Measurement
 
@@ -240,3 +241,14 @@ def test_tls_and_headers(bench, certificate, request, gateway):
     for left_out in needed:
         with pytest.raises(MachineError, match="no Triton answers"):
             measure(**{key: value for key, value in needed.items() if key != left_out})
+
+
+def test_ctrl_c_keeps_what_was_measured(repository, tmp_path):
+    options = ["--concurrency=1,2,3,4", "--window=0.2", "--max-seconds=1", "--server=embedded", "--json"]
+    command = [*COMMAND, "bench", repository, *options, "--save", tmp_path / "bench.json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as bench:
+        assert any("(2 of 4)" in line for line in bench.stderr)
+        bench.send_signal(signal.SIGINT)
+        printed = json.loads(bench.communicate()[0])
+    assert (bench.returncode, printed["interrupted"], printed["results"][0]["concurrency"]) == (130, True, 1)
+    assert json.loads((tmp_path / "bench.json").read_text()) == printed

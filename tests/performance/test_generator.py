@@ -17,15 +17,11 @@ class Gate:
     def __init__(self):
         self.opened, self.waiting = threading.Event(), []
 
-    @contextlib.asynccontextmanager
-    async def connect(self, count):
-        async def send(request):
-            self.waiting.append(request)
-            await asyncio.sleep(0)
-            while not self.opened.is_set():
-                await asyncio.sleep(0.01)
-
-        yield [send] * count
+    async def send(self, request):
+        self.waiting.append(request)
+        await asyncio.sleep(0)
+        while not self.opened.is_set():
+            await asyncio.sleep(0.01)
 
 
 LANE = Lane(["request"], lambda _, answer: answer)
@@ -33,7 +29,7 @@ LANE = Lane(["request"], lambda _, answer: answer)
 
 def flow(rate, lanes, count):
     gate = Gate()
-    traffic = Traffic(gate.connect, rate)
+    traffic = Traffic(gate.send, rate)
     with traffic.flowing([LANE] * lanes):
         wait_for(lambda: len(gate.waiting) >= lanes)
         in_flight = len(gate.waiting)
@@ -56,7 +52,7 @@ def test_an_open_loop_keeps_its_schedule_while_the_server_stalls():
 @pytest.mark.parametrize("rate", [None, 1000])
 def test_an_interrupt_does_not_wait_for_a_server_that_hangs(rate):
     gate = Gate()
-    traffic = Traffic(gate.connect, rate)
+    traffic = Traffic(gate.send, rate)
     with contextlib.suppress(KeyboardInterrupt), traffic.flowing([LANE]):
         wait_for(lambda: gate.waiting)
         raise KeyboardInterrupt
@@ -66,7 +62,7 @@ def test_an_interrupt_does_not_wait_for_a_server_that_hangs(rate):
 def test_a_fault_of_the_client_is_raised():
     gate = Gate()
     gate.opened.set()
-    traffic = Traffic(gate.connect, None)
+    traffic = Traffic(gate.send, None)
     with pytest.RaisesGroup(ZeroDivisionError), traffic.flowing([Lane(["request"], lambda *_: 1 / 0)]):
         wait_for(traffic.require_flowing)
 

@@ -13,10 +13,10 @@ import torch
 import triton_builder
 from helpers import config_of, export, load, run, save_weights, write_spec
 from triton_builder import InputError
+from triton_builder.formats import load_project
 from triton_builder.performance.measurement.results import BenchReport, Result, read_saved
 from triton_builder.performance.tuning.results import Candidate
 from triton_builder.performance.tuning.search import Space, search
-from triton_builder.spec.reader import read_project
 
 MARKUP = "<img src=x onerror=alert(1)>&"
 
@@ -27,7 +27,7 @@ def tuned(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tune")
     spec = write_spec(folder, models={"m": {"format": "onnx", "tolerance": 1e-4, "instances": 1}}, repository=MARKUP)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Space, "parallelism", lambda _: iter([{"instances": {"count": 2}, "threads": 1}]))
+        patch.setattr(Space, "parallelism", lambda *_: iter([{"instances": {"count": 2}, "threads": 1}]))
         patch.setattr(Space, "batching", lambda *_: iter([]))
         patch.setattr(
             "triton_builder.performance.tuning.search._beats",
@@ -76,13 +76,13 @@ def test_a_spec_that_is_ruled_out_cannot_win(tmp_path, refused, winner):
         result = measured.model_copy(update={"throughput": 1 if "format" in settings else 9})
         return Candidate(settings=settings, outcome="measured", result=result)
 
-    space = Space(read_project(write_spec(tmp_path)).spec.models["m"], False, False, 8, ["onnx"], ["fp32"])
+    space = Space(load_project(write_spec(tmp_path)).spec.models["m"], False, False, 8, ["onnx"], ["fp32"])
     found = search(space, SimpleNamespace(run=run_trial, name="m", largest_batch=4, percentile="p95"), math.inf)
     assert (found.winner and found.candidates[found.winner].settings) == winner
 
 
 def test_a_choice_of_formats_that_leaves_nothing_is_refused(tuned):
-    with pytest.raises(InputError, match=r"no candidate for m on a CPU\n.*onnx fp32, torchscript fp32"):
+    with pytest.raises(InputError, match=r"no candidate for m on a CPU\n.*onnx fp32, onnx int8, torchscript fp32"):
         triton_builder.tune(tuned[0], formats=["tensorrt"])
 
 
@@ -98,12 +98,12 @@ def test_extends_changes_keys_and_keeps_the_bases_paths(tmp_path):
     (tmp_path / "more.yaml").write_text(
         "extends: base/builder.yaml\nseed: 3\nmodels: {a: {format: onnx}}\ndims: {new: {max: 3}}"
     )
-    project = read_project(tmp_path / "more.yaml", ["seed=4"])
+    project = load_project(tmp_path / "more.yaml", ["seed=4"])
     formats = [model.format for model in project.spec.models.values()]
     assert (project.folder, project.spec.seed, formats) == (base.parent, 4, ["onnx", "torchscript"])
     (tmp_path / "loop.yaml").write_text("extends: loop.yaml")
     with pytest.raises(InputError, match="extends another spec in turn"):
-        read_project(tmp_path / "loop.yaml")
+        load_project(tmp_path / "loop.yaml")
 
 
 @pytest.mark.parametrize("keep_fp32", [[], ["fc"]])
@@ -148,3 +148,16 @@ def test_the_report_is_one_page_in_which_names_stay_text(tuned, tmp_path):
     assert (page.tags.count("svg"), page.tags.count("circle")) == (3, 2 * len(checks) + 2)
     for said in ("Not run on Triton", "not NVIDIA's native", "winner", "refused: m: the int8 export differs"):
         assert said in page.text
+
+
+def test_ctrl_c_keeps_the_candidates_so_far(spec, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Space, "parallelism", interrupt)
+    options = {"formats": ["onnx"], "precisions": ["fp32"], "window": 0.05, "server": "embedded"}
+    with pytest.raises(KeyboardInterrupt) as caught:
+        triton_builder.tune(spec, save=tmp_path / "tune.json", **options)
+    saved = json.loads((tmp_path / "tune.json").read_text())
+    assert saved == caught.value.report.model_dump(mode="json")
+    assert (saved["interrupted"], saved["models"][0]["candidates"][0]["outcome"]) == (True, "measured")

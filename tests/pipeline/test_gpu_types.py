@@ -10,14 +10,14 @@ import triton_builder
 from helpers import config_of, write_spec
 from triton_builder import InputError, MachineError
 from triton_builder.core.gpu import Gpu
-from triton_builder.pipeline.keys import key_of
+from triton_builder.core.runtime import Runtime
+from triton_builder.formats import find_conflicts, load_project
+from triton_builder.pipeline.keys import keys_of
 from triton_builder.pipeline.lookup import state_of
 from triton_builder.serving.repository.manifest_file import read_manifest
-from triton_builder.serving.versions import Runtime, find_conflicts
 from triton_builder.sources.fetching import with_files
-from triton_builder.spec.reader import read_project
 from triton_builder.system.cache.shared import URL, SharedCache
-from triton_builder.system.cache.store import Cache, Entry
+from triton_builder.system.cache.store import Cache
 
 CAPABILITIES = {"A100": "8.0", "L4": "8.9"}
 
@@ -44,11 +44,11 @@ def spec(stand_ins, tmp_path, monkeypatch):
 @pytest.fixture
 def runner(stand_ins, spec, tmp_path):
     """Shares entries as `build --gpu TYPE` on that GPU would, made from the CPU's."""
-    entries = [Entry.read(folder) for folder in stand_ins.glob("cache/models/*/*")]
+    entries = [Cache(stand_ins / "cache").models.read(folder) for folder in stand_ins.glob("cache/models/*/*")]
 
     def run(kind, tensorrt="11.2.1.2"):
         cache, gpu = Cache(tmp_path / kind), Gpu(name=kind, compute_capability=CAPABILITIES[kind])
-        project = dataclasses.replace(with_files(read_project(spec), ["plan", "script"], cache), gpu_type=gpu)
+        project = dataclasses.replace(with_files(load_project(spec), ["plan", "script"], cache), gpu_type=gpu)
         for entry in entries:
             name, plans = "plan" if entry.record.plans else "script", entry.record.plans
             if plans and plans[0].gpu_type != kind:
@@ -61,8 +61,8 @@ def runner(stand_ins, spec, tmp_path):
                 fields = {"file": file, "level": "checked", "gpu": gpu, "library_version": tensorrt}
                 changes |= {"platform": "tensorrt_plan", "plans": [plans[0].model_copy(update=fields)]}
             record = entry.record.model_copy(update=changes)
-            stored = cache.store(key_of(project, name, gpu, cache), built, record, entry.facts())
-            SharedCache.from_environment(cache).offer(Entry.read(stored), state_of(project, name, cache))
+            stored = cache.models.store(keys_of(project, name, gpu, cache).check, built, record, entry.facts())
+            SharedCache.from_environment(cache).offer(stored, state_of(project, name, cache))
 
     return run
 
@@ -115,10 +115,10 @@ def test_plans_from_two_versions_of_tensorrt_are_not_joined(spec, runner):
 )
 def test_wrong_types(spec, gpus, complaint):
     with pytest.raises(InputError, match=complaint):
-        read_project(spec, [f"gpus={gpus}"])
+        load_project(spec, [f"gpus={gpus}"])
 
 
 def test_types_by_compute_capability_and_by_choice(spec):
-    assert read_project(spec, ["gpus={RTX-5090: 12.0, B200: '10.0'}"]).spec.gpus == {"RTX-5090": "12.0", "B200": "10.0"}
+    assert load_project(spec, ["gpus={RTX-5090: 12.0, B200: '10.0'}"]).spec.gpus == {"RTX-5090": "12.0", "B200": "10.0"}
     with pytest.raises(InputError, match="has no 'T4G'; choose from: A100, L4"):
         triton_builder.build(spec, gpus=["T4G"])

@@ -7,7 +7,7 @@ import triton_builder
 import zoo
 from helpers import export, load, prefixed, run, write_readme_example
 from triton_builder import InputError
-from triton_builder.spec.reader import read_project
+from triton_builder.formats import load_project
 
 NETS = """
 import torch
@@ -41,7 +41,7 @@ def test_a_factory_with_its_checkpoint_from_another_folder(tmp_path):
 
 def test_an_image_size_is_found_and_text_stays_text(tmp_path, capsys):
     label = "a: b # c\n\n- [d"
-    project = read_project(triton_builder.init("nets.py:image", args={"label": label}).spec)
+    project = load_project(triton_builder.init("nets.py:image", args={"label": label}).spec)
     assert project.spec.sources["image"].args == {"label": label}
     assert project.spec.models["image"].inputs["input"].shape == ["batch", 1, 28, 28]
     assert capsys.readouterr().out == ""
@@ -51,7 +51,7 @@ def test_inputs_that_cannot_be_guessed_are_left_to_do():
     report = triton_builder.init("nets.py:Fussy")
     assert "TODO" in report.notes[0]
     with pytest.raises(InputError, match="no dim 'TODO'"):
-        read_project(report.spec)
+        load_project(report.spec)
 
 
 def test_a_spec_is_never_overwritten(tmp_path):

@@ -4,15 +4,15 @@ import pytest
 
 from helpers import ROW, write_spec
 from triton_builder import InputError
+from triton_builder.formats import load_project
 from triton_builder.pipeline.executors.ray.transfer import send_data
-from triton_builder.spec.reader import read_project
 from triton_builder.system.cache.shared import SharedCache
 from triton_builder.system.cache.store import Cache
 
 
 def sent(spec, *overrides):
     cache = Cache(spec.parent / "cache")
-    data = send_data(read_project(spec, overrides), ["m"], cache, SharedCache(str(spec.parent / "shared"), cache))
+    data = send_data(load_project(spec, overrides), ["m"], cache, SharedCache(str(spec.parent / "shared"), cache))
     return {path.name for path in data.in_place}
 
 

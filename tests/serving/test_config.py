@@ -6,6 +6,7 @@ import triton_builder
 from helpers import X, config_of
 from triton_builder.core.cases import Case, within_limit
 from triton_builder.core.evidence import Plan
+from triton_builder.formats.tensorrt import TensorRt
 from triton_builder.serving.repository.config import model_config
 from triton_builder.serving.repository.manifest_file import read_manifest
 from triton_builder.spec.schema import Model
@@ -71,7 +72,8 @@ def test_triton_settings(spec, repository):
 def test_a_gpu_plan_lists_all_its_profiles(repository):
     plan = Plan(file="model.plan", library="tensorrt", library_version="11", level="checked", profiles=[{}, {}, {}])
     record = read_manifest(repository / "m").model_copy(update={"platform": "tensorrt_plan", "plans": [plan]})
-    (group,) = model_config("m", record, Model(source="s", format="tensorrt", inputs={"x": X})).instance_group
+    model = Model(source="s", format="tensorrt", inputs={"x": X})
+    (group,) = model_config("m", record, model, TensorRt().serving(record, model, None)).instance_group
     assert (group.kind, group.profile) == (pb.ModelInstanceGroup.KIND_GPU, ["0", "1", "2"])
 
 

@@ -3,8 +3,9 @@ import pytest
 import triton_builder
 from triton_builder.core.evidence import Plan
 from triton_builder.core.gpu import Gpu
+from triton_builder.core.runtime import Runtime
+from triton_builder.formats import find_conflicts
 from triton_builder.serving.repository.manifest_file import read_manifest
-from triton_builder.serving.versions import Runtime, find_conflicts
 
 A100, H100, T4 = (
     Gpu(name=name, compute_capability=cc) for name, cc in (("A100", "8.0"), ("H100", "9.0"), ("T4", "7.5"))
@@ -39,7 +40,9 @@ def test_a_plan_from_tensorrt_11_on_an_a100(repository, config, gpus, settings, 
         gpu=A100,
         **settings,
     )
-    manifest = read_manifest(repository / "m").model_copy(update={"platform": "tensorrt_plan", "plans": [plan]})
+    manifest = read_manifest(repository / "m").model_copy(
+        update={"format": "tensorrt", "platform": "tensorrt_plan", "plans": [plan]}
+    )
     conflicts = find_conflicts(manifest, Runtime.of_image("image", config, gpus))
     assert [conflict.certain for conflict in conflicts] == certainties
 

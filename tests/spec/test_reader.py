@@ -8,8 +8,8 @@ import yaml
 from helpers import ROOT
 from triton_builder import InputError
 from triton_builder.core.contract import Dim
+from triton_builder.formats import load_project
 from triton_builder.spec.loader import on_one_line
-from triton_builder.spec.reader import read_project
 from triton_builder.spec.schema import Spec
 
 SPEC = """\
@@ -39,7 +39,7 @@ ensembles:
 def read(tmp_path):
     def read(*overrides, text=SPEC):
         (tmp_path / "builder.yaml").write_bytes(text.encode())
-        return read_project(tmp_path / "builder.yaml", overrides)
+        return load_project(tmp_path / "builder.yaml", overrides)
 
     return read
 
@@ -225,4 +225,4 @@ def test_a_windows_path_that_cannot_be_read(read, typed, said):
 def test_a_file_in_another_encoding(tmp_path):
     (tmp_path / "builder.yaml").write_bytes(SPEC.replace("dims:", "dims:  # größer").encode("cp1252"))
     with pytest.raises(InputError, match=r"builder.yaml:3: .*\nSave it as UTF-8"):
-        read_project(tmp_path / "builder.yaml")
+        load_project(tmp_path / "builder.yaml")

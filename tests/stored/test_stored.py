@@ -11,7 +11,7 @@ from triton_builder.performance.measurement.results import BenchReport, read_sav
 from triton_builder.performance.tuning.results import TuneReport
 from triton_builder.release.deployment.history import History
 from triton_builder.serving.repository.manifest_file import parse_manifest
-from triton_builder.system.storage.remote import open_remote
+from triton_builder.system.storage.urls import open_remote
 
 READERS = {
     "manifest": lambda path: parse_manifest(path.read_bytes(), str(path)),

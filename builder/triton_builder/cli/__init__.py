@@ -1,22 +1,21 @@
 """The `triton-builder` command: arguments in, one job, a report out."""
 
-import importlib
-import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 import triton_builder
+from triton_builder.cli import deploying, making, measuring, serving, upkeep
 from triton_builder.system.processes import adopt_orphans
 
-# Each is a function in this module of the package.
-COMMANDS = {
-    **dict.fromkeys(["init", "inspect", "build", "export"], "making"),
-    **dict.fromkeys(["validate", "serve", "image"], "serving"),
-    **dict.fromkeys(["deploy", "rollback", "deployments", "prune", "manifests"], "deploying"),
-    **dict.fromkeys(["bench", "tune", "report"], "measuring"),
-    **{"replay": "making", "doctor": "upkeep", "schema": "upkeep", "cache": "upkeep"},
-}
+COMMANDS: list[Callable[..., None]] = [
+    *(making.init, making.inspect, making.build, making.export),
+    *(serving.validate, serving.serve, serving.image),
+    *(deploying.deploy, deploying.rollback, deploying.deployments, deploying.prune, deploying.manifests),
+    *(measuring.bench, measuring.tune, measuring.report),
+    *(making.replay, upkeep.doctor, upkeep.schema),
+]
 
 
 def _print_version(wanted: bool) -> None:
@@ -31,14 +30,10 @@ def _options(
     """From PyTorch checkpoints to a validated NVIDIA Triton model repository."""
 
 
-def run() -> None:
+def main() -> None:
     app = typer.Typer(callback=_options, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-    # Importing and describing the others would be a fifth of a build with nothing to do.
-    for name in [name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS:
-        command = getattr(importlib.import_module(f"{__name__}.{COMMANDS[name]}"), name)
-        if isinstance(command, typer.Typer):
-            app.add_typer(command, name=name)
-        else:
-            app.command()(command)
+    for command in COMMANDS:
+        app.command()(command)
+    app.add_typer(upkeep.cache, name="cache")
     adopt_orphans()
     app(prog_name="triton-builder")

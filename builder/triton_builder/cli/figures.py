@@ -51,7 +51,7 @@ def show_tuning(report: "TuneReport", *, as_json: bool) -> None:
             verdict = "winner" if won else candidate.reason or candidate.outcome.removeprefix("measured")
             table.add_row(candidate.label, *speed, error, verdict, style="green" if won else None)
         console.print(table)
-        if not tuned.finished:
+        if not (tuned.finished or tuned.interrupted):
             console.print(f"{tuned.model}: the time limit ended the search early.", soft_wrap=True)
     if report.server == "embedded":
         console.print(EMBEDDED, soft_wrap=True)

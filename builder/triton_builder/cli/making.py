@@ -22,9 +22,10 @@ from triton_builder.cli.options import (
     pairs,
     spec_and_overrides,
 )
-from triton_builder.core.contract import ExportFormat
+from triton_builder.core.contract import ExportFormatName
 from triton_builder.pipeline.build import BuildServer
 from triton_builder.serving.launchers.base import DEFAULT_TIMEOUT
+from triton_builder.serving.reports import BuildPlan
 from triton_builder.spec.overrides import read_value
 
 
@@ -34,7 +35,7 @@ def init(
     ],
     spec: Annotated[Path, typer.Option("--output", "-o", help="The spec to write.")] = Path("builder.yaml"),
     format: Annotated[
-        ExportFormat | None, typer.Option(help="Default: onnx, or torchscript for a PyTorch source.")
+        ExportFormatName | None, typer.Option(help="Default: onnx, or torchscript for a PyTorch source.")
     ] = None,
     checkpoint: Annotated[str | None, typer.Option(help="The weights to load into it.")] = None,
     arg: Annotated[
@@ -82,6 +83,13 @@ def build(
     ] = None,
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Export and check on this Ray cluster.")] = None,
     ray_wait: Annotated[float, typer.Option(min=0, help="Seconds for a missing type of node to start.")] = 0,
+    jobs: Annotated[
+        int, typer.Option("--jobs", "-j", min=1, help="Models to build side by side, memory allowing.")
+    ] = 1,
+    keep_going: Annotated[
+        bool, typer.Option("--keep-going", "-k", help="Report every failing model. Still publishes nothing.")
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", "-n", help="Say what would be rebuilt, and why.")] = False,
     no_cache: NoCache = False,
     offline: Offline = False,
     refresh: Refresh = False,
@@ -107,8 +115,14 @@ def build(
             offline=offline,
             refresh=refresh,
             timeout=timeout,
+            jobs=jobs,
+            keep_going=keep_going,
+            dry_run=dry_run,
         )
-    output.show_report(report, as_json=as_json)
+    if isinstance(report, BuildPlan):
+        output.show_plan(report, as_json=as_json)
+    else:
+        output.show_report(report, as_json=as_json)
 
 
 def export(

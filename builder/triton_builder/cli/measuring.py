@@ -1,6 +1,7 @@
 """The commands that measure."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -21,7 +22,7 @@ from triton_builder.cli.options import (
     spec_and_overrides,
 )
 from triton_builder.core.errors import InputError
-from triton_builder.performance.measurement.results import Percentile
+from triton_builder.performance.measurement.results import Interrupted, Percentile
 from triton_builder.serving.launchers.base import DEFAULT_TIMEOUT, Protocol
 
 Number = TypeVar("Number", int, float)
@@ -51,6 +52,17 @@ def _dims(texts: list[str] | None) -> dict[str, list[int]]:
         ((name, sizes),) = pairs([text]).items()
         dims.setdefault(name, []).extend(_numbers("--dim", [sizes], int))
     return dims
+
+
+@contextmanager
+def _showing_partial(display: progress.StepDisplay, show: Callable[..., None], as_json: bool) -> Iterator[None]:
+    """After Ctrl-C, prints what was measured."""
+    try:
+        yield
+    except Interrupted as interruption:
+        display.finish()
+        show(interruption.report, as_json=as_json)
+        progress.exit_on(["interrupted; these are the results so far"], progress.INTERRUPTED)
 
 
 def _header(text: str) -> tuple[str, str]:
@@ -100,7 +112,10 @@ def bench(
     verbose: Verbose = False,
 ) -> None:
     """Measure latency and throughput from the client's side. Inputs come from the repository."""
-    with progress.running(as_json=as_json, verbose=verbose):
+    with (
+        progress.running(as_json=as_json, verbose=verbose) as display,
+        _showing_partial(display, figures.show_bench, as_json),
+    ):
         measured = triton_builder.bench(
             repository,
             models=model or (),
@@ -154,7 +169,10 @@ def tune(
     verbose: Verbose = False,
 ) -> None:
     """Find the fastest settings that stay right, and write them as a spec that extends yours."""
-    with progress.running(as_json=as_json, verbose=verbose):
+    with (
+        progress.running(as_json=as_json, verbose=verbose) as display,
+        _showing_partial(display, figures.show_tuning, as_json),
+    ):
         sizes = {name: _numbers("--dim", [size], int) for name, size in pairs(dim).items()}
         if any(len(listed) > 1 for listed in sizes.values()):
             raise InputError("tune takes one size for each dim")

@@ -14,7 +14,7 @@ from rich.text import Text
 from triton_builder.core.evidence import Evidence
 from triton_builder.release.reports import DeployReport, ImageReport
 from triton_builder.serving.launchers.base import Server
-from triton_builder.serving.reports import BuildReport, ModelReport, Report
+from triton_builder.serving.reports import BuildPlan, BuildReport, ModelReport, Report
 from triton_builder.system.cache.upkeep import PARTS, Item
 
 if TYPE_CHECKING:
@@ -64,6 +64,18 @@ def show_report(report: Report, *, as_json: bool) -> None:
     if isinstance(report, ImageReport):
         outcome = f"pushed with digest {report.digest}" if report.digest else f"not pushed; its id is {report.image_id}"
         console.print(f"Image: {report.tag}, {outcome}", soft_wrap=True)
+
+
+def show_plan(plan: BuildPlan, *, as_json: bool) -> None:
+    if as_json:
+        print_json(plan.model_dump(mode="json"))
+        return
+    console, table = make_console(), make_table("model", "would be", "steps", "why")
+    for model in plan.models:
+        table.add_row(Text(model.name, "bold"), model.status, ", ".join(model.steps), model.reason or "")
+    console.print(table)
+    for line in (*plan.notes, f"A dry run for {plan.repository} (target {plan.target}): nothing was changed."):
+        console.print(line, soft_wrap=True)
 
 
 def _proofs(models: Sequence[ModelReport]) -> Iterator[str]:

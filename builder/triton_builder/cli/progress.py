@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.text import Text
 
 from triton_builder.cli.output import make_console, print_json
-from triton_builder.core.errors import BuilderError, machine_errors
+from triton_builder.core.errors import BuilderError, machine_errors, unexpected
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -102,22 +102,16 @@ def running(*, as_json: bool, verbose: bool, until_stopped: bool = False) -> Ite
     except Exception as cause:
         if verbose:
             console.print(traceback.format_exc(), soft_wrap=True)
-        error = _as_builder_error(cause)
+        error = cause if isinstance(cause, BuilderError) else unexpected(cause)
         _fail(console, error, error.exit_status, as_json=as_json)
 
 
-def exit_on(failures: Sequence[str]) -> None:
+def exit_on(failures: Sequence[str], status: int = BuilderError.exit_status) -> None:
     """For a job that has results to show even when it fails."""
     for failure in failures:
         make_console(stderr=True).print(Text.assemble(("error: ", "bold red"), failure), soft_wrap=True)
     if failures:
-        raise SystemExit(BuilderError.exit_status)
-
-
-def _as_builder_error(error: Exception) -> BuilderError:
-    if isinstance(error, BuilderError):
-        return error
-    return BuilderError(f"unexpected {type(error).__name__}: {error}", "This is a bug; --verbose shows where.")
+        raise SystemExit(status)
 
 
 def _fail(console: Console, error: BuilderError, status: int, *, as_json: bool) -> NoReturn:
@@ -125,5 +119,7 @@ def _fail(console: Console, error: BuilderError, status: int, *, as_json: bool) 
     if error.fix:
         console.print(Text.assemble(("fix: ", "bold"), error.fix), soft_wrap=True)
     if as_json:
-        print_json({"error": {"message": error.message, "fix": error.fix, "exit_status": status}})
+        failures = [{"model": name, "message": one.message, "fix": one.fix} for name, one in error.failures.items()]
+        details = {"failures": failures} if failures else {}
+        print_json({"error": {"message": error.message, "fix": error.fix, "exit_status": status, **details}})
     raise SystemExit(status)

@@ -1,5 +1,6 @@
 """A model's signature in named dims. Export axes, profiles, configs and checks all derive from it."""
 
+import re
 from collections.abc import Mapping
 from typing import Literal
 
@@ -8,10 +9,11 @@ from pydantic import BaseModel, ConfigDict
 BATCH = "batch"
 
 DType = Literal["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "string"]
-ExportFormat = Literal["torchscript", "onnx", "tensorrt"]
-Format = Literal[ExportFormat, "python"]
+ExportFormatName = Literal["torchscript", "onnx", "tensorrt"]
+FormatName = Literal[ExportFormatName, "python"]
 Precision = Literal["fp32", "fp16", "bf16", "int8"]
 Sizes = dict[str, int]
+Profile = dict[str, list[list[int]]]  # of a TensorRT plan: the min, opt and max shapes of each input
 
 
 class Frozen(BaseModel):
@@ -61,6 +63,11 @@ def corners(dims: Mapping[str, Dim]) -> tuple[Sizes, Sizes, Sizes]:
         {name: dim.opt for name, dim in dims.items()},
         {name: dim.max for name, dim in dims.items()},
     )
+
+
+def item_size(dtype: str) -> int:
+    """In bytes. A bool and a string count as one."""
+    return int(re.sub(r"\D", "", dtype) or 8) // 8
 
 
 def triton_type(dtype: str) -> str:

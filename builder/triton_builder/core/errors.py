@@ -3,7 +3,7 @@
 import difflib
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 DISTRIBUTIONS = {"PIL": "pillow", "cv2": "opencv-python", "skimage": "scikit-image", "sklearn": "scikit-learn"}
@@ -18,6 +18,7 @@ class BuilderError(Exception):
         super().__init__(message)
         self.message = message
         self.fix = fix
+        self.failures: dict[str, BuilderError] = {}  # by model, after a build that kept going
 
     def __str__(self) -> str:
         return f"{self.message}\n{self.fix}".rstrip()
@@ -37,6 +38,30 @@ class MachineError(BuilderError):
     """This machine lacks something that the job needs."""
 
     exit_status = 3
+
+
+BY_STATUS: dict[int, type[BuilderError]] = {kind.exit_status: kind for kind in (CheckError, InputError, MachineError)}
+
+
+class Bug(Exception):
+    """A fault in this package. It is never reported as a fault of the user's model."""
+
+
+def combined(failures: Mapping[str, BuilderError], total: int) -> BuilderError:
+    """One error for several models, of the kind with the highest exit status. A shared cause is given once."""
+    texts = dict.fromkeys(
+        f"{error.message}\n  fix: {error.fix}" if error.fix else error.message for error in failures.values()
+    )
+    status = max(error.exit_status for error in failures.values())
+    head = f"{len(failures)} of {total} models failed, so nothing was published: {', '.join(failures)}"
+    error = BY_STATUS[status]("\n\n".join([head, *texts]))
+    error.failures = dict(failures)
+    return error
+
+
+def unexpected(error: BaseException) -> BuilderError:
+    what = error if isinstance(error, Bug) else f"unexpected {type(error).__name__}: {error}"
+    return BuilderError(str(what), "This is a bug; --verbose shows where.")
 
 
 @contextmanager

@@ -1,10 +1,12 @@
-"""What was built and how far it was proven. The cache stores this, and a model's manifest repeats it."""
+"""What a build produced, and the evidence that it is right. The cache stores these."""
 
+from collections.abc import Sequence
 from typing import Literal
 
-from triton_builder.core.contract import Contract, Format, Frozen, Precision, Sizes
+from triton_builder.core.contract import Contract, FormatName, Frozen, Precision, Profile, Sizes
 from triton_builder.core.gpu import Gpu
 
+PLAN_PLATFORM = "tensorrt_plan"
 Level = Literal["compiled", "checked", "served"]
 
 
@@ -29,7 +31,7 @@ class Plan(Frozen):
     gpu: Gpu | None = None  # that built and checked it
     version_compatible: bool = False
     hardware_compatibility: str = "none"
-    profiles: list[dict[str, list[list[int]]]]  # by input: the min, opt and max shapes
+    profiles: list[Profile]
 
 
 class Weights(Frozen):
@@ -51,8 +53,23 @@ class Step(Frozen):
     outputs: dict[str, str]
 
 
+class Artifact(Frozen):
+    """The files that an export or a compilation wrote, or the reason why it wrote none."""
+
+    platform: str = ""  # Triton's name for what it will load
+    tools: dict[str, str] = {}
+    tf32: Tf32 | None = None  # if it is not as the spec says
+    plan: Plan | None = None
+    notes: list[str] = []
+    failure: str | None = None
+    made_from: str = ""  # a digest of the step's inputs that are known only once the model has run
+    files: dict[str, str] = {}  # SHA-256 by relative path
+
+
 class Evidence(Frozen):
-    format: Format | Literal["ensemble"]
+    """A checked model: its contract, its files, and what was tried."""
+
+    format: FormatName | Literal["ensemble"]
     precision: Precision | None = None
     tf32: Tf32 | None = None
     platform: str  # Triton's name for what it will load
@@ -61,6 +78,8 @@ class Evidence(Frozen):
     unbatchable: str | None = None  # why Triton must not batch this model
     largest_request: int = 0  # the bytes of the inputs of the largest case
     tolerance: float
+    # From the first up to but not including the second, a tolerance gives every check the same outcome.
+    tolerances: tuple[float, float] = (0, 1)
     scales: dict[str, float] = {}  # the usual size of each output that may have too few elements to show its own
     route: str | None = None
     checks: list[Check] = []
@@ -74,12 +93,14 @@ class Evidence(Frozen):
     notes: list[str] = []
     files: dict[str, str] = {}  # SHA-256 by relative path
 
-    @property
-    def needs(self) -> list[str]:
-        """The models that must be loaded for this one to answer."""
-        return [*(step.model for step in self.steps), *self.calls]
+    def holds_for(self, tolerance: float) -> bool:
+        return self.tolerances[0] <= tolerance < self.tolerances[1]
 
     @property
     def has_stand_in(self) -> bool:
-        """Whether an ONNX graph is served in the place of its plans."""
-        return any(plan.level == "compiled" for plan in self.plans)
+        return has_stand_in(self.plans)
+
+
+def has_stand_in(plans: Sequence[Plan]) -> bool:
+    """Whether an ONNX graph is served in the place of these plans, because they were built without a GPU."""
+    return any(plan.level == "compiled" for plan in plans)

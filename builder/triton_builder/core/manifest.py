@@ -5,8 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
-from triton_builder.core.contract import Frozen
-from triton_builder.core.evidence import Evidence
+from triton_builder.core.contract import Contract, FormatName, Frozen, Precision
+from triton_builder.core.evidence import PLAN_PLATFORM, Check, Level, Plan, Step, Tf32, Weights, has_stand_in
+from triton_builder.core.gpu import Gpu
 
 MANIFEST = "manifest.json"
 HISTORY = "deployments.json"  # at the top of a place that `deploy` writes
@@ -24,10 +25,33 @@ class Served(Frozen):
     largest_merged_batch: int | None = None  # by the server's statistics; None if it merged nothing
 
 
-class Manifest(Evidence):
+class Manifest(Frozen):
+    """A released file format: a field may be added with a default, and none may be renamed or removed."""
+
     format_version: int = FORMAT_VERSION
     name: str
     version: int
+    format: FormatName | Literal["ensemble"]
+    precision: Precision | None = None
+    tf32: Tf32 | None = None
+    platform: str
+    level: Level
+    contract: Contract
+    unbatchable: str | None = None
+    largest_request: int = 0
+    tolerance: float
+    scales: dict[str, float] = {}
+    route: str | None = None
+    checks: list[Check] = []
+    plans: list[Plan] = []
+    steps: list[Step] = []
+    calls: list[str] = []
+    requirements: list[str] = []
+    weights: list[Weights]
+    tools: dict[str, str]
+    gpu: Gpu | None = None
+    notes: list[str] = []
+    files: dict[str, str] = {}
     triton: str
     target: Literal["gpu", "cpu"]
     fell_back: bool = False  # a plan became an ONNX graph because no GPU was found, not because that was asked for
@@ -38,6 +62,20 @@ class Manifest(Evidence):
     python_config: str | None = None  # the digest of a Python model's `config`, which can change its answers
     served: Served | None = None
     fingerprint: str  # of all that decides this folder's files
+    built_from: dict[str, str] = {}  # a short digest of each setting, to tell a later build what has changed
+
+    @property
+    def needs(self) -> list[str]:
+        """The models that must be loaded for this one to answer."""
+        return [*(step.model for step in self.steps), *self.calls]
+
+    @property
+    def has_stand_in(self) -> bool:
+        return has_stand_in(self.plans)
+
+    @property
+    def serves_plan(self) -> bool:
+        return self.platform == PLAN_PLATFORM
 
     @property
     def error(self) -> float | None:

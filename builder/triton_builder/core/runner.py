@@ -13,3 +13,10 @@ class Runner:
 
     def infer(self, inputs: Arrays) -> Arrays:
         raise NotImplementedError
+
+    def require_servable(self) -> None:
+        """Raises CheckError if Triton would refuse to load it, although its answers are right."""
+
+    def notes(self) -> list[str]:
+        """What running it has shown that the user should know."""
+        return []

@@ -1,17 +1,43 @@
-"""The formats. Each lists its routes: ways to write an artifact, reload it and have it checked, best first."""
+"""The formats that a model can be built in. Other layers reach them only through the interface in `base`."""
 
-import importlib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
-from triton_builder.formats.base import Job, Route
+from triton_builder.core.errors import InputError
+from triton_builder.core.manifest import Manifest
+from triton_builder.core.runtime import Conflict, Runtime
+from triton_builder.formats.base import ExportFormat, Format
+from triton_builder.formats.onnx import Onnx
+from triton_builder.formats.python import Python
+from triton_builder.formats.tensorrt import TensorRt
+from triton_builder.formats.torchscript import TorchScript
+from triton_builder.spec.project import Project
+from triton_builder.spec.reader import read_project
 
-# Imported on use: a TorchScript model has no need of ONNX, nor should its cache entry depend on it.
-FORMATS = {
-    "torchscript": "triton_builder.formats.torchscript.export",
-    "onnx": "triton_builder.formats.onnx.export",
-    "tensorrt": "triton_builder.formats.tensorrt.plan",
-}
+# In the order in which `tune` tries them.
+EXPORT_FORMATS: dict[str, ExportFormat] = {one.name: one for one in (TensorRt(), Onnx(), TorchScript())}
+FORMATS: dict[str, Format] = {**EXPORT_FORMATS, Python.name: Python()}
 
 
-def routes_for(job: Job) -> dict[str, Route]:
-    routes: dict[str, Route] = importlib.import_module(FORMATS[job.model.format]).routes(job)
-    return routes
+def load_project(path: Path, overrides: Sequence[str] = ()) -> Project:
+    """Reads a spec, and checks each model by the rules of its format."""
+    return read_project(path, overrides, FORMATS)
+
+
+def export_format(project: Project, name: str) -> ExportFormat | None:
+    """None for an ensemble or a Python model."""
+    return EXPORT_FORMATS.get(project.spec.models[name].format) if name in project.spec.models else None
+
+
+def builds_plans(project: Project, name: str) -> bool:
+    return (form := export_format(project, name)) is not None and form.builds_plans
+
+
+def find_conflicts(manifest: Manifest, runtime: Runtime) -> Iterable[Conflict]:
+    return FORMATS[manifest.format].conflicts(manifest, runtime) if manifest.format in FORMATS else ()
+
+
+def require_takes_onnx(name: str, precision: str = "fp32") -> None:
+    if not EXPORT_FORMATS[name].takes_onnx or precision == "bf16":
+        names = " and ".join(sorted(one.name for one in EXPORT_FORMATS.values() if one.takes_onnx))
+        raise InputError(f"an ONNX file can become the formats {names}, in fp32, fp16 or int8")

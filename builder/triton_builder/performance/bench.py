@@ -31,6 +31,7 @@ from triton_builder.performance.measurement.payloads import (
 )
 from triton_builder.performance.measurement.results import (
     BenchReport,
+    Interrupted,
     Percentile,
     Result,
     as_csv,
@@ -129,15 +130,27 @@ def bench(
         if launcher
         else _remote(str(url), endpoint, protocol)
     )
-    with reaching as client:
-        version, count = client.server_version(), len(workloads) * len(loads)
-        results = list(_sweep(client, workloads, loads))
+    results: list[Result] = []
+    count, interrupted = len(workloads) * len(loads), False
+    try:
+        with reaching as client:
+            version = client.server_version()
+            for result in _sweep(client, workloads, loads):
+                results.append(result)
+    except KeyboardInterrupt:
+        if not results:
+            raise
+        interrupted = True
     slack = (DEFAULT_REGRESSION if max_regression is None else max_regression) / 100
     failures = list(failures_of(results, percentile, latency_budget, old, slack))
-    failures += [f"the server stopped answering after {len(results)} of {count} measurements"] * (len(results) < count)
+    if len(results) < count:
+        ending = "it was interrupted" if interrupted else "the server stopped answering"
+        failures.append(f"{ending} after {len(results)} of {count} measurements")
     failures += crashes
     kind = launcher.kind if launcher else "remote"
-    report = BenchReport(server=kind, server_version=version, results=results, failures=failures)
+    report = BenchReport(
+        server=kind, server_version=version, results=results, failures=failures, interrupted=interrupted
+    )
     if csv:
         write_atomically(Path(csv), as_csv(results).encode())
     if save and old and Path(save).resolve() == Path(str(baseline)).resolve():
@@ -147,6 +160,8 @@ def bench(
             write_atomically(Path(save), report.model_copy(update={"results": results + rest}).as_json())
     elif save:
         write_atomically(Path(save), report.as_json())
+    if interrupted:
+        raise Interrupted(report)
     return report
 
 

@@ -9,11 +9,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from triton_builder.core.arguments import as_list, require_choice, require_file_name, require_positive
-from triton_builder.core.contract import BATCH, ExportFormat, Precision
+from triton_builder.core.contract import BATCH, ExportFormatName, Precision
 from triton_builder.core.errors import InputError, machine_errors, suggest
 from triton_builder.core.gpu import Target
+from triton_builder.formats import builds_plans, load_project
 from triton_builder.performance.measurement.measurement import Load
-from triton_builder.performance.measurement.results import Percentile, require_room_to_save
+from triton_builder.performance.measurement.results import Interrupted, Percentile, require_room_to_save
 from triton_builder.performance.tuning.overlay import read_overlay, write_overlay, written_out
 from triton_builder.performance.tuning.results import Tuned, TuneReport
 from triton_builder.performance.tuning.search import Space, search
@@ -22,7 +23,6 @@ from triton_builder.serving.launchers.base import DEFAULT_TIMEOUT
 from triton_builder.serving.launchers.choice import ServerChoice, choose_launcher
 from triton_builder.sources.fetching import with_files
 from triton_builder.spec.project import Project
-from triton_builder.spec.reader import read_project
 from triton_builder.system.cache.store import Cache, cache_folder
 from triton_builder.system.files import write_atomically
 from triton_builder.system.hardware import choose_gpu
@@ -45,7 +45,7 @@ def tune(
     percentile: Percentile = "p95",
     time_limit: float = 600,
     window: float = 1.0,
-    formats: Sequence[ExportFormat] = (),
+    formats: Sequence[ExportFormatName] = (),
     precisions: Sequence[Precision] = (),
     output: str | os.PathLike[str] | None = None,
     save: str | os.PathLike[str] | None = None,
@@ -60,12 +60,12 @@ def tune(
     require_choice("target", target or "auto", Target)
     require_choice("percentile", percentile, Percentile)
     for form in as_list(formats):
-        require_choice("format", form, ExportFormat)
+        require_choice("format", form, ExportFormatName)
     for precision in as_list(precisions):
         require_choice("precision", precision, Precision)
     require_positive(concurrency=[concurrency], time_limit=[time_limit], window=[window])
     path, cache = Path(spec), Cache(cache_folder())
-    project = read_project(path, as_list(overrides))
+    project = load_project(path, as_list(overrides))
     sizes = {dim: [size] for dim, size in ({**(dims or {})} | ({BATCH: batch} if batch else {})).items()}
     names = _chosen(project, as_list(models), list(sizes))
     overlay = Path(output) if output else path.with_suffix(".tuned.yaml")
@@ -77,7 +77,8 @@ def tune(
     launcher = choose_launcher(server, cache.folder, project.release, image=image, gpus=gpu is not None)
     load = Load(concurrency=concurrency, window=window, max_seconds=SECONDS_PER_CANDIDATE * window)
     spaces = {name: _space(project, name, gpu is not None, concurrency, formats, precisions) for name in names}
-    tuned = []
+    tuned: list[Tuned] = []
+    interrupted = False
     for index, (name, space) in enumerate(spaces.items()):
         turn_ends = time.monotonic() + (deadline - time.monotonic()) / (len(names) - index)
         with cache.scratch() as scratch, _only_candidates_logged():
@@ -95,7 +96,14 @@ def tune(
                 percentile=percentile,
                 timeout=timeout,
             )
-            tuned.append(search(space, trials, turn_ends))
+            try:
+                tuned.append(search(space, trials, turn_ends))
+            except KeyboardInterrupt:  # before this model's first figure
+                if not tuned:
+                    raise
+                interrupted = True
+        if interrupted := interrupted or tuned[-1].interrupted:
+            break
     winners = {one.model: one.candidates[one.winner].settings for one in tuned if one.winner is not None}
     if better := {name: written_out(project.spec.models[name], keys) for name, keys in winners.items() if keys}:
         write_overlay(overlay, path, earlier | better, [_remark(one, percentile) for one in tuned if one.winner])
@@ -108,9 +116,12 @@ def tune(
         spec=overlay if better else None,
         overrides=as_list(overrides),
         failures=failures,
+        interrupted=interrupted,
     )
     if save:
         write_atomically(Path(save), report.as_json())
+    if interrupted:
+        raise Interrupted(report)
     return report
 
 
@@ -119,13 +130,13 @@ def _space(
 ) -> Space:
     model, program = project.spec.models[name], project.program_of(name)
     space = Space(model, on_gpu, program is not None and program.is_onnx, concurrency, formats, precisions)
-    if model.format != "python" and not any(space.variants()):
+    if not model.has_own_code and not any(space.variants()):
         every = dataclasses.replace(space, formats=(), precisions=()).variants()
         raise InputError(
             f"--formats and --precisions leave no candidate for {name} on a {'GPU' if on_gpu else 'CPU'}",
             f"There are: {', '.join(' '.join(variant.values()) for variant in every)}.",
         )
-    if model.format == "tensorrt" and not on_gpu:
+    if builds_plans(project, name) and not on_gpu:
         log.warning("%s is a TensorRT model, tuned here for CPUs: the winner may be another format", name)
     return space
 

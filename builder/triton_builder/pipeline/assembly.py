@@ -7,7 +7,7 @@ from triton_builder.core.evidence import Evidence
 from triton_builder.system.cache.store import ARTIFACT, Entry
 
 
-def assemble(name: str, entries: Sequence[Entry]) -> Entry:
+def assemble(name: str, entries: Sequence[Entry[Evidence]]) -> Entry[Evidence]:
     """The first type supplies all but the other types' plans and checks."""
     first, records = entries[0], [entry.record for entry in entries]
     if len(entries) == 1:

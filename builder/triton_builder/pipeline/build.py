@@ -5,31 +5,45 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal, overload
 
-from triton_builder.core.arguments import as_list, require_choice
+from triton_builder.core.arguments import PathLike, as_list, require_choice, require_positive
 from triton_builder.core.errors import InputError, machine_errors
 from triton_builder.core.gpu import Target
-from triton_builder.pipeline.publishing import Rollout, get_ready
-from triton_builder.pipeline.scheduler import Supply
-from triton_builder.pipeline.targets import choose_fleet
+from triton_builder.formats import load_project
+from triton_builder.pipeline.executors.local import LocalExecutor
+from triton_builder.pipeline.lookup import Caches
+from triton_builder.pipeline.orchestration import Build
+from triton_builder.pipeline.publishing import Validation
+from triton_builder.pipeline.targets import Hardware, choose_hardware
+from triton_builder.pipeline.tasks import Executor, Policy
 from triton_builder.serving.launchers.base import DEFAULT_TIMEOUT
 from triton_builder.serving.launchers.choice import ServerChoice, choose_launcher
-from triton_builder.serving.reports import BuildReport
-from triton_builder.serving.repository import guards
+from triton_builder.serving.reports import BuildPlan, BuildReport
 from triton_builder.serving.repository.publish import Repository
-from triton_builder.serving.settings import notes_on_server
-from triton_builder.sources.fetching import SourceFiles, freshness_of
-from triton_builder.spec.reader import read_project
+from triton_builder.sources.fetcher import freshness_of
+from triton_builder.sources.fetching import SourceFiles
+from triton_builder.spec.project import Project
 from triton_builder.system.cache.shared import SharedCache
 from triton_builder.system.cache.store import Cache, cache_folder
+
+if TYPE_CHECKING:
+    from triton_builder.pipeline.executors.ray.cluster import RayExecutor
 
 log = logging.getLogger(__name__)
 
 BuildServer = Literal[ServerChoice, "none"]
 
 
-@machine_errors()
+@overload
+def build(
+    spec: PathLike = ..., overrides: Sequence[str] = ..., *, dry_run: Literal[False] = ..., **options: Any
+) -> BuildReport: ...
+@overload
+def build(
+    spec: PathLike = ..., overrides: Sequence[str] = ..., *, dry_run: bool, **options: Any
+) -> BuildReport | BuildPlan: ...
+@machine_errors()  # type: ignore[misc]  # the overloads leave the other keywords to this signature
 def build(
     spec: str | os.PathLike[str] = "builder.yaml",
     overrides: Sequence[str] = (),
@@ -48,7 +62,10 @@ def build(
     offline: bool = False,
     refresh: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
-) -> BuildReport:
+    jobs: int = 1,
+    keep_going: bool = False,
+    dry_run: bool = False,
+) -> BuildReport | BuildPlan:
     """Build a spec's models and publish them. If any fails, this raises a BuilderError and publishes nothing."""
     require_choice("server", server, BuildServer)
     require_choice("target", target or "auto", Target)
@@ -56,41 +73,41 @@ def build(
         raise InputError("--image goes with --server docker, and --builder-base with --in-container")
     if (ray is not None and in_container) or (ray_wait and ray is None):
         raise InputError("--ray-wait goes with --ray, and --in-container does not")
+    require_positive(jobs=[jobs])
     freshness = freshness_of(offline=offline, refresh=refresh)
-    project = read_project(Path(spec), as_list(overrides))
+    project = load_project(Path(spec), as_list(overrides))
     names, target = project.select(as_list(only)), target or project.spec.target
     destination = Repository(Path(repository) if repository else project.path(project.spec.repository))
     if project.folder.is_relative_to(destination.root):
         raise InputError(f"the repository {destination.root} holds the spec", "Give the models a folder of their own.")
-    store = Cache(cache_folder())
-    shared = SharedCache.from_environment(store)
+    local = Cache(cache_folder())
+    caches = Caches(local, SharedCache.from_environment(local))
     with ExitStack() as stack:
-        stack.callback(store.digests.save)
-        cluster = None
-        if ray is not None:
-            from triton_builder.pipeline.executors.ray.cluster import Cluster
-
-            cluster = stack.enter_context(Cluster(ray, project, store, shared, ray_wait))
-        fleet = choose_fleet(project, target, as_list(gpus), cluster.has_gpus if cluster else None)
-        log.info("target: %s", fleet.describe(target))
+        stack.callback(local.digests.save)
+        cluster = None if ray is None else stack.enter_context(_ray_executor(ray, project, caches, ray_wait))
+        hardware = choose_hardware(project, target, as_list(gpus), cluster.has_gpus if cluster else None)
+        log.info("target: %s", hardware)
+        executor = cluster or (
+            _container_executor(caches, builder_base, hardware) if in_container else LocalExecutor(local)
+        )
         launcher = None
         if server != "none":
             server = "docker" if in_container and server == "auto" else server
-            launcher = choose_launcher(server, store.folder, project.release, image=image, gpus=fleet.here is not None)
-        fell_back = not fleet.on_gpu and target == "auto"
-        stack.enter_context(destination.locked())
-        published = guards.replaceable(destination, names, may_drop_plans=not fell_back)
-        guards.keep_every_gpu_served(published, names, project.spec.gpus.keys() - {gpu.name for gpu in fleet.types})
-        supply = Supply(SourceFiles(project, store, freshness), store, shared, cache, lambda: get_ready(launcher))
-        parts = fleet.parts(project, names)
-        if cluster:
-            entries, built = supply.on_ray(parts, cluster)
-        elif in_container:
-            entries, built = supply.in_container(parts, fleet, builder_base)
-        else:
-            entries, built = supply.here(parts, fleet)
-        rollout = Rollout(project, entries, store, destination, published, launcher, timeout, fleet.on_gpu, fell_back)
-        models = rollout.run(names, built, reuse=cache)
-        notes = guards.notes_on_the_rest(destination, project.names, names)
-        notes += notes_on_server(destination.manifests().values(), project.spec.triton)
-    return BuildReport(repository=destination.root, target="gpu" if fleet.on_gpu else "cpu", models=models, notes=notes)
+            launcher = choose_launcher(
+                server, local.folder, project.release, image=image, gpus=hardware.here is not None
+            )
+        files, policy = SourceFiles(project, local, freshness), Policy(cache, keep_going, jobs)
+        job = Build(files, hardware, caches, executor, policy, destination, Validation(launcher, timeout))
+        return job.plan(names) if dry_run else job.run(names)
+
+
+def _ray_executor(address: str, project: Project, caches: Caches, wait: float) -> "RayExecutor":
+    from triton_builder.pipeline.executors.ray.cluster import RayExecutor
+
+    return RayExecutor(address, project, caches.local, caches.shared, wait)
+
+
+def _container_executor(caches: Caches, base: str | None, hardware: Hardware) -> Executor:
+    from triton_builder.pipeline.executors.container import ContainerExecutor  # the docker SDK is slow to import
+
+    return ContainerExecutor(caches, base, gpus=hardware.here is not None)

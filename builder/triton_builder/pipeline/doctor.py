@@ -8,6 +8,7 @@ import sys
 from triton_builder.core.contract import Frozen
 from triton_builder.core.errors import BuilderError, MachineError, machine_errors
 from triton_builder.core.releases import DEFAULT_RELEASE, find_release
+from triton_builder.formats import FORMATS
 from triton_builder.serving.launchers import embedded_install
 from triton_builder.system.cache.shared import URL, SharedCache
 from triton_builder.system.cache.store import Cache, cache_folder
@@ -27,11 +28,12 @@ class Finding(Frozen):
 def doctor() -> list[Finding]:
     """Looks only: nothing is downloaded or changed."""
     return [
-        _library("torchscript", "torch", "pip install torch"),
-        _library("onnx", "onnxruntime", "pip install onnxruntime"),
-        _library("tensorrt on a CPU", "tensorrt_rtx", "On Linux: pip install tensorrt-rtx-cu13"),
+        *(
+            _library(one.purpose, one.module, one.fix)
+            for form in reversed(FORMATS.values())
+            for one in form.requirements
+        ),
         _gpu(),
-        _library("tensorrt on a GPU", "tensorrt", "With a GPU: pip install '.[tensorrt]', in the server's version"),
         _embedded_server(),
         _engine(),
         _library("--ray", "ray", "Optional: pip install 'triton-builder[ray]'"),

@@ -1,82 +1,105 @@
-"""How a process that builds models reports back: one marked line of JSON per event."""
+"""How a process that builds models reports to its parent: one marked line of JSON for each event."""
 
+import collections
 import json
 import logging
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
 from triton_builder.core import errors
-from triton_builder.system.cache.store import Entry
+from triton_builder.core.errors import BuilderError
+from triton_builder.pipeline.tasks import Outcome
+from triton_builder.system.cache.store import Cache
 
 log = logging.getLogger(__name__)
 
 MARK = "triton-builder-event "
-ERRORS = {kind.exit_status: kind for kind in (errors.CheckError, errors.InputError, errors.MachineError)}
 
 
 class Sender(logging.Handler):
-    def __init__(self, stream: TextIO) -> None:
+    """Also sends the package's log records, as progress."""
+
+    def __init__(self, stream: TextIO, names: Sequence[str]) -> None:
         super().__init__()
-        self._stream = stream
+        self._stream, self.unreported = stream, list(names)
 
-    def send(self, **event: object) -> None:
-        print(MARK + json.dumps(event), file=self._stream, flush=True)
-
-    def finished(self, name: str, folder: Path, *, built: bool) -> None:
-        self.send(model=name, folder=str(folder), built=built)
+    def report(self, outcome: Outcome) -> None:
+        self.unreported.remove(outcome.name)
+        if isinstance(outcome.result, BuilderError):
+            error = outcome.result
+            details = {"message": error.message, "fix": error.fix, "trace": "".join(traceback.format_exception(error))}
+            self._send(model=outcome.name, status=error.exit_status, **details)
+        else:
+            self._send(model=outcome.name, folder=str(outcome.result.folder), steps=outcome.steps)
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.INFO:
-            self.send(step=record.getMessage())
+            self._send(progress=record.getMessage())
         else:
             print(record.getMessage(), flush=True)
 
+    def _send(self, **event: object) -> None:
+        print(MARK + json.dumps(event), file=self._stream, flush=True)
+
 
 @contextmanager
-def reporting_to(stream: TextIO) -> Iterator[Sender]:
-    sender, logger = Sender(stream), logging.getLogger("triton_builder")
+def reporting_to(stream: TextIO, names: Sequence[str]) -> Iterator[Sender]:
+    """A failure that ends the block becomes the outcome of every model that has none yet."""
+    sender, logger = Sender(stream, names), logging.getLogger("triton_builder")
     logger.addHandler(sender)
     logger.setLevel(logging.DEBUG)
     logger.propagate = False
     try:
-        with errors.machine_errors():
+        with as_builder_errors():
             yield sender
-    except (errors.BuilderError, MemoryError) as cause:
-        error = (
-            cause if isinstance(cause, errors.BuilderError) else errors.MachineError(f"{type(cause).__name__}: {cause}")
-        )
-        sender.send(status=error.exit_status, message=error.message, fix=error.fix, traceback=traceback.format_exc())
+    except BuilderError as error:
+        for name in list(sender.unreported):
+            sender.report(Outcome(name, error))
 
 
-def receive(
-    lines: Iterable[str], count: int, post_mortem: Callable[[], tuple[str, list[str]]]
-) -> tuple[dict[str, Entry], set[str]]:
-    """Wait for `count` models. Returns their entries, and the names of those that the cache did not have."""
-    entries, built, doing = {}, set(), "starting"
-    chatter: list[str] = []
-    for line in lines:
+@contextmanager
+def as_builder_errors() -> Iterator[None]:
+    try:
+        with errors.machine_errors():
+            yield
+    except BuilderError:
+        raise
+    except MemoryError as cause:
+        raise errors.MachineError(f"out of memory: {cause}", "Lower the dims' max.") from cause
+    except Exception as cause:
+        raise errors.unexpected(cause) from cause
+
+
+class Receiver:
+    """Turns a child's lines into outcomes, and logs its progress."""
+
+    def __init__(self, names: Sequence[str], cache: Cache) -> None:
+        self.unreported, self._cache = list(names), cache
+        self._doing = "starting"
+        self._last_lines: collections.deque[str] = collections.deque(maxlen=5)
+
+    def read(self, line: str) -> Outcome | None:
         if not line.startswith(MARK):
             log.debug("%s", line)
-            chatter = [*chatter[-4:], line]
-            continue
+            self._last_lines.append(line)
+            return None
         event = json.loads(line.removeprefix(MARK))
-        if "step" in event:
-            log.info("%s", doing := event["step"])
-        elif "status" in event:
-            error = ERRORS[event["status"]](event["message"], event["fix"])
-            error.add_note(event["traceback"])
-            raise error
-        else:
-            entries[event["model"]] = Entry.read(Path(event["folder"]))
-            if event["built"]:
-                built.add(event["model"])
-            if len(entries) == count:
-                return entries, built
-    ending, output = post_mortem()
-    raise errors.CheckError(
-        "\n".join([f"the build process {ending} at this step: {doing}", *(output[-5:] or chatter)]),
-        "SIGKILL usually means that memory ran out: lower the dims' max. --verbose shows all its output.",
-    )
+        if "progress" in event:
+            self._doing = event["progress"]
+            log.info("%s", self._doing)
+            return None
+        self.unreported.remove(name := event["model"])
+        if "status" in event:
+            error = errors.BY_STATUS[event["status"]](event["message"], event["fix"])
+            error.add_note(event["trace"])
+            return Outcome(name, error)
+        return Outcome(name, self._cache.models.read(Path(event["folder"])), tuple(event["steps"]))
+
+    def crash(self, ending: str, output: Sequence[str] = ()) -> Outcome:
+        """Of the model that the child was working on when it ended."""
+        lines = [f"the build process {ending} at this step: {self._doing}", *(output[-5:] or self._last_lines)]
+        fix = "SIGKILL usually means that memory ran out: lower the dims' max. --verbose shows all its output."
+        return Outcome(self.unreported.pop(0), errors.CheckError("\n".join(lines), fix))

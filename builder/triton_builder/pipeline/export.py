@@ -9,10 +9,14 @@ from triton_builder.core.arguments import as_list, require_choice
 from triton_builder.core.contract import Frozen
 from triton_builder.core.errors import InputError, abridge, machine_errors
 from triton_builder.core.gpu import Target
-from triton_builder.pipeline.lookup import obtain_entries
+from triton_builder.formats import export_format, load_project
+from triton_builder.pipeline.executors.local import LocalExecutor
+from triton_builder.pipeline.lookup import Caches
 from triton_builder.pipeline.loose_files import loose_files, write_loose
-from triton_builder.sources.fetching import freshness_of, with_files
-from triton_builder.spec.reader import read_project
+from triton_builder.pipeline.scheduler import Scheduler
+from triton_builder.pipeline.tasks import Policy, Task
+from triton_builder.sources.fetcher import freshness_of
+from triton_builder.sources.fetching import SourceFiles
 from triton_builder.system.cache.shared import SharedCache
 from triton_builder.system.cache.store import Cache, cache_folder
 from triton_builder.system.digests import Digests
@@ -53,15 +57,17 @@ def export(
     """If any model fails its checks, this raises a BuilderError and writes nothing."""
     require_choice("target", target or "auto", Target)
     freshness = freshness_of(offline=offline, refresh=refresh)
-    project, folder, store = read_project(Path(spec), as_list(overrides)), Path(output), Cache(cache_folder())
+    project, folder, store = load_project(Path(spec), as_list(overrides)), Path(output), Cache(cache_folder())
     chosen = project.select(as_list(only))
-    names = [name for name in chosen if name in project.spec.models and project.spec.models[name].format != "python"]
+    names = [name for name in chosen if export_format(project, name)]
     if not names:
         raise InputError("there is nothing to export: Python models and ensembles exist only on a server")
     gpu = choose_gpu(target or project.spec.target)
     try:
-        project = with_files(project, names, store, freshness)
-        entries, _ = obtain_entries(project, names, gpu, store, reuse=cache, shared=SharedCache.from_environment(store))
+        sources, caches = SourceFiles(project, store, freshness), Caches(store, SharedCache.from_environment(store))
+        project = sources.fetch(names)
+        results = Scheduler(sources, caches, LocalExecutor(store), Policy(reuse=cache)).run([Task(tuple(names), gpu)])
+        entries = {name: result.entry for name, result in results.items() if result.entry}
         files, models = dict[str, Path](), []
         for name in names:
             own, record = loose_files(project, name, entries[name]), entries[name].record

@@ -1,43 +1,84 @@
-"""Cache keys: everything that is known about a model before any of the user's code runs."""
+"""The cache key of each step: all that is known about its inputs before any of the user's code runs.
+
+Each key includes the one before it, so a change reruns its own step and those that follow.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from triton_builder.core.errors import InputError
 from triton_builder.core.gpu import Gpu
+from triton_builder.formats import export_format
 from triton_builder.formats.python.files import files_of
 from triton_builder.spec.project import Project
-from triton_builder.spec.schema import SERVING_KEYS, Model
-from triton_builder.spec.sources import FILE_KEYS, LOADING_KEYS
+from triton_builder.spec.schema import SERVING_KEYS
+from triton_builder.spec.sources import LOADING_KEYS
 from triton_builder.system.cache.store import Cache
 from triton_builder.system.digests import digest_of
+from triton_builder.verification.sizes import sizes_to_export
 
 EAGER_KEYS = {"module", "method", "inputs", "constants", "outputs", "examples", "batch_axis"}
+FORMAT_KEYS = {"format", "opset", "external_data", "tf32", "profiles", "tensorrt"}  # each format says which it uses
+# Every other key of a model decides its export, so a new key cannot be forgotten.
+NOT_EXPORTED = SERVING_KEYS | FORMAT_KEYS | EAGER_KEYS | {"source", "dims", "tolerance", "export_as"}
+# The parts of this package that each step runs.
+EXPORT_CODE = ("core/", "spec/", "sources/", "formats/", "pipeline/worker/")
+CHECK_CODE = (*EXPORT_CODE, "verification/", "system/cache/", "system/case_files.py")
 
 
-def key_of(project: Project, name: str, gpu: Gpu | None, cache: Cache) -> str:
-    section = project.section(name)
-    if isinstance(section, Model):
-        settings = section.model_dump(exclude=SERVING_KEYS | {"source", "dims", "profiles", "export_as"})
-        limits = None if section.format == "torchscript" else [project.release.onnx_ir, project.release.onnx_opset]
-        what: object = [_eager(project, name, cache), settings, limits]
-    else:
-        what = {step: _eager(project, step, cache) for step in section.steps}
-    checks = [project.dims(name), project.profiles(name), project.tolerance(name), project.spec.seed]
-    return digest_of([what, checks, gpu, project.is_plan(name) and project.gpu_type, cache.tool_digest])
+@dataclass(frozen=True)
+class Keys:
+    export: str | None  # None for a model with no such step
+    compile: str | None
+    check: str
+    parts: Mapping[str, str]  # a short digest of each input, by the name that a message gives it
 
 
-def _eager(project: Project, name: str, cache: Cache) -> object:
+def keys_of(project: Project, name: str, gpu: Gpu | None, cache: Cache) -> Keys:
+    """The tolerance is in no key: an entry says for which tolerances it holds."""
+    dims, parts = project.dims(name), dict[str, str]()
+
+    def chained(before: str | None, inputs: Mapping[str, object]) -> str:
+        for part, value in inputs.items():
+            parts[part] = digest_of([parts.get(part), value])[:8]
+        return digest_of([before, sorted(inputs.items(), key=lambda item: item[0])])
+
+    common = {"seed": project.spec.seed, "the target": gpu}
+    checked = {"dims": dims, "triton-builder": cache.code_digest(*CHECK_CODE)}
+    if steps := project.steps(name):
+        each = {step: _eager(project, step, cache) for step in steps}
+        return Keys(None, None, chained(None, {"a step": each, **common, **checked}), parts)
+    model = project.spec.models[name]
+    what = _eager(project, name, cache) | model.model_dump(exclude=NOT_EXPORTED) | common
+    if (form := export_format(project, name)) is None:
+        return Keys(None, None, chained(None, what | checked), parts)
+    # An export depends on the example and on which axes vary, and not on how far they do.
+    example = [sizes_to_export(dims), [dim.min < dim.max for dim in dims.values()]]
+    what |= {"dims": example, "triton-builder": cache.code_digest(*EXPORT_CODE)}
+    export = chained(None, what | dict(form.export_settings(model, dims, project.release)))
+    profiles = {"profiles": form.profiles(model, dims)} if form.builds_plans else {}
+    compiled = None
+    if (settings := form.compile_settings(model)) is not None:
+        compiled = chained(export, {**settings, **profiles, "gpus": project.gpu_type})
+    check = chained(compiled or export, checked | {"format": model.format, "tf32": model.tf32})
+    return Keys(export, compiled, check, parts)
+
+
+def _eager(project: Project, name: str, cache: Cache) -> dict[str, object]:
     """What decides a model's answers in PyTorch. A decoder depends on this much of its encoder, and no more."""
     model = project.spec.models[name]
-    producers = [_eager(project, producer, cache) for producer, _ in model.links.values()]
-    what = [model.source and _source(project, model.source, cache), model.model_dump(include=EAGER_KEYS), producers]
-    if model.format == "python":
-        files = {file: cache.digests.file(path) for file, path in files_of(project, name).items()}
-        called = {other: [_eager(project, other, cache), project.dims(other)] for other in model.calls}
-        batching = [project.spec.models[other].batching.enabled for other in (name, *model.calls)]
-        what += [name, files, model.config, called, batching]  # its code sees all of these
+    what: dict[str, object] = model.model_dump(include=EAGER_KEYS)
+    what |= _source(project, model.source, cache) if model.source else {}
+    what["a model that feeds it"] = [_eager(project, producer, cache) for producer, _ in model.links.values()]
+    if model.has_own_code:  # which sees all of these
+        what["its code"] = [name, {file: cache.digests.file(path) for file, path in files_of(project, name).items()}]
+        what["config"] = model.config
+        what["batching"] = [project.spec.models[other].batching.enabled for other in (name, *model.calls)]
+        what["a model that it calls"] = {one: [_eager(project, one, cache), project.dims(one)] for one in model.calls}
     return what
 
 
-def _source(project: Project, name: str, cache: Cache) -> object:
+def _source(project: Project, name: str, cache: Cache) -> dict[str, object]:
     source, digests = project.spec.sources[name], []
     for written in source.depends_on:
         if (digest := cache.digests.tree(project.path(written))) is None:
@@ -46,6 +87,13 @@ def _source(project: Project, name: str, cache: Cache) -> object:
                 f"Paths are relative to {project.folder}.",
             )
         digests.append(digest)
-    files = {key: [found.origin, found.sha256] for key in FILE_KEYS if (found := project.located.get((name, key)))}
-    files |= {key: [place] for key in FILE_KEYS if (place := project.pinned.get((name, key)))}
-    return [source.model_dump(include={"factory", "args", *LOADING_KEYS}), sorted(files.items()), digests]
+    files = {key: [found.origin, found.sha256] for key, found in project.files_of(name).items()}
+    files |= {key: [place] for (owner, key), place in project.pinned.items() if owner == name}
+    settings = source.model_dump(include={"factory", "args", *LOADING_KEYS})
+    return {"source": settings, "the checkpoint": sorted(files.items()), "depends_on": digests}
+
+
+def changed_parts(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    """Another format has other parts, so those are not compared."""
+    changed = [part for part, digest in new.items() if old.get(part, digest) != digest]
+    return ["format"] if "format" in changed else changed

@@ -7,12 +7,13 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
+from triton_builder.core.evidence import Evidence
 from triton_builder.spec.project import Project
 from triton_builder.system.cache.store import ARTIFACT, Entry
 from triton_builder.system.files import files_under, flush
 
 
-def loose_files(project: Project, name: str, entry: Entry) -> dict[str, Path]:
+def loose_files(project: Project, name: str, entry: Entry[Evidence]) -> dict[str, Path]:
     """The cache's files, by the names that they get."""
     files, record = files_under(entry.folder / ARTIFACT), entry.record
     template = project.spec.models[name].export_as
@@ -25,10 +26,10 @@ def loose_files(project: Project, name: str, entry: Entry) -> dict[str, Path]:
     return {stem + file.removeprefix("model"): path for file, path in files.items()}
 
 
-def _filled(template: str, project: Project, name: str, entry: Entry) -> str:
+def _filled(template: str, project: Project, name: str, entry: Entry[Evidence]) -> str:
     source = str(project.spec.models[name].source)
     weights = entry.record.weights[project.sources(name).index(source)]
-    origin = weights.checkpoint or weights.nemo or weights.huggingface or source
+    origin = next(filter(None, (getattr(weights, key) for key in ("checkpoint", *project.files_of(source)))), source)
     folder, file = posixpath.split(origin)
     # A distributed checkpoint is known by its iteration's folder.
     checkpoint = posixpath.basename(folder) if file == "model" and folder else posixpath.splitext(file)[0]

@@ -1,21 +1,22 @@
-"""The second half of a build: from cache entries to published models, by way of a server."""
+"""The last steps of a build: lay the checked models out, validate them on Triton, and publish them."""
 
-import functools
-import importlib
 import logging
 import shutil
-import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from triton_builder.core.manifest import Manifest, Served
+from triton_builder.core.errors import BuilderError, CheckError, abridge
+from triton_builder.core.evidence import Evidence
+from triton_builder.core.manifest import Manifest
+from triton_builder.pipeline.keys import changed_parts
+from triton_builder.pipeline.scheduler import ModelResult
+from triton_builder.pipeline.targets import Hardware
 from triton_builder.serving.launchers.base import Launcher
-from triton_builder.serving.reports import ModelReport, Status
-from triton_builder.serving.repository.guards import keep_dependants_working
+from triton_builder.serving.repository.guards import keep_dependants_working, with_needs
+from triton_builder.serving.repository.origin import Origin, allows_tf32_override
 from triton_builder.serving.repository.publish import Repository
-from triton_builder.serving.versions import Runtime, find_conflicts
 from triton_builder.spec.project import Project
 from triton_builder.spec.schema import SERVING_KEYS
 from triton_builder.system.cache.store import Cache, Entry
@@ -23,107 +24,121 @@ from triton_builder.system.digests import digest_of
 
 log = logging.getLogger(__name__)
 
+LAYOUT_CODE = ("core/", "formats/", "serving/", "pipeline/publishing.py")
+
 
 @dataclass(frozen=True)
-class Rollout:
-    project: Project
-    entries: Mapping[str, Entry]
-    cache: Cache
-    repository: Repository
-    published: Mapping[str, Manifest]
+class Validation:
     launcher: Launcher | None
     timeout: float
-    on_gpu: bool
-    no_gpu_found: bool
 
-    def run(self, names: Sequence[str], built: Collection[str], *, reuse: bool) -> list[ModelReport]:
-        outdated = [name for name in names if not (reuse and self._is_current(name))]
-        renewed = self._renew(outdated) if outdated else {}
-        reports = []
-        for name in names:
-            manifest = renewed.get(name) or self.published[name]
-            status: Status = "built" if name in built else "cached" if name in renewed else "unchanged"
-            reports.append(ModelReport.of(manifest, status, self._obstacle(manifest), self._conflicts(manifest)))
-        return reports
-
-    def _obstacle(self, manifest: Manifest) -> str | None:
+    def obstacle(self, manifest: Manifest) -> str | None:
+        """Why a model cannot be run on Triton here."""
         return self.launcher.obstacle(manifest) if self.launcher else "no server was asked for"
 
-    def _conflicts(self, manifest: Manifest) -> list[str]:
-        """With the release that the spec names, as long as no container has had its say."""
-        if manifest.served and manifest.served.image:
-            return []
-        conflicts = find_conflicts(manifest, Runtime.of_release(self.project.release))
-        return [f"{conflict.problem}. {conflict.fix}" for conflict in conflicts]
-
-    def _fell_back(self, name: str) -> bool:
-        return self.no_gpu_found and self.entries[name].record.format == "tensorrt"
-
-    def _fingerprint(self, name: str) -> str:
-        settings = self.project.section(name).model_dump(include=SERVING_KEYS)
-        steps = [self._fingerprint(step) for step in self.project.needs(name)]
-        record, release = self.entries[name].record.model_dump(), self.project.spec.triton
-        server = [release, self.on_gpu and self.project.needs_tf32_unforced]
-        return digest_of([name, record, settings, steps, server, self._fell_back(name), self.cache.tool_digest])
-
-    def _is_current(self, name: str) -> bool:
-        manifest = self.published.get(name)
-        if manifest is None or manifest.fingerprint != self._fingerprint(name):
+    def is_due(self, manifest: Manifest) -> bool:
+        """Whether this server could run the model, and has not."""
+        if self.launcher is None or self.obstacle(manifest):
             return False
-        if self.launcher and not self._obstacle(manifest) and not _came_from(manifest.served, self.launcher):
-            return False
-        return not manifest.altered_files(self.repository.root / name, self.cache.digests.file)
+        served = manifest.served
+        return served is None or (served.server, served.image_id) != (self.launcher.kind, self.launcher.image()[1])
 
-    def _renew(self, names: Sequence[str]) -> dict[str, Manifest]:
+
+@dataclass(frozen=True)
+class Publisher:
+    project: Project
+    hardware: Hardware
+    results: Mapping[str, ModelResult]
+    cache: Cache
+    repository: Repository
+    validation: Validation
+
+    def why_outdated(self, name: str, published: Manifest | None) -> str | None:
+        """None if the published model can stay as it is."""
+        if published is None:
+            return "it is not in the repository"
+        if waiting := [one for one in self.project.select([name]) if self.results[one].entry is None]:
+            return f"{abridge(waiting)} will change"
+        if published.fingerprint != (origin := self._origin(name)).fingerprint:
+            changed = changed_parts(published.built_from, origin.built_from)
+            return f"{abridge(changed)} changed" if changed else "the repository has another build of it"
+        if altered := published.altered_files(self.repository.root / name, self.cache.digests.file):
+            return f"its published {altered[0]} was altered"
+        return "it has not run on this server" if self.validation.is_due(published) else None
+
+    def stage(self, names: Sequence[str], published: Mapping[str, Manifest]) -> dict[str, Manifest]:
+        """Lays these models out beside the repository, with those that they need, changed or not."""
         # Imported here: protobuf, gRPC and NumPy would be most of the time of a build with nothing to do.
         from triton_builder.serving.repository.layout import lay_out
 
-        stage = self.repository.staged
         staged: dict[str, Manifest] = {}
-        # A model is validated with those that it needs, changed or not.
         for name in self.project.select(names):
+            needs = {need: staged[need] for need in self.project.needs(name)}
             staged[name] = lay_out(
-                stage / name,
-                self.project,
-                self.entries[name],
-                self._fingerprint(name),
-                {step: staged[step] for step in self.project.needs(name)},
-                functools.partial(self._place, name),
-                on_gpu=self.on_gpu,
-                fell_back=self._fell_back(name),
+                self.repository.staged / name, self.project, self._entry(name), needs, self._origin(name), self._place
             )
-            if name in self.published:
-                self.repository.keep_users_files(self.published[name])
-        keep_dependants_working(self.published, staged)
-        servable = {name: manifest for name, manifest in staged.items() if not self._obstacle(manifest)}
-        if self.launcher and servable:
-            from triton_builder.serving.replay import replay_on_launched
+            if name in published:
+                self.repository.keep_users_files(published[name])
+        keep_dependants_working(published, staged)
+        return staged
 
-            for name, served in replay_on_launched(self.launcher, stage, servable, self.timeout).items():
-                staged[name] = staged[name].model_copy(update={"level": "served", "served": served})
-        log.info("publishing %s", ", ".join(names))
+    def validate(self, staged: Mapping[str, Manifest]) -> dict[str, Manifest]:
+        """Returns them all, with the server's verdict on those that it can run."""
+        launcher, timeout = self.validation.launcher, self.validation.timeout
+        servable = {name: manifest for name, manifest in staged.items() if not self.validation.obstacle(manifest)}
+        if not (launcher and servable):
+            return dict(staged)
+        from triton_builder.serving.replay import replay_on_launched
+
+        verdicts = replay_on_launched(launcher, self.repository.staged, servable, timeout)
+        served = {
+            name: staged[name].model_copy(update={"level": "served", "served": one}) for name, one in verdicts.items()
+        }
+        return {**staged, **served}
+
+    def failures_on_server(self, names: Sequence[str], staged: Mapping[str, Manifest]) -> dict[str, BuilderError]:
+        """Validates each model on a server of its own, since one that does not load takes the others down."""
+        failures: dict[str, BuilderError] = {}
         for name in names:
-            staged[name].write(stage / name)
-        self.repository.publish(names)
-        return {name: staged[name] for name in names}
+            if not any(need in failures for need in self.project.select([name])):
+                try:
+                    self.validate(with_needs(staged, [name]))
+                except CheckError as error:
+                    failures[name] = error
+        return failures
 
-    def _place(self, name: str, source: Path, file: str, digest: str) -> None:
+    def publish(self, manifests: Mapping[str, Manifest]) -> None:
+        log.info("publishing %s", ", ".join(manifests))
+        for name, manifest in manifests.items():
+            manifest.write(self.repository.staged / name)
+        self.repository.publish(list(manifests))
+
+    def _entry(self, name: str) -> Entry[Evidence]:
+        entry = self.results[name].entry
+        assert entry is not None
+        return entry
+
+    def _origin(self, name: str) -> Origin:
+        project, evidence = self.project, self._entry(name).record
+        settings = project.section(name).model_dump(include=SERVING_KEYS)
+        settings |= {"tolerance": evidence.tolerance, "triton": project.spec.triton}
+        parts = {key: digest_of(value)[:8] for key, value in settings.items()} | dict(self.results[name].parts)
+        fell_back = self.hardware.fell_back and bool(evidence.plans)
+        server = [
+            fell_back,
+            self.hardware.on_gpu and allows_tf32_override(project),
+            self.cache.code_digest(*LAYOUT_CODE),
+        ]
+        needs = [self._origin(need).fingerprint for need in project.needs(name)]
+        fingerprint = digest_of([name, evidence.model_dump(exclude={"tolerances"}), settings, needs, server])
+        return Origin(self.hardware.target, fell_back, fingerprint, parts)
+
+    def _place(self, source: Path, new: Path, digest: str) -> None:
         """A published file that is still right is linked: a change of config then copies no weights."""
-        old, new = self.repository.root / name / file, self.repository.staged / name / file
+        old = self.repository.root / new.relative_to(self.repository.staged)
         new.parent.mkdir(parents=True, exist_ok=True)
         if not old.is_symlink() and self.cache.digests.file(old) == digest:
             with suppress(OSError):  # not every file system has hard links
                 new.hardlink_to(old)
         if not new.exists():
             self.cache.digests.expect(old, shutil.copyfile(source, new), digest)
-
-
-def get_ready(launcher: Launcher | None) -> None:
-    """Before the exports, so that a server which cannot run here fails first, and the slow imports cost no time."""
-    if launcher:
-        launcher.prepare()
-    threading.Thread(target=importlib.import_module, args=["triton_builder.serving.repository.layout"]).start()
-
-
-def _came_from(served: Served | None, launcher: Launcher) -> bool:
-    return served is not None and (served.server, served.image_id) == (launcher.kind, launcher.image()[1])

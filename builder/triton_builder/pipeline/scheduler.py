@@ -1,87 +1,142 @@
-"""Gets each part of a build from a cache, or from whoever can build it: this machine, a container, or Ray."""
+"""Decides which steps must run, and hands them to an executor."""
 
+import collections
 import dataclasses
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
 
+from triton_builder.core.errors import BuilderError, abridge
+from triton_builder.core.evidence import Evidence
+from triton_builder.core.manifest import Manifest
 from triton_builder.pipeline.assembly import assemble
-from triton_builder.pipeline.lookup import find_cached, obtain_entries, share_entries, worker_groups
-from triton_builder.pipeline.targets import Fleet, Part
+from triton_builder.pipeline.keys import Keys, changed_parts, keys_of
+from triton_builder.pipeline.lookup import Caches, state_of
+from triton_builder.pipeline.tasks import Executor, Outcome, Policy, StepName, Task
 from triton_builder.sources.fetching import SourceFiles
 from triton_builder.spec.project import Project
-from triton_builder.system.cache.shared import SharedCache
-from triton_builder.system.cache.store import Cache, Entry
+from triton_builder.system.cache.facts import MachineState
+from triton_builder.system.cache.store import Entry
 
-if TYPE_CHECKING:
-    from triton_builder.pipeline.executors.ray.cluster import Cluster
+log = logging.getLogger(__name__)
 
-Obtained = tuple[dict[str, Entry], set[str]]  # and the names of those that had to be built
+
+@dataclass
+class ModelResult:
+    """One model over all types of GPU, before or after its steps have run."""
+
+    parts: Mapping[str, str]  # of its keys
+    entry: Entry[Evidence] | None = None
+    steps: list[StepName] = field(default_factory=list)
+    reason: str | None = None  # why they run
+    error: BuilderError | None = None
+
+    def as_outcome(self, name: str) -> Outcome:
+        result = self.error or self.entry
+        assert result is not None
+        return Outcome(name, result, tuple(self.steps))
 
 
 @dataclass(frozen=True)
-class Supply:
+class Scheduler:
     files: SourceFiles
-    cache: Cache
-    shared: SharedCache | None
-    reuse: bool
-    before_building: Callable[[], None]
+    caches: Caches
+    executor: Executor
+    policy: Policy
+    published: Mapping[str, Manifest] = field(default_factory=dict)  # to say what has changed since
 
-    def here(self, parts: Sequence[Part], fleet: Fleet) -> Obtained:
-        def obtain(part: Part) -> Obtained:
-            def prepare(missing: Sequence[str]) -> Project:
-                project = _for(part, self.files.fetch(missing))
-                self.before_building()
-                return project
+    def plan(self, tasks: Sequence[Task]) -> dict[str, ModelResult]:
+        """What `run` would do. An entry of the shared cache is not downloaded, so only its record can be used."""
+        results: dict[str, ModelResult] = {}
+        found = [outcome for task in tasks for outcome in self._look_up(task, results, dry_run=True)]
+        for name, result in results.items():
+            if not result.steps:
+                self._join(name, result, tasks, found)
+        return results
 
-            project = _for(part, self.files.identify(part.names))
-            return obtain_entries(
-                project, part.names, part.gpu, self.cache, reuse=self.reuse, shared=self.shared, before_building=prepare
-            )
+    def run(self, tasks: Sequence[Task], before_building: Callable[[], None] = lambda: None) -> dict[str, ModelResult]:
+        """Raises the first failure, unless the policy is to keep going."""
+        results: dict[str, ModelResult] = {}
+        outcomes = []
+        for outcome in self._outcomes(tasks, results, before_building):
+            result = results[outcome.name]
+            if isinstance(outcome.result, BuilderError):
+                if not self.policy.keep_going:
+                    raise outcome.result
+                result.error = result.error or outcome.result
+                continue
+            state = state_of(self.files.project, outcome.name, self.caches.local)
+            self.caches.share(outcome.name, outcome.result, state, is_new=bool(outcome.steps))
+            outcomes.append(outcome)
+        for name, result in results.items():
+            result.steps = list(dict.fromkeys(step for one in outcomes if one.name == name for step in one.steps))
+            if not result.error:
+                self._join(name, result, tasks, outcomes)
+        return results
 
-        return _one_by_one(parts, fleet, obtain)
+    def _outcomes(
+        self, tasks: Sequence[Task], results: dict[str, ModelResult], before_building: Callable[[], None]
+    ) -> Iterator[Outcome]:
+        missing = []
+        for task in tasks:
+            cached = list(self._look_up(task, results, dry_run=False))
+            yield from cached
+            names = [name for name in task.names if name not in {outcome.name for outcome in cached}]
+            missing += [dataclasses.replace(task, names=group) for group in worker_groups(self.files.project, names)]
+        if missing:
+            self.executor.require_can_run(self.files.project, missing)
+            project = self.files.fetch([name for task in missing for name in task.names])
+            before_building()
+            with closing(self.executor.run(project, missing, self.policy)) as outcomes:
+                yield from outcomes
 
-    def in_container(self, parts: Sequence[Part], fleet: Fleet, base: str | None) -> Obtained:
-        from triton_builder.pipeline.executors.container import obtain_entries_in_container
+    def _look_up(self, task: Task, results: dict[str, ModelResult], *, dry_run: bool) -> Iterator[Outcome]:
+        """Yields what the caches hold, and notes the steps of the other models in `results`."""
+        project = dataclasses.replace(self.files.identify(task.names), gpu_type=task.gpu_type)
+        cache, is_remote = self.caches.local, self.executor.has_own_packages
+        states: dict[tuple[str, ...], MachineState] = {}  # shared, since each remembers what it has looked up
+        for name in task.names:
+            keys = keys_of(project, name, task.gpu, cache)
+            result = results.setdefault(name, ModelResult(keys.parts))
+            if is_remote and not dry_run:
+                continue
+            state = states.setdefault(project.sources(name), state_of(project, name, cache, for_container=is_remote))
+            label = f"{name} for {task.gpu_type.name}" if task.gpu_type else name
+            found: Entry[Evidence] | str | None = "the cache is off"
+            if self.policy.reuse:
+                found = self.caches.find(label, keys, state, project.tolerance(name), download=not dry_run)
+            if isinstance(found, Entry):
+                yield Outcome(name, found, gpu_type=task.gpu_type)
+                continue
+            result.reason = result.reason or found or self._why_not_cached(name, keys)
+            if dry_run:
+                steps = self.caches.steps_to_run(keys, state if self.policy.reuse else None)
+                result.steps = list(dict.fromkeys([*result.steps, *steps]))
+            else:
+                log.info("%s: %s", label, result.reason)
 
-        def obtain(part: Part) -> Obtained:
-            project, gpus = _for(part, self.files.fetch(part.names)), fleet.here is not None
-            return obtain_entries_in_container(
-                project, part.names, part.gpu, self.cache, reuse=self.reuse, shared=self.shared, base=base, gpus=gpus
-            )
+    def _why_not_cached(self, name: str, keys: Keys) -> str:
+        if manifest := self.published.get(name):
+            if changed := changed_parts(manifest.built_from, keys.parts):
+                return f"{abridge(changed)} changed"
+            if manifest.tolerance != self.files.project.tolerance(name):
+                return "tolerance changed"
+        return "the cache has no build with these settings and this checkpoint"
 
-        return _one_by_one(parts, fleet, obtain)
-
-    def on_ray(self, parts: Sequence[Part], cluster: "Cluster") -> Obtained:
-        entries, steps = {}, dict[Part, dict[str, str]]()
-        for part in parts:
-            project = _for(part, self.files.identify(part.names))
-            entries[part.gpu_type], missing = find_cached(
-                project, part.names, part.gpu, self.cache, reuse=self.reuse, shared=self.shared
-            )
-            share_entries(project, entries[part.gpu_type], (), self.cache, self.shared)
-            steps |= {dataclasses.replace(part, names=tuple(keys)): keys for keys in worker_groups(project, missing)}
-        built = set()
-        if steps:
-            cluster.require_nodes_for(list(steps))
-            project = self.files.fetch([name for step in steps for name in step.names])
-            self.before_building()
-            for step, finished, new in cluster.run(project, steps, reuse=self.reuse):
-                entries[step.gpu_type] |= finished
-                built |= new
-        return _joined(list(entries.values())), built
+    def _join(self, name: str, result: ModelResult, tasks: Sequence[Task], outcomes: Sequence[Outcome]) -> None:
+        """Makes one entry of those for each type of GPU, with today's tolerance."""
+        entries = {one.gpu_type: one.result for one in outcomes if one.name == name and isinstance(one.result, Entry)}
+        entry = assemble(name, [entries[task.gpu_type] for task in tasks if name in task.names])
+        tolerance = self.files.project.tolerance(name)
+        result.entry = dataclasses.replace(entry, record=entry.record.model_copy(update={"tolerance": tolerance}))
 
 
-def _for(part: Part, project: Project) -> Project:
-    return dataclasses.replace(project, gpu_type=part.gpu_type)
-
-
-def _one_by_one(parts: Sequence[Part], fleet: Fleet, obtain: Callable[[Part], Obtained]) -> Obtained:
-    """This machine's own part first, so that it is shared even if another type's is still missing."""
-    in_turn = sorted(parts, key=lambda part: not (part.gpu and part.gpu.is_like(fleet.here)))
-    obtained = {part: obtain(part) for part in in_turn}
-    return _joined([obtained[part][0] for part in parts]), {name for _, built in obtained.values() for name in built}
-
-
-def _joined(each: Sequence[dict[str, Entry]]) -> dict[str, Entry]:
-    return {name: assemble(name, [entries[name] for entries in each if name in entries]) for name in each[0]}
+def worker_groups(project: Project, names: Sequence[str]) -> list[tuple[str, ...]]:
+    """The models that one process builds, with their sources loaded once."""
+    groups: dict[object, list[str]] = collections.defaultdict(list)
+    for name in names:
+        # A `prepare` hook may patch a library for the whole process, so no other model shares that.
+        has_hook = name in project.spec.models and project.spec.models[name].prepare
+        groups[project.sources(name), name if has_hook else None].append(name)
+    return [tuple(group) for group in groups.values()]

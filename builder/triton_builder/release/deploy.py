@@ -14,7 +14,7 @@ from triton_builder.release.reports import DeployReport, deployed_models
 from triton_builder.serving.repository.guards import notes_on_strangers, require_target, whole_models
 from triton_builder.serving.repository.publish import Repository
 from triton_builder.system.cache.store import Cache, cache_folder
-from triton_builder.system.storage.remote import open_remote
+from triton_builder.system.storage.urls import open_remote
 
 
 @machine_errors()

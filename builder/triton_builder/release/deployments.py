@@ -9,7 +9,7 @@ from triton_builder.core.errors import machine_errors
 from triton_builder.core.s3_settings import s3_settings
 from triton_builder.release.deployment.destination import Destination
 from triton_builder.release.deployment.history import Deployment, History
-from triton_builder.system.storage.remote import open_remote
+from triton_builder.system.storage.urls import open_remote
 
 
 class ListedDeployment(Deployment):

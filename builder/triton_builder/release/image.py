@@ -10,6 +10,8 @@ from triton_builder.core.arguments import ImageRuntime, require_choice
 from triton_builder.core.errors import InputError, at, machine_errors
 from triton_builder.core.gpu import Target
 from triton_builder.core.manifest import Manifest
+from triton_builder.core.runtime import numbers, release_of_image
+from triton_builder.formats import FORMATS
 from triton_builder.release.layers import image_labels, layer_members
 from triton_builder.release.reports import ImageReport
 from triton_builder.serving.launchers.base import DEFAULT_TIMEOUT
@@ -20,7 +22,6 @@ from triton_builder.serving.reports import reports_of
 from triton_builder.serving.repository.guards import notes_on_strangers, require_target, whole_models
 from triton_builder.serving.repository.publish import Repository
 from triton_builder.serving.settings import SERVING_COMMAND, server_environment, server_flags
-from triton_builder.serving.versions import numbers, release_of_image
 from triton_builder.system.cache.store import Cache, cache_folder
 from triton_builder.system.containers.archives import write_archive
 from triton_builder.system.containers.engine import Engine, asking_engine, connect
@@ -89,13 +90,15 @@ def image(
 def _slim_server(engine: Engine, base: str, manifests: Mapping[str, Manifest]) -> str:
     """With the runtimes that these models need, in the versions that they were checked with."""
 
-    def newest(tool: str, platform: str) -> str | None:
-        versions = [numbers(model.tools[tool])[:2] for model in manifests.values() if model.platform == platform]
-        return ".".join(map(str, max(versions))) if versions else None
+    def newest(package: str) -> str | None:
+        users = [
+            one
+            for one in manifests.values()
+            if one.format in FORMATS and FORMATS[one.format].runtime_package(one) == package
+        ]
+        return ".".join(map(str, max(numbers(one.tools[package])[:2] for one in users))) if users else None
 
-    return slim_image(
-        engine, base, torch=newest("torch", "pytorch_libtorch"), onnxruntime=newest("onnxruntime", "onnxruntime_onnx")
-    )
+    return slim_image(engine, base, torch=newest("torch"), onnxruntime=newest("onnxruntime"))
 
 
 def _build(

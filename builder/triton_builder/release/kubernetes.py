@@ -63,7 +63,7 @@ def inference_service(workload: Workload) -> list[Object]:
 
 def placement_for(manifests: Collection[Manifest]) -> Object:
     """The nodes on which every plan loads."""
-    needs = {one.name: one.compute_capabilities for one in manifests if one.platform == "tensorrt_plan"}
+    needs = {one.name: one.compute_capabilities for one in manifests if one.serves_plan}
     exact = [capabilities for capabilities in needs.values() if capabilities is not None]
     if not exact:
         return _affinity([[{"key": MAJOR, "operator": "Gt", "values": [str(AMPERE - 1)]}]]) if needs else {}

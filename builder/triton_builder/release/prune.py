@@ -8,7 +8,7 @@ from triton_builder.core.contract import Frozen
 from triton_builder.core.errors import InputError, machine_errors
 from triton_builder.core.s3_settings import s3_settings
 from triton_builder.release.deployment.destination import Destination
-from triton_builder.system.storage.remote import open_remote
+from triton_builder.system.storage.urls import open_remote
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from triton_builder.core.s3_settings import s3_settings
 from triton_builder.release.deployment.destination import Destination
 from triton_builder.release.deployment.switch import pinned_versions, require_seamless, switch
 from triton_builder.release.reports import DeployReport, deployed_models
-from triton_builder.system.storage.remote import open_remote
+from triton_builder.system.storage.urls import open_remote
 
 
 @machine_errors()

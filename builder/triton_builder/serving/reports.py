@@ -22,6 +22,7 @@ class ModelReport(Frozen):
     tolerance: float
     served: Served | None
     notes: list[str]
+    steps: list[str] = []  # that this build ran
 
     @classmethod
     def of(cls, manifest: Manifest, status: Status, obstacle: str | None = None, warnings: Sequence[str] = ()) -> Self:
@@ -32,7 +33,7 @@ class ModelReport(Frozen):
             fewest = manifest.contract.dims[BATCH].min
             if 2 * fewest <= manifest.max_batch_size:
                 notes.append("Triton answered concurrent requests without merging any; try a longer queue delay.")
-        copied = {name: getattr(manifest, name) for name in cls.model_fields if name != "status"}
+        copied = {name: getattr(manifest, name) for name in cls.model_fields if name not in ("status", "steps")}
         return cls.model_validate(copied | {"status": status, "notes": notes})
 
 
@@ -44,6 +45,22 @@ class Report(Frozen):
 
 class BuildReport(Report):
     target: Literal["gpu", "cpu"]
+
+
+class PlannedModel(Frozen):
+    name: str
+    status: Status  # that it would get
+    steps: list[str]
+    reason: str | None
+
+
+class BuildPlan(Frozen):
+    """What `build --dry-run` returns."""
+
+    repository: Path
+    target: Literal["gpu", "cpu"]
+    models: list[PlannedModel]
+    notes: list[str]
 
 
 def reports_of(manifests: Mapping[str, Manifest], results: Mapping[str, Served]) -> list[ModelReport]:

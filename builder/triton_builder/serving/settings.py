@@ -1,9 +1,9 @@
 """The flags and environment variables that a Triton server needs for a set of models."""
 
 import math
-import re
 from collections.abc import Collection
 
+from triton_builder.core.contract import item_size
 from triton_builder.core.manifest import Manifest
 
 # A serving image's. Auto-complete could change the configs that were validated.
@@ -29,7 +29,7 @@ def server_environment(manifests: Collection[Manifest]) -> dict[str, str]:
     """Turns TF32 off for the whole server, which the PyTorch back end cannot do for one model."""
     environment = {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0"}
     # A plan loads only where this variable is as it was at the build: not set.
-    if not any(manifest.platform == "tensorrt_plan" or manifest.tf32 == "on" for manifest in manifests):
+    if not any(manifest.serves_plan or manifest.tf32 == "on" for manifest in manifests):
         environment["NVIDIA_TF32_OVERRIDE"] = "0"
     return environment
 
@@ -47,5 +47,5 @@ def _request_bytes(manifest: Manifest) -> int:
     dims, total = manifest.contract.dims, 0
     for tensor in manifest.contract.inputs:
         sizes = (axis if isinstance(axis, int) else dims[axis].max if axis in dims else 1 for axis in tensor.shape)
-        total += math.prod(sizes) * int(re.sub(r"\D", "", tensor.dtype) or 8) // 8
+        total += math.prod(sizes) * item_size(tensor.dtype)
     return max(total, manifest.largest_request)

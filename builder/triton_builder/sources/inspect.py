@@ -11,7 +11,7 @@ from triton_builder.core.s3_settings import s3_settings
 from triton_builder.sources.checkpoints.formats import open_checkpoint
 from triton_builder.sources.checkpoints.keys import ema_prefixes
 from triton_builder.sources.checkpoints.summary import Group, groups_of
-from triton_builder.sources.fetching import Fetcher, freshness_of
+from triton_builder.sources.fetcher import Fetcher, freshness_of
 from triton_builder.system.cache.store import Cache, cache_folder
 
 

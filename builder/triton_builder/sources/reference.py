@@ -3,14 +3,15 @@
 import copy
 import functools
 import logging
-from pathlib import Path
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 
-from triton_builder.core.cases import STRING, Arrays, Case
-from triton_builder.core.contract import Sizes, corners, describe
+from triton_builder.core.cases import Arrays, Case
+from triton_builder.core.contract import Dim, Sizes, corners, describe
 from triton_builder.core.errors import InputError, at, suggest
+from triton_builder.core.runner import Runner
 from triton_builder.sources.eager.call import Call
 from triton_builder.sources.eager.device import use_exact_fp32
 from triton_builder.sources.eager.examples import FIRST_STRING_DRAW, examples_for
@@ -19,20 +20,21 @@ from triton_builder.sources.eager.tensors import to_arrays, to_tensors
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.sources.loading import load_source
 from triton_builder.spec.project import Project
-from triton_builder.verification.sizes import sizes_to_check
-
-if TYPE_CHECKING:
-    from triton_builder.formats.python.runner import PythonRunner
+from triton_builder.spec.schema import Model
 
 log = logging.getLogger(__name__)
+
+
+# Given a model's name and the function that answers its calls to other models, loads the user's code for it.
+LoadCode = Callable[[str, Callable[[str, Arrays, Sizes], Arrays]], Runner]
 
 
 class Reference:
     """The models of some sources, each source loaded once."""
 
-    def __init__(self, project: Project, sources: tuple[str, ...], device: str, scratch: Path) -> None:
+    def __init__(self, project: Project, sources: tuple[str, ...], device: str, load_code: LoadCode) -> None:
         self._project = project
-        self._scratch = scratch
+        self.python_model = functools.cache(lambda name: load_code(name, self.run))
         self.device = device
         self.sources = {}
         for source in sources:
@@ -41,7 +43,6 @@ class Reference:
         use_exact_fp32()  # only now, since a factory may have switched TF32 on
         self._examples = functools.cache(functools.partial(examples_for, project))
         self._calls: dict[str, Call] = {}
-        self._python_models: dict[str, PythonRunner] = {}
         self._producers = {producer for model in project.spec.models.values() for producer, _ in model.links.values()}
         self._produced: dict[object, Case] = {}
 
@@ -62,22 +63,6 @@ class Reference:
             if not isinstance(module := twin if result is None else result, torch.nn.Module):
                 raise InputError(f"{model.prepare} returned a {type(result).__name__}, not a torch.nn.Module or None")
             return Call(ready(module), model)
-
-    def python_model(self, name: str) -> "PythonRunner":
-        if name not in self._python_models:
-            from triton_builder.formats.python.runner import PythonRunner  # gRPC is slow to import
-
-            self._python_models[name] = PythonRunner(self._project, name, self._scratch, self.run)
-        return self._python_models[name]
-
-    def usual_runs(self, name: str) -> list[tuple[str, Sizes, int]]:
-        """For a model that is not surveyed: the sizes and draws that any model is checked at, each with its reason."""
-        dims, found = self._project.dims(name), dict[str, tuple[str, Sizes, int]]()
-        stored = [("file", corners(dims)[1] | sizes) for sizes in self.stored_sizes(name)]
-        for why, wanted in (*sizes_to_check(dims, [], self._project.spec.seed), *stored):
-            sizes = self.nearest(name, wanted)
-            found.setdefault(repr(sorted(sizes.items())), (why, sizes, 0))
-        return [*found.values(), *((STRING, *run) for run in self.string_runs(name))]
 
     def string_runs(self, name: str) -> list[tuple[Sizes, int]]:
         """Each of the `values` alone. In a batch, padding would hide the short ones."""
@@ -135,3 +120,46 @@ class Reference:
         fix = "Make the inputs, their ranges and the dims describe only what the model accepts, or give it 'examples'."
         with reported_as(InputError, f"PyTorch itself fails at {describe(sizes)}", fix), torch.no_grad():
             return to_arrays(call.unchanged(to_tensors(inputs, self.device)))
+
+
+@dataclass(frozen=True)
+class ModelReference:
+    """The reference of one model of the spec."""
+
+    project: Project
+    reference: Reference
+    name: str
+
+    @property
+    def model(self) -> Model:
+        return self.project.spec.models[self.name]
+
+    @functools.cached_property
+    def dims(self) -> dict[str, Dim]:
+        return self.project.dims(self.name)
+
+    @property
+    def device(self) -> str:
+        return self.reference.device
+
+    @property
+    def call(self) -> Call:
+        return self.reference.call(self.name)
+
+    @property
+    def is_program(self) -> bool:
+        """Whether its source is a TorchScript or ONNX file, with no Python to observe."""
+        return self.project.program_of(self.name) is not None
+
+    def nearest(self, sizes: Sizes) -> Sizes:
+        return self.reference.nearest(self.name, sizes)
+
+    def case_at(self, sizes: Sizes) -> Case:
+        return self.reference.case(self.name, sizes)
+
+    def example_at(self, sizes: Sizes) -> Case:
+        """For an export. Its values are those of no case, so that one baked into the artifact is noticed."""
+        return self.reference.case(self.name, sizes, draw=1)
+
+    def run(self, inputs: Arrays, sizes: Sizes) -> Arrays:
+        return self.reference.run(self.name, inputs, sizes)

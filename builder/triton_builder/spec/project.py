@@ -71,14 +71,6 @@ class Project:
     def section(self, name: str) -> Model | Ensemble:
         return self.spec.models.get(name) or self.spec.ensembles[name]
 
-    def is_plan(self, name: str) -> bool:
-        return name in self.spec.models and self.spec.models[name].format == "tensorrt"
-
-    @property
-    def needs_tf32_unforced(self) -> bool:
-        """Whether the server must run without NVIDIA_TF32_OVERRIDE=0."""
-        return any(self.is_plan(name) or model.tf32 for name, model in self.spec.models.items())
-
     def path(self, written: str) -> Path:
         return self.folder / os.path.expanduser(written)
 
@@ -110,6 +102,10 @@ class Project:
 
     def sources(self, name: str) -> tuple[str, ...]:
         return tuple(sorted({source for model in self.involved(name) if (source := self.spec.models[model].source)}))
+
+    def files_of(self, owner: str) -> dict[str, Located]:
+        """The fetched files of a source, by the key that names them."""
+        return {key: found for (name, key), found in self.located.items() if name == owner and key != "files"}
 
     def extra_files(self, model: str) -> dict[str, Path]:
         """A Python model's `files`, by name."""
@@ -149,12 +145,6 @@ class Project:
             dims = resolve_dims(model.dims, dims)
         used = {axis for model in lineage for tensor in model.inputs.values() for axis in tensor.shape or ()}
         return {dim: sizes for dim, sizes in dims.items() if dim in used}
-
-    def profiles(self, name: str) -> list[dict[str, Dim]]:
-        dims, section = self.dims(name), self.section(name)
-        if isinstance(section, Model) and section.format == "tensorrt" and section.profiles:
-            return [resolve_dims(profile, dims) for profile in section.profiles]
-        return [dims]
 
     def tolerance(self, name: str) -> float:
         section = self.section(name)

@@ -1,6 +1,6 @@
 """Reads a spec file, and reports all that is wrong with it at once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from triton_builder.spec.loader import MOST_BYTES, SpecLoader
 from triton_builder.spec.overrides import apply_override, overrides_in
 from triton_builder.spec.project import Project
 from triton_builder.spec.references import Place, Problem, wrong_references
-from triton_builder.spec.rules import wrong_settings, wrong_sizes
+from triton_builder.spec.rules import FormatRules, wrong_settings, wrong_sizes
 from triton_builder.spec.schema import Spec
 
 
@@ -46,7 +46,7 @@ def _read_document(path: Path) -> tuple[bytes, dict[str, Any]]:
     return content, document
 
 
-def read_project(path: Path, overrides: Sequence[str] = ()) -> Project:
+def read_project(path: Path, overrides: Sequence[str], formats: Mapping[str, FormatRules]) -> Project:
     content, document = _read_document(path)
     if "extends" in document:
         changes, base = document, path.parent / str(document["extends"]).replace("\\", "/")
@@ -67,7 +67,7 @@ def read_project(path: Path, overrides: Sequence[str] = ()) -> Project:
         problems = [*_shape_problems(error, document), *problems]
     else:
         # Sizes can be worked out only once every name leads somewhere.
-        problems += [*(() if problems else wrong_sizes(project)), *wrong_settings(project)]
+        problems += [*(() if problems else wrong_sizes(project, formats)), *wrong_settings(project, formats)]
         if not problems:
             return project
     tree = yaml.compose(content, SpecLoader)

@@ -1,5 +1,6 @@
 """The keys of builder.yaml. The JSON Schema for editors is generated from these classes."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -12,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from triton_builder.core.contract import Dim, DType, Format, Precision, Sizes
+from triton_builder.core.contract import Dim, DType, FormatName, Precision, Sizes, item_size
 from triton_builder.core.fields import Line, Location, Section, matching
 from triton_builder.core.gpu import Target
 from triton_builder.core.releases import DEFAULT_RELEASE
@@ -204,7 +205,7 @@ class Model(Section):
     )
     method: Identifier = Field("forward", description="The method to export.")
     prepare: Function | None = Field(None, description="A function that readies a copy of the module for export.")
-    format: Annotated[Format, one_of(Format, {"trt": "tensorrt"})]
+    format: Annotated[FormatName, one_of(FormatName, {"trt": "tensorrt"})]
     precision: Annotated[Precision, one_of(Precision, PRECISION_ALIASES)] = Field(
         "fp32", description="What the model computes in. Inputs and outputs keep their dtype."
     )
@@ -244,6 +245,16 @@ class Model(Section):
     threads: Count | None = Field(None, description="CPU threads within one instance. Default: the runtime's own.")
     warmup: bool = Field(True, description="Run an example through each instance when it loads.")
     config: Passthrough = Field({}, description="Further fields of Triton's ModelConfig.")
+
+    @property
+    def has_own_code(self) -> bool:
+        """Whether Triton runs the user's code itself, so that nothing is exported."""
+        return self.code is not None
+
+    def input_bytes(self, sizes: Sizes) -> int:
+        """Of the inputs that have a shape of their own."""
+        declared = (tensor for tensor in self.inputs.values() if not tensor.link)
+        return sum(math.prod(tensor.shape_at(sizes)) * item_size(tensor.served_dtype) for tensor in declared)
 
     @property
     def declared_outputs(self) -> dict[str, Output]:

@@ -40,17 +40,21 @@ class SourceSpec(Section):
     @property
     def is_program(self) -> bool:
         """Whether its checkpoint must hold the model's code too."""
-        return not (self.factory or self.huggingface or self.nemo)
+        return self.kind == "checkpoint"
+
+    @property
+    def kind(self) -> str:
+        """The key that says where the model's code comes from."""
+        return next((key for key in CODE_KEYS if getattr(self, key)), "checkpoint")
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
+        kinds = ", ".join(map(repr, CODE_KEYS))
         given = {key for key in self.model_fields_set if getattr(self, key) not in (None, False, [], {})}
-        if len(given & {"factory", "huggingface", "nemo"}) > 1:
-            raise ValueError("give only one of 'factory', 'huggingface' and 'nemo'")
+        if len(given & set(CODE_KEYS)) > 1:
+            raise ValueError(f"give only one of {kinds}")
         if self.is_program and not self.checkpoint:
-            raise ValueError(
-                "give 'factory', 'huggingface', 'nemo', or a 'checkpoint' that is a TorchScript or ONNX file"
-            )
+            raise ValueError(f"give {kinds}, or a 'checkpoint' that is a TorchScript or ONNX file")
         if self.is_program and (idle := given & {"args", *LOADING_KEYS}):
             raise ValueError(f"'{min(idle)}' needs a 'factory'")
         if not self.checkpoint and (idle := given & LOADING_KEYS):
@@ -60,7 +64,7 @@ class SourceSpec(Section):
         return self
 
 
-FILE_KEYS = ("huggingface", "nemo", "checkpoint")
+CODE_KEYS = ("factory", "huggingface", "nemo")
 LOADING_KEYS = {"weights", "prefix", "rename", "load_into", "allow_missing", "allow_unexpected", "allow_pickle"}
 
 

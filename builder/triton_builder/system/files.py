@@ -1,7 +1,9 @@
 """Small file operations that several parts of the pipeline share."""
 
 import os
+import shutil
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1]
@@ -37,3 +39,13 @@ def files_under(folder: Path, without: str | None = None) -> dict[str, Path]:
         relative += [name if inside == "." else f"{inside}/{name}" for name in names]
     ordered = sorted(relative, key=lambda name: name.split("/"))
     return {name: path for name in ordered if (path := folder / name).is_file()}
+
+
+def link_files(files: Mapping[str, Path], folder: Path) -> None:
+    """Puts files into a folder under these names, as hard links where the file system has them."""
+    for name, file in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            (folder / name).hardlink_to(file)
+        except OSError:
+            shutil.copyfile(file, folder / name)

@@ -61,3 +61,8 @@ def choose_gpu(target: Target) -> Gpu | None:
             "Check the driver with nvidia-smi, or build with --target cpu.",
         )
     return gpu
+
+
+def cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -2,7 +2,6 @@
 
 import collections
 import ctypes
-import gc
 import logging
 import os
 import signal
@@ -16,7 +15,6 @@ from pathlib import Path
 log = logging.getLogger(__name__)
 
 PR_SET_CHILD_SUBREAPER = 36
-RARELY = 100_000  # new objects between two collections
 
 
 class Output:
@@ -78,29 +76,8 @@ def adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def collect_garbage_rarely() -> None:
-    """Importing torch makes a million objects that all stay, and the collector would walk them again and again."""
-    gc.set_threshold(RARELY)
-
-
-@contextmanager
-def importing() -> Iterator[None]:
-    """Around a large import, whose objects the collector then never walks. A caller's own process is left alone."""
-    if gc.get_threshold()[0] != RARELY:
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
-def give_back_memory() -> None:
+def trim_heap() -> None:
     """glibc keeps what one step has freed, and the next step's large blocks would come on top of that."""
-    if gc.get_freeze_count():  # otherwise it would take long
-        gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

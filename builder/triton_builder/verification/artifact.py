@@ -8,11 +8,11 @@ from triton_builder.core.errors import CheckError
 from triton_builder.core.evidence import Check
 from triton_builder.core.runner import Runner
 from triton_builder.sources.eager.user_code import reported_as
-from triton_builder.verification.compare import Limit, Mismatch, compare
+from triton_builder.verification.compare import Mismatch, Tolerance
 
 
 class WrongAnswer(CheckError):
-    """Holds on to the artifact, so that it can be questioned further if no other route does better."""
+    """An artifact failed a case. It keeps the runners, so that the cause can be looked for if no other route holds."""
 
     def __init__(self, runners: Sequence[Runner], case: Case, mismatch: Mismatch) -> None:
         super().__init__(f"at {describe(case.sizes)}: {mismatch}")
@@ -21,11 +21,11 @@ class WrongAnswer(CheckError):
         self.mismatch = mismatch
 
 
-def check_cases(runners: Sequence[Runner], cases: Sequence[Case], limit: Limit) -> list[Check]:
+def check_cases(runners: Sequence[Runner], cases: Sequence[Case], tolerance: Tolerance) -> list[Check]:
     checks = []
     for case in cases:
         try:
-            checks += _check(runners, case.served(), limit)
+            checks += _check(runners, case.served(), tolerance)
         except Mismatch as mismatch:
             raise WrongAnswer(runners, case, mismatch) from mismatch
     return checks
@@ -37,7 +37,7 @@ def infer(runners: Sequence[Runner], inputs: Arrays) -> Arrays:
         return next(runner for runner in runners if runner.accepts(inputs)).infer(inputs)
 
 
-def _check(runners: Sequence[Runner], case: Case, limit: Limit) -> list[Check]:
+def _check(runners: Sequence[Runner], case: Case, tolerance: Tolerance) -> list[Check]:
     checks = []
     for runner in [runner for runner in runners if runner.accepts(case.inputs)]:
         try:
@@ -45,7 +45,7 @@ def _check(runners: Sequence[Runner], case: Case, limit: Limit) -> list[Check]:
                 outputs = runner.infer(case.inputs)
         except CheckError as error:
             raise Mismatch(error.message) from error
-        errors = compare(outputs, case.outputs, limit.tolerance, limit.scales)
+        errors = tolerance.compare(outputs, case.outputs)
         checks.append(Check(sizes=case.sizes, why=case.why, errors=errors, profile=runner.profile))
     if not checks:
         raise Mismatch("no profile covers these shapes")

@@ -1,7 +1,6 @@
 """How far one set of outputs is from another."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,15 +13,34 @@ FEW_ELEMENTS = 16
 class Mismatch(Exception):
     """An output is not the expected one."""
 
-    def __init__(self, message: str, *, is_numeric: bool = False) -> None:
+    def __init__(self, message: str, error: float | None = None) -> None:
         super().__init__(message)
-        self.is_numeric = is_numeric  # only its values are off
+        self.error = error  # if a wider tolerance could pass it
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.error is not None
 
 
-@dataclass(frozen=True)
-class Limit:
-    tolerance: float
-    scales: Mapping[str, float]
+class Tolerance:
+    """A model's limit on errors. It notes which other limits would have decided every comparison the same way."""
+
+    def __init__(self, limit: float) -> None:
+        self.limit = limit
+        self.scales: Mapping[str, float] = {}
+        self.same_verdicts = (0.0, 1.0)
+
+    def compare(self, got: Arrays, expected: Arrays, *, at_most: float = 1, scaled: bool = True) -> dict[str, float]:
+        """Raises Mismatch above the limit, or above `at_most` if that is lower."""
+        low, high = self.same_verdicts
+        try:
+            errors = compare(got, expected, min(self.limit, at_most), self.scales if scaled else None)
+        except Mismatch as mismatch:
+            if mismatch.error is not None and mismatch.error <= at_most:
+                self.same_verdicts = low, min(high, mismatch.error)
+            raise
+        self.same_verdicts = max(low, *errors.values()), high
+        return errors
 
 
 def usual_scales(cases: Sequence[Case]) -> dict[str, float]:
@@ -63,9 +81,7 @@ def compare(
             error = float(np.count_nonzero(have != want) / max(want.size, 1))
         if not error <= tolerance:
             count = "" if want.dtype.kind == "f" else f" ({round(error * want.size)} of {want.size} elements)"
-            raise Mismatch(
-                f"output '{name}' is off by {error:.2g}{count}, and the tolerance is {tolerance:.2g}", is_numeric=True
-            )
+            raise Mismatch(f"output '{name}' is off by {error:.2g}{count}, and the tolerance is {tolerance:.2g}", error)
         errors[name] = error
     return errors
 

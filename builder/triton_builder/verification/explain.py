@@ -11,7 +11,7 @@ from triton_builder.core.runner import Runner
 from triton_builder.verification.artifact import WrongAnswer, check_cases
 from triton_builder.verification.compare import Mismatch, compare
 from triton_builder.verification.divergence import eager_taps, first_divergence, traced_taps
-from triton_builder.verification.observer import observe
+from triton_builder.verification.observer import observe, observe_trace
 from triton_builder.verification.survey import Survey
 
 log = logging.getLogger(__name__)
@@ -21,11 +21,12 @@ OUTERMOST = "none; it is in the outermost module's own code"
 
 def explain(survey: Survey, wrong: WrongAnswer) -> tuple[CheckError, Case]:
     """Returns the error, and the smallest case that shows it."""
-    if survey.model.precision == "int8" and wrong.mismatch.is_numeric:
+    precision = survey.reference.model.precision
+    if precision == "int8" and wrong.mismatch.is_numeric:
         lines, fix = ["likely cause: int8 rounds too coarsely"], "Use keep_fp32 for the layers it hurts, or fp32."
-    elif survey.is_program:
+    elif survey.reference.is_program:
         wrong, lines = _narrow_down(survey, wrong)
-        fix = "Try precision: fp32 or keep_fp32." if survey.model.precision != "fp32" else "Try another format."
+        fix = "Try precision: fp32 or keep_fp32." if precision != "fp32" else "Try another format."
     elif narrow := _too_narrow(survey, wrong.case):
         lines, fix = narrow
     else:
@@ -37,34 +38,32 @@ def explain(survey: Survey, wrong: WrongAnswer) -> tuple[CheckError, Case]:
                 "Compute with tensors there (torch.where for a branch, x.shape[0] for len(x)), or make the module "
                 "scriptable, or narrow the dims and ranges."
             )
-        elif survey.model.precision != "fp32":
-            lines.append(
-                f"a plain trace is right, so the likely cause is how this runtime rounds {survey.model.precision}"
-            )
+        elif precision != "fp32":
+            lines.append(f"a plain trace is right, so the likely cause is how this runtime rounds {precision}")
             fix = "Use keep_fp32 or precision: fp32. For an argmax, which a near tie flips, return the scores instead."
         else:
             lines.append(
                 "a plain trace is right, so an operation is converted wrongly, or the model is now and then random"
             )
             fix = "Try another format or opset, and look for random numbers."
-    reference = "its source file" if survey.is_program else "PyTorch"
-    headline = f"the {survey.model.precision} export differs from {reference} {wrong.message}"
+    reference = "its source file" if survey.reference.is_program else "PyTorch"
+    headline = f"the {precision} export differs from {reference} {wrong.message}"
     return CheckError("\n  ".join([headline, *lines]), fix), wrong.case
 
 
 def _too_narrow(survey: Survey, case: Case) -> tuple[list[str], str] | None:
     """Whether eager PyTorch in this precision is wrong too, with no export involved."""
-    precision, device = survey.model.precision, survey.device
+    precision, device = survey.reference.model.precision, survey.reference.device
     if precision == "fp32":
         return None
     narrow = survey.call.in_precision()
     seen = observe(narrow, case.inputs, device)
     outputs = {name: seen.outputs[name].astype(want.dtype) for name, want in case.outputs.items()}
     with suppress(Mismatch):
-        compare(outputs, case.outputs, survey.limit.tolerance / 2, survey.limit.scales)
+        compare(outputs, case.outputs, survey.tolerance.limit / 2, survey.tolerance.scales)
         return None
     taps = eager_taps(narrow, case.inputs, device), eager_taps(survey.call, case.inputs, device)
-    name, cause = first_divergence(*taps, survey.limit.tolerance), "rounds too coarsely"
+    name, cause = first_divergence(*taps, survey.tolerance.limit), "rounds too coarsely"
     if seen.out_of_range:
         how, site = seen.out_of_range
         name, cause = site.module or name, f"{how} at {site.line}"
@@ -75,25 +74,25 @@ def _too_narrow(survey: Survey, case: Case) -> tuple[list[str], str] | None:
 
 def _narrow_down(survey: Survey, wrong: WrongAnswer) -> tuple[WrongAnswer, list[str]]:
     runners, usual = wrong.runners, survey.example.sizes
-    if wrong.case.sizes == usual or _failure(survey, runners, survey.case_at(usual)):
+    if wrong.case.sizes == usual or _failure(survey, runners, survey.reference.case_at(usual)):
         return wrong, ["cause: it is wrong for other values than it was exported with, at the very same sizes"]
     moved = [dim for dim, size in wrong.case.sizes.items() if size != usual[dim]]
     lines = [f"it is right at {describe(usual)}, where it was exported"]
     for dim in moved:
-        if alone := _failure(survey, runners, survey.case_at(usual | {dim: wrong.case.sizes[dim]})):
+        if alone := _failure(survey, runners, survey.reference.case_at(usual | {dim: wrong.case.sizes[dim]})):
             smallest = _smallest(survey, alone, dim)
             return smallest, [*lines, f"dim at fault: '{dim}'; smallest failing size: {smallest.case.sizes[dim]}"]
-    if not _failure(survey, runners, survey.example_at(wrong.case.sizes)):
+    if not _failure(survey, runners, survey.reference.example_at(wrong.case.sizes)):
         return wrong, ["it is right for other values of the same sizes"]
     return wrong, [*lines, f"dims at fault, together: {', '.join(map(repr, moved))}"]
 
 
 def _smallest(survey: Survey, wrong: WrongAnswer, dim: str) -> WrongAnswer:
     """Walk up the sizes that were checked to the first that fails, then bisect the gap below it."""
-    sizes, base = survey.dims[dim].sizes, wrong.case.sizes
+    sizes, base = survey.reference.dims[dim].sizes, wrong.case.sizes
 
     def failure_at(index: int) -> WrongAnswer | None:
-        return _failure(survey, wrong.runners, survey.case_at(base | {dim: sizes[index]}))
+        return _failure(survey, wrong.runners, survey.reference.case_at(base | {dim: sizes[index]}))
 
     right, failing, smallest = -1, sizes.index(base[dim]), wrong
     for index in sorted({sizes.index(case.sizes[dim]) for case in survey.cases if case.sizes[dim] < base[dim]}):
@@ -111,7 +110,7 @@ def _smallest(survey: Survey, wrong: WrongAnswer, dim: str) -> WrongAnswer:
 
 def _failure(survey: Survey, runners: Sequence[Runner], case: Case) -> WrongAnswer | None:
     try:
-        check_cases(runners, [case], survey.limit)
+        check_cases(runners, [case], survey.tolerance)
     except WrongAnswer as wrong:
         return wrong
     return None
@@ -119,7 +118,8 @@ def _failure(survey: Survey, runners: Sequence[Runner], case: Case) -> WrongAnsw
 
 def _frozen_values(survey: Survey, case: Case) -> list[str]:
     """The Python values that the trace took from its example, and that are others for the failing input."""
-    pairs = zip(survey.trace(survey.example.inputs).freezes, survey.trace(case.inputs).freezes, strict=False)
+    traces = (observe_trace(survey.call, one.inputs, survey.reference.device).freezes for one in (survey.example, case))
+    pairs = zip(*traces, strict=False)
     changed = {}
     for frozen, needed in pairs:
         if frozen.site != needed.site:
@@ -129,8 +129,10 @@ def _frozen_values(survey: Survey, case: Case) -> list[str]:
     name = next((site.module for site in changed), None)
     if name is None:
         try:
-            traced = traced_taps(survey.call, survey.example.inputs, case.inputs, survey.device)
-            name = first_divergence(traced, eager_taps(survey.call, case.inputs, survey.device), survey.limit.tolerance)
+            traced = traced_taps(survey.call, survey.example.inputs, case.inputs, survey.reference.device)
+            name = first_divergence(
+                traced, eager_taps(survey.call, case.inputs, survey.reference.device), survey.tolerance.limit
+            )
         except RuntimeError as error:  # a wrong trace often does not even run
             log.debug("the trace gave no sub-module outputs: %s", error)
     if name is None:

@@ -1,5 +1,6 @@
 """Watches a model run, for the places where it turns sizes or data into Python values, which a trace freezes."""
 
+import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,10 +12,14 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from triton_builder.core.cases import Arrays
+from triton_builder.core.errors import Bug, CheckError, InputError
 from triton_builder.sources.eager.call import Call, has_compiled_parts
 from triton_builder.sources.eager.tensors import to_arrays, to_tensors
+from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.verification.numbers import numbers_at_hand
 from triton_builder.verification.sites import Site, callers, current_site
+
+log = logging.getLogger(__name__)
 
 Origin = Literal["size", "data"]
 
@@ -90,6 +95,16 @@ def observe(call: Call, inputs: Arrays, device: str, *, tracing: bool = False) -
     return observer.seen
 
 
+def observe_trace(call: Call, inputs: Arrays, device: str) -> Observation:
+    """Empty if the model cannot be traced. The export reports that, unless another route holds."""
+    try:
+        with reported_as(CheckError, "it cannot be traced"):
+            return observe(call, inputs, device, tracing=True)
+    except (CheckError, InputError) as error:
+        log.debug("%s", error)
+        return Observation()
+
+
 class _Holder(torch.nn.Module):
     def __init__(self, module: torch.nn.Module, run: Callable[..., torch.Tensor]) -> None:
         super().__init__()
@@ -114,8 +129,15 @@ class _Observer(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         result = func(*args, **kwargs or {})
+        try:
+            self._record(func, args, kwargs, result)
+        except Exception as error:
+            raise Bug(f"observing {func} failed: {type(error).__name__}: {error}") from error
+        return result
+
+    def _record(self, func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None, result: object) -> None:
         # A property arrives as the __get__ of its descriptor.
-        name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "").strip("_")  # type: ignore[attr-defined]
+        name = getattr(func.__self__ if getattr(func, "__name__", "") == "__get__" else func, "__name__", "").strip("_")
         given, made = list(_leaves([args, kwargs], torch.Tensor)), list(_leaves(result, torch.Tensor))
         if not torch.jit.is_tracing():
             self._count(name, given, made)
@@ -125,7 +147,6 @@ class _Observer(TorchFunctionMode):
             for tensor in given[:1] if name == "setitem" else made:
                 self.origins[tensor] = origin
             self._note(name, origin, args, result)
-        return result
 
     def _count(self, name: str, given: list[torch.Tensor], made: list[torch.Tensor]) -> None:
         self.seen.operations += 1

@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 
 from triton_builder.core.cases import Case
-from triton_builder.core.contract import Dim, corners
-from triton_builder.formats.base import Profile
+from triton_builder.core.contract import Dim, Profile, corners
 from triton_builder.verification.survey import Survey
 
 
 def usual_case(survey: Survey, profile: Mapping[str, Dim]) -> Case:
     opt = corners(profile)[1]
-    return next((case for case in survey.cases if case.sizes == opt), None) or survey.case_at(opt)
+    return next((case for case in survey.cases if case.sizes == opt), None) or survey.reference.case_at(opt)
 
 
 def profile_shapes(survey: Survey, profile: Mapping[str, Dim], usual: Case) -> Profile:

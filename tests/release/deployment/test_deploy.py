@@ -10,8 +10,8 @@ from helpers import config_of, contents, run, statuses
 from triton_builder import InputError, MachineError
 from triton_builder.release.deployment.destination import Destination
 from triton_builder.release.deployment.switch import require_seamless
-from triton_builder.system.storage.remote import open_remote
 from triton_builder.system.storage.remote_fsspec import FsspecRemote
+from triton_builder.system.storage.urls import open_remote
 
 
 @pytest.fixture(autouse=True)

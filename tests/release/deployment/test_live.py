@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import re
 import threading
 import time
 from contextlib import closing, contextmanager
@@ -15,7 +16,7 @@ from helpers import wait_for
 from triton_builder.serving.client import Endpoint, GrpcClient, RequestFailed
 from triton_builder.serving.launchers import embedded
 from triton_builder.serving.launchers.embedded import Embedded
-from triton_builder.system.storage.remote import open_remote
+from triton_builder.system.storage.urls import open_remote
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("embedded")]
 
@@ -109,7 +110,8 @@ def test_every_request_is_answered_rightly(releases, repository, place, cache, t
         triton_builder.validate(repository, url=server.grpc_url)  # whole, the moment that it is there
         adding.join()
 
-        assert sum("loading: alone:1" in line for line in server._log()) == 1  # uploads beside it did not reload it
+        loads = [line for line in server._log() if re.search(r"\bloading: alone:1", line)]
+        assert len(loads) == 1, "an upload beside the served version reloaded it"
         triton_builder.prune(place, keep=2)
         triton_builder.rollback(place, to=1)
         until_answered_by(0)

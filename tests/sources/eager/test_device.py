@@ -6,7 +6,7 @@ import torch
 import zoo
 from helpers import export, locate, write_spec
 from triton_builder import BuilderError
-from triton_builder.sources.loading import load_program
+from triton_builder.sources.exported.model import load_program
 from triton_builder.system.containers.lease import gpu_request
 from triton_builder.system.hardware import visible_gpus
 

@@ -5,16 +5,16 @@ import yaml
 
 from helpers import CODEC_MODELS, X, export, write_spec
 from triton_builder import InputError
+from triton_builder.formats import load_project
 from triton_builder.sources.eager.call import Call
 from triton_builder.sources.reference import Reference
-from triton_builder.spec.reader import read_project
 from triton_builder.spec.schema import Model
 
 SIZES = {"batch": 3, "seq": 10}
 
 
 def reference_of(spec, name="m"):
-    project = read_project(spec)
+    project = load_project(spec)
     return Reference(project, project.sources(name), "cpu", spec.parent / "scratch")
 
 

@@ -9,11 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import triton_builder
-from helpers import contents, statuses, write_spec
+from helpers import cached_entry, contents, statuses, write_spec
 from triton_builder import MachineError
-from triton_builder.pipeline.lookup import find_cached, state_of
-from triton_builder.sources.fetching import with_files
-from triton_builder.spec.reader import read_project
+from triton_builder.formats import load_project
+from triton_builder.pipeline.lookup import state_of
 from triton_builder.system.cache.facts import MachineState
 from triton_builder.system.cache.shared import READ_ONLY, URL, SharedCache
 from triton_builder.system.cache.store import Cache, Entry
@@ -54,9 +53,8 @@ def checkout(first, tmp_path, monkeypatch):
 def look_up(spec):
     """The entry, without building one if there is none."""
     cache = Cache(spec.parent.parent / "look-up")
-    project = with_files(read_project(spec), ["m"], cache)
-    shared = SharedCache.from_environment(cache)
-    return find_cached(project, ["m"], None, cache, reuse=True, shared=shared)[0].get("m")
+    found = cached_entry(spec, cache, shared=SharedCache.from_environment(cache))
+    return found if isinstance(found, Entry) else None
 
 
 def warnings_in(caplog):
@@ -87,22 +85,28 @@ def test_other_stores_and_an_entry_that_is_older_than_the_shared_cache(first, ch
     assert look_up(checkout).record.level == "checked"
 
 
-def test_other_code_gets_no_entry_and_is_told_why(shared, checkout, caplog):
+def test_other_code_gets_no_entry_and_is_told_why(shared, checkout):
     with (checkout.parent / "model.py").open("a") as code:
         code.write("Plain.forward = lambda self, x: x\n")
-    with caplog.at_level(logging.INFO, "triton_builder"):
-        assert look_up(checkout) is None
-    assert "the shared cache has a build, but model.py differs here" in caplog.text
+    assert (
+        triton_builder.build(checkout, dry_run=True).models[0].reason
+        == "the shared cache has a build, but model.py differs here"
+    )
+
+
+def test_a_dry_run_sees_the_shared_cache_and_downloads_no_model(shared, checkout, tmp_path):
+    assert statuses(triton_builder.build(checkout, dry_run=True)) == {"m": "cached"}
+    assert not list(tmp_path.glob("cache/models/*/*"))
 
 
 def test_other_libraries_get_no_entry_but_a_container_may_judge_its_own(shared, checkout, tmp_path):
     cache, key = Cache(tmp_path / "cache"), next(shared.glob("v1/entries/*")).name
     without_libraries = MachineState(checkout.parent, [str(checkout.parent)], cache.digests)
     remote = SharedCache.from_environment(cache)
-    assert "differs here" in remote.restore(key, without_libraries)
+    assert "differs here" in remote.restore(key, without_libraries, bool)
     assert not list(cache.folder.glob("models/*/*"))
     remote.restore_for_container(key, without_libraries)
-    assert Entry.read(next(cache.folder.glob("models/*/*"))).is_intact(cache.digests)
+    assert cache.models.read(next(cache.folder.glob("models/*/*"))).is_intact(cache.digests)
 
 
 def flip_a_byte(shared):
@@ -191,17 +195,17 @@ def test_a_cache_that_cannot_be_written_still_restores(shared, checkout, tmp_pat
 def test_what_was_just_built_again_displaces_a_newer_entry(shared, checkout, tmp_path):
     good, cache = look_up(checkout), Cache(tmp_path / "another")
     key, remote = good.folder.parent.name, SharedCache.from_environment(cache)
-    state = state_of(read_project(checkout), "m", cache)
+    state = state_of(load_project(checkout), "m", cache)
 
     def built(record):
-        files = shutil.copytree(good.folder, tmp_path / "built")
-        return Entry.read(cache.adopt(key, files, record, good.facts()))
+        files = shutil.copytree(good.folder, tmp_path / "built", ignore=shutil.ignore_patterns("*.json"))
+        return cache.models.store(key, files, record, good.facts())
 
     remote.offer(built(good.record.model_copy(update={"notes": ["stale"]})), state, is_new=True)
     remote.offer(good, state)
-    assert remote.restore(key, state).record.notes == ["stale"]
+    assert remote.restore(key, state, bool).record.notes == ["stale"]
     remote.offer(built(good.record), state, is_new=True)
-    assert remote.restore(key, state).record == good.record
+    assert remote.restore(key, state, bool).record == good.record
 
 
 def test_writers_and_readers_at_once(first, shared, checkout, tmp_path, caplog):

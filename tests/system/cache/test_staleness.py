@@ -14,10 +14,9 @@ import torch
 import yaml
 
 import triton_builder
-from triton_builder.pipeline.lookup import find_cached
-from triton_builder.spec.reader import read_project
+from helpers import cached_entry
 from triton_builder.system.cache.facts import MachineState
-from triton_builder.system.cache.store import Cache
+from triton_builder.system.cache.store import Cache, Entry
 from triton_builder.system.cache.upkeep import prune
 from triton_builder.system.digests import Digests
 
@@ -104,7 +103,7 @@ def project(built, tmp_path):
 
 
 def is_cached(folder, cache, *overrides):
-    return bool(find_cached(read_project(folder / "builder.yaml", overrides), ["m"], None, Cache(cache), reuse=True)[0])
+    return isinstance(cached_entry(folder / "builder.yaml", Cache(cache), *overrides), Entry)
 
 
 def append_to(path):
@@ -152,7 +151,7 @@ def test_no_change_from(project, cache, file):
     ("override", "cached"),
     [
         ("models.m.precision=fp16", False),
-        ("models.m.tolerance=1e-5", False),
+        ("models.m.tolerance=1e-5", True),
         ("sources.net.args.a=1", False),
         ("seed=1", False),
         ("models.m.instances=2", True),

@@ -1,1 +1,68 @@
-"""ONNX."""
+"""ONNX, for Triton's ONNX Runtime back end and as the way into TensorRT."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from triton_builder.core.contract import Dim, Precision
+from triton_builder.core.evidence import Artifact, Evidence
+from triton_builder.core.manifest import Manifest
+from triton_builder.core.releases import Release
+from triton_builder.formats.base import ExportFormat, Requirement, Route, Serving, threads_parameter
+from triton_builder.spec.schema import Model
+
+if TYPE_CHECKING:
+    from triton_builder.core.runner import Runner
+    from triton_builder.formats.request import ExportRequest
+
+
+class Onnx(ExportFormat):
+    name = "onnx"
+    requirements: Sequence[Requirement] = (Requirement("onnx", "onnxruntime", "pip install onnxruntime"),)
+    precisions: Sequence[Precision] = ("fp32", "fp16", "bf16", "int8")
+    takes_onnx = True
+
+    def wrong_settings(self, model: Model, release: Release) -> Iterator[tuple[str, str]]:
+        yield from super().wrong_settings(model, release)
+        if model.opset > release.onnx_opset:
+            yield "opset", f"Triton {release.tag} loads opsets up to {release.onnx_opset}"
+
+    def export_settings(self, model: Model, dims: dict[str, Dim], release: Release) -> dict[str, object]:
+        own = model.model_dump(include={"opset", "external_data"})
+        return own | {"format": Onnx.name, "triton": [release.onnx_ir, release.onnx_opset]}
+
+    def routes(self, request: "ExportRequest") -> dict[str, Route]:
+        from triton_builder.formats.onnx.export import routes
+        from triton_builder.formats.onnx.runner import choose_providers
+
+        choose_providers(request.model.precision, request.target.gpu)  # refuses what could not be checked here
+        return routes(request)
+
+    def load(self, request: "ExportRequest", artifact: Artifact, folder: Path) -> Sequence["Runner"]:
+        from triton_builder.formats.onnx.runner import OnnxRunner, graph_file
+
+        with request.exporting():
+            return [OnnxRunner(graph_file(folder), request.contract, request.model.precision, request.target.gpu)]
+
+    def serving(self, evidence: Evidence, model: Model, release: Release) -> Serving:
+        on_cpu = model.instances.kind == "cpu"
+        if evidence.precision == "int8" and model.instances.kind == "auto" and not model.instances.gpus:
+            on_cpu = True  # ONNX Runtime has no GPU kernels for this int8
+        optimization: dict[str, Any] = {}
+        if evidence.precision == "fp16":
+            optimization["graph"] = {"level": 1}  # without the CPU layout passes, which crash on some fp16 graphs
+        if evidence.tf32 == "off" and not on_cpu:  # ONNX Runtime's default is on
+            cuda = {"name": "cuda", "parameters": {"use_tf32": "0"}}
+            optimization["execution_accelerators"] = {"gpu_execution_accelerator": [cuda]}
+        config = {"platform": evidence.platform} | threads_parameter("intra_op_thread_count", model)
+        return Serving(
+            config | ({"optimization": optimization} if optimization else {}),
+            instances={"kind": "KIND_CPU"} if on_cpu else {},
+            needs_gpu=evidence.precision == "bf16",
+        )
+
+    def runtime_package(self, manifest: Manifest) -> str:
+        return "onnxruntime"
+
+    def tuned_precisions(self, *, on_gpu: bool, asked_for: bool) -> Sequence[Precision]:
+        return ("fp16", "fp32") if on_gpu else ("fp32", "int8")

@@ -10,28 +10,29 @@ from onnx import helper
 
 from triton_builder.core.contract import Tensor
 from triton_builder.core.errors import InputError, suggest
-from triton_builder.formats.base import Job
+from triton_builder.formats.request import ExportRequest
 from triton_builder.sources.eager.onnx_program import OnnxProgram
 from triton_builder.sources.eager.outputs import name_outputs
 
 INNER = "source/"  # keeps the graph's own names clear of the contract's
 
 
-def copy_graph(job: Job, path: Path) -> None:
-    program = job.call.module
+def copy_graph(request: ExportRequest, path: Path) -> None:
+    program = request.call.module
     assert isinstance(program, OnnxProgram)
     model = onnx.load(program.file, format="protobuf")
-    if job.model.precision == "fp16":
-        model = _in_half_precision(model, job.model.keep_fp32)
+    if request.model.precision == "fp16":
+        with request.exporting():
+            model = _in_half_precision(model, request.model.keep_fp32)
     onnx.compose.add_prefix(model, INNER, rename_functions=False, inplace=True)
     graph = model.graph
     before, after = [], []
-    for tensor in job.contract.inputs:
-        inner = program.inputs[job.call.binding.paths[tensor.name][0]]
+    for tensor in request.contract.inputs:
+        inner = program.inputs[request.call.binding.paths[tensor.name][0]]
         before += _bridge(graph, tensor, tensor.name, INNER + inner.name, inner.type.tensor_type.elem_type, [])
     positions = {name: torch.tensor(index) for index, name in enumerate(program.outputs)}
-    chosen = name_outputs(positions, job.model.selected_outputs)
-    for tensor in job.contract.outputs:
+    chosen = name_outputs(positions, request.model.selected_outputs)
+    for tensor in request.contract.outputs:
         inner = list(program.outputs.values())[int(chosen[tensor.name])]
         element = helper.np_dtype_to_tensor_dtype(np.dtype(tensor.dtype))
         after += _bridge(graph, tensor, INNER + inner.name, tensor.name, element, [1])

@@ -1,7 +1,7 @@
 """int8 for ONNX Runtime on a CPU. Weights are rounded once, and activations row by row as they come."""
 
 import fnmatch
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +11,14 @@ from onnx import helper, numpy_helper
 
 from triton_builder.core.errors import InputError, suggest
 from triton_builder.formats.onnx.copy import INNER
+from triton_builder.formats.request import ExportRequest
 from triton_builder.sources.eager.precision import sub_modules
 
 PRODUCTS = ("Gemm", "MatMul")
 LARGEST, ZERO = 127, 128  # activations are uint8
 
 
-def quantize(exported: Path, module: torch.nn.Module, keep_fp32: Sequence[str]) -> None:
+def quantize(request: ExportRequest, exported: Path) -> None:
     """Replaces the graph at `exported` with one whose matrix products are in int8."""
     from onnxruntime.quantization import QuantType, quantize_dynamic  # slow to import
 
@@ -25,19 +26,20 @@ def quantize(exported: Path, module: torch.nn.Module, keep_fp32: Sequence[str]) 
     weights = _weights_by_node(model.graph)
     if not weights:
         raise InputError("int8 would change nothing: the model has no linear layer", "Set precision: fp32.")
-    kept = [node for pattern in keep_fp32 for node in _nodes_of(pattern, module, weights)]
+    kept = [node for pattern in request.model.keep_fp32 for node in _nodes_of(pattern, request.call.module, weights)]
     for file in exported.parent.iterdir():
         file.unlink()
-    quantize_dynamic(
-        model,
-        exported,
-        op_types_to_quantize=["MatMul"],
-        per_channel=True,
-        reduce_range=True,  # or CPUs without VNNI saturate, and give other answers than those with it
-        weight_type=QuantType.QInt8,
-        nodes_to_exclude=[*kept, *(f"{node}_MatMul" for node in kept)],  # it first turns each Gemm into a MatMul
-        use_external_data_format=True,
-    )
+    with request.exporting():
+        quantize_dynamic(
+            model,
+            exported,
+            op_types_to_quantize=["MatMul"],
+            per_channel=True,
+            reduce_range=True,  # or CPUs without VNNI saturate, and give other answers than those with it
+            weight_type=QuantType.QInt8,
+            nodes_to_exclude=[*kept, *(f"{node}_MatMul" for node in kept)],  # it first turns each Gemm into a MatMul
+            use_external_data_format=True,
+        )
     model = onnx.load(exported, load_external_data=False)
     _scale_by_row(model.graph, max(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")))
     onnx.save(model, exported)

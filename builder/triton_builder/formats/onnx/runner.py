@@ -13,7 +13,7 @@ from triton_builder.core.gpu import Gpu
 from triton_builder.core.runner import Runner
 from triton_builder.formats.onnx.half_precision import round_after_every_node
 from triton_builder.sources.eager.device import release_gpu_memory
-from triton_builder.system.processes import give_back_memory
+from triton_builder.system.processes import trim_heap
 
 CPU = ["CPUExecutionProvider"]
 
@@ -49,12 +49,12 @@ class OnnxRunner(Runner):
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
             self._session = onnxruntime.InferenceSession(rounding, options, providers=CPU)
-        give_back_memory()
+        trim_heap()
 
     def infer(self, inputs: Arrays) -> Arrays:
         return dict(zip(self._outputs, self._session.run(self._outputs, inputs), strict=True))
 
-    def require_declared_shapes(self) -> None:
+    def require_servable(self) -> None:
         """Triton compares a config's outputs with the shapes that ONNX Runtime infers, not with the declared ones."""
         for tensor in self._contract.outputs:
             inferred = self._inferred[tensor.name]
@@ -67,3 +67,9 @@ class OnnxRunner(Runner):
 
 def _fixed(shape: list[Any]) -> list[int]:
     return [axis if isinstance(axis, int) else -1 for axis in shape]
+
+
+def graph_file(folder: Path) -> Path:
+    """With external data, Triton wants `model.onnx` to be a folder."""
+    path = folder / "model.onnx"
+    return path / "model.onnx" if path.is_dir() else path

@@ -1,69 +1,67 @@
-"""From a Python model's code to its record. Nothing is exported: the files go to the server as they are."""
+"""Checks a Python model without a server."""
 
 import dataclasses
-import functools
 import logging
-from pathlib import Path
 from typing import Any
 
-from triton_builder.core.cases import largest_request, within_limit
+from triton_builder.core.cases import Case, largest_request
 from triton_builder.core.contract import Contract, Tensor, corners
 from triton_builder.core.errors import CheckError, InputError
-from triton_builder.formats.python.files import copy_files
-from triton_builder.sources.reference import Reference
-from triton_builder.spec.project import Project
+from triton_builder.core.evidence import Evidence
+from triton_builder.sources.reference import ModelReference
 from triton_builder.spec.schema import Output
-from triton_builder.system.cache.store import ARTIFACT, CASES, WARMUP
-from triton_builder.system.case_files import write_cases
 from triton_builder.verification.artifact import WrongAnswer, check_cases
-from triton_builder.verification.compare import Limit, usual_scales
-from triton_builder.verification.discovery import discover_contract, why_unbatchable
+from triton_builder.verification.batching import why_unbatchable
+from triton_builder.verification.compare import Tolerance, usual_scales
+from triton_builder.verification.coverage import usual_runs
+from triton_builder.verification.discovery import discover_contract
 from triton_builder.verification.repetition import require_repeat
 
 log = logging.getLogger(__name__)
 
 
-def check_python_model(project: Project, reference: Reference, name: str, folder: Path) -> dict[str, Any]:
-    """Fills the entry's folder, and returns the fields of its record."""
-    model, dims = project.spec.models[name], project.dims(name)
+def check_python_model(
+    reference: ModelReference, provenance: dict[str, Any]
+) -> tuple[Evidence, list[Case], list[Case]]:
+    """Returns the evidence, the cases to record and those for warm-up. `provenance` has its weights and tools."""
+    name, model = reference.name, reference.model
     log.info("%s: running it, with PyTorch behind its calls", name)
     cases = [
-        dataclasses.replace(reference.case(name, sizes, draw), why=why)
-        for why, sizes, draw in reference.usual_runs(name)
+        dataclasses.replace(reference.reference.case(name, sizes, draw), why=why)
+        for why, sizes, draw in usual_runs(reference)
     ]
-    contract = _with_declared_shapes(discover_contract(dims, cases), model.declared_outputs)
-    run = functools.partial(reference.run, name)
-    require_repeat(cases[0], run(cases[0].inputs, cases[0].sizes))
-    limit, checks = Limit(project.tolerance(name), usual_scales(cases)), []
+    contract = _with_declared_shapes(discover_contract(reference.dims, cases), model.declared_outputs)
+    require_repeat(cases[0], reference.run(cases[0].inputs, cases[0].sizes))
+    tolerance, checks, notes = Tolerance(reference.project.tolerance(name)), [], []
+    tolerance.scales, runner = usual_scales(cases), reference.reference.python_model(name)
     if model.source:
         try:
-            checks = check_cases([reference.python_model(name)], cases, limit)
+            checks = check_cases([runner], cases, tolerance)
         except WrongAnswer as wrong:
             raise CheckError(f"its code differs from its source in PyTorch {wrong.message}") from wrong
-    copy_files(project, name, folder / ARTIFACT)
-    write_cases(folder / CASES, within_limit(cases))
+    else:
+        behind = ", with PyTorch behind its calls" if model.calls else ""
+        notes.append(f"It has no source, so its reference answers are its own code's{behind}.")
+    notes += runner.notes()
+    unbatchable = why_unbatchable(contract, cases, reference.run, tolerance, at_most=1)
+    evidence = Evidence(
+        format="python",
+        platform="python",
+        level="checked" if model.source else "compiled",
+        contract=contract,
+        unbatchable=unbatchable,
+        largest_request=largest_request(cases),
+        tolerance=tolerance.limit,
+        tolerances=tolerance.same_verdicts,
+        scales=dict(tolerance.scales),
+        checks=checks,
+        calls=model.calls,
+        requirements=model.requirements,
+        notes=notes,
+        **provenance,
+    )
     # While a model loads, those that it calls may not be ready.
-    warmup = [] if model.calls else [reference.case(name, corners(dims)[1])]
-    write_cases(folder / WARMUP, [dataclasses.replace(case, outputs={}) for case in warmup])
-    behind = ", with PyTorch behind its calls" * bool(model.calls)
-    notes = [] if model.source else [f"It has no source, so its reference answers are its own code's{behind}."]
-    if foreign := reference.python_model(name).not_installed:
-        found = f"It imports {', '.join(sorted(foreign))} from PYTHONPATH"
-        notes.append(f"{found}. A server elsewhere has only what 'files' and 'requirements' list.")
-    return {
-        "format": "python",
-        "platform": "python",
-        "level": "checked" if model.source else "compiled",
-        "contract": contract,
-        "unbatchable": why_unbatchable(contract, cases, run, limit.tolerance),
-        "largest_request": largest_request(cases),
-        "tolerance": limit.tolerance,
-        "scales": dict(limit.scales),
-        "checks": checks,
-        "calls": model.calls,
-        "requirements": model.requirements,
-        "notes": notes,
-    }
+    return evidence, cases, [] if model.calls else [reference.case_at(corners(reference.dims)[1])]
 
 
 def _with_declared_shapes(contract: Contract, declared: dict[str, Output]) -> Contract:

@@ -7,6 +7,7 @@ import importlib.metadata
 import inspect
 import json
 import os
+import shutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,7 +23,6 @@ from triton_builder.core.contract import BATCH, Sizes, triton_type
 from triton_builder.core.errors import BuilderError, InputError, MachineError, at, suggest
 from triton_builder.core.runner import Runner
 from triton_builder.formats.python import backend_utils
-from triton_builder.formats.python.files import copy_files
 from triton_builder.sources.eager.modules import attribute
 from triton_builder.sources.eager.user_code import import_file, is_library, reported_as
 from triton_builder.spec.passthrough import parse_passthrough
@@ -35,13 +35,14 @@ Run = Callable[[str, Arrays, Sizes], Arrays]
 
 
 class PythonRunner(Runner):
-    def __init__(self, project: Project, name: str, scratch: Path, run: Run) -> None:
+    def __init__(self, project: Project, name: str, code: Path, scratch: Path, run: Run) -> None:
+        """`code` holds its final files. It runs from a copy, since it may write beside them."""
         self._project, self._name, self._model = project, name, project.spec.models[name]
         self._folder = scratch / name / str(self._model.version)
         self._run = run
         self._instance: Any = None
-        self.not_installed: set[str] = set()  # what it imports from PYTHONPATH, which an image will lack
-        copy_files(project, name, self._folder)
+        self._not_installed: set[str] = set()  # what it imports from PYTHONPATH, which an image will lack
+        shutil.copytree(code, self._folder)
 
     def infer(self, inputs: Arrays) -> Arrays:
         declared = self._model.declared_outputs
@@ -64,6 +65,14 @@ class PythonRunner(Runner):
             if (dtype := dtype_name(outputs[name])) != output.dtype:
                 raise InputError(f"it returns '{name}' as {dtype}, and 'outputs' declares {output.dtype}")
         return {name: outputs[name] for name in declared}
+
+    def notes(self) -> list[str]:
+        found = f"It imports {', '.join(sorted(self._not_installed))} from PYTHONPATH"
+        return (
+            [f"{found}. A server elsewhere has only what 'files' and 'requirements' list."]
+            if self._not_installed
+            else []
+        )
 
     @contextmanager
     def _hosted(self) -> Iterator[None]:
@@ -93,7 +102,7 @@ class PythonRunner(Runner):
             if not (place.is_relative_to(self._folder) or is_library(str(place)) or _is_installed(package)):
                 if place.parent in self._project.all_code_folders():
                     raise InputError(f"it imports {package}, which Triton would not find", "List its file in 'files'.")
-                self.not_installed.add(package)
+                self._not_installed.add(package)
         return module
 
     @property

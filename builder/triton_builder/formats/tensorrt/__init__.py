@@ -1,1 +1,120 @@
-"""TensorRT."""
+"""TensorRT plans. Without a GPU the plan's ONNX graph is served, and TensorRT-RTX proves that it compiles."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from triton_builder.core.contract import Dim, Precision
+from triton_builder.core.evidence import Artifact, Evidence
+from triton_builder.core.gpu import AMPERE, Gpu
+from triton_builder.core.manifest import Manifest
+from triton_builder.core.releases import Release
+from triton_builder.core.runtime import IN_CONTAINER, Conflict, Runtime, numbers
+from triton_builder.formats.base import Requirement, Route, Serving
+from triton_builder.formats.onnx import Onnx
+from triton_builder.formats.tensorrt.profiles import require_cover
+from triton_builder.spec.project import resolve_dims
+from triton_builder.spec.schema import Model
+
+if TYPE_CHECKING:
+    from triton_builder.core.runner import Runner
+    from triton_builder.formats.request import ExportRequest
+
+
+class TensorRt(Onnx):
+    name = "tensorrt"
+    requirements = (
+        Requirement("tensorrt on a CPU", "tensorrt_rtx", "On Linux: pip install tensorrt-rtx-cu13"),
+        Requirement("tensorrt on a GPU", "tensorrt", "With a GPU: pip install '.[tensorrt]', in the server's version"),
+    )
+    precisions = ("fp32", "fp16", "bf16")
+    builds_plans = True
+
+    def wrong_settings(self, model: Model, release: Release) -> Iterator[tuple[str, str]]:
+        yield from super().wrong_settings(model, release)
+        if model.instances.kind == "cpu":
+            yield "instances", "kind 'cpu' does not go with a TensorRT plan"
+
+    def wrong_sizes(self, model: Model, dims: dict[str, Dim]) -> Iterator[tuple[str, str]]:
+        try:
+            require_cover(dims, self.profiles(model, dims))
+        except ValueError as error:
+            yield "profiles", str(error)
+
+    def profiles(self, model: Model, dims: dict[str, Dim]) -> list[dict[str, Dim]]:
+        return [resolve_dims(profile, dims) for profile in model.profiles] or [dims]
+
+    def routes(self, request: "ExportRequest") -> dict[str, Route]:
+        from triton_builder.formats.onnx.export import routes
+        from triton_builder.formats.tensorrt.plan import library
+
+        library(request.target.gpu)  # its lack is better reported before the export
+        return routes(request) if request.target.gpu else super().routes(request)
+
+    def compile_settings(self, model: Model) -> dict[str, object]:
+        return model.model_dump(include={"tensorrt", "tf32"})
+
+    def compile(self, request: "ExportRequest", exported: Path, artifact: Artifact, folder: Path) -> Artifact:
+        from triton_builder.formats.tensorrt.plan import build_plan
+
+        return build_plan(request, exported, artifact, folder)
+
+    def load(self, request: "ExportRequest", artifact: Artifact, folder: Path) -> Sequence["Runner"]:
+        if not (request.target.gpu and artifact.plan):
+            return super().load(request, artifact, folder)
+        from triton_builder.formats.tensorrt.plan import library
+        from triton_builder.formats.tensorrt.runner import load_plan
+
+        return load_plan(library(request.target.gpu), folder / artifact.plan.file, request.contract, request.profiles)
+
+    def serving(self, evidence: Evidence, model: Model, release: Release) -> Serving:
+        plans = evidence.plans
+        if evidence.has_stand_in:
+            files = plans[0].file if len(plans) == 1 else f"each of {' and '.join(plan.file for plan in plans)}"
+            note = (
+                f"Built without a GPU, so Triton serves the plan's ONNX graph; {files} shows that the graph parses and "
+                "the profiles are sound. Triton does not load it, and it has not been run."
+            )
+            return dataclasses.replace(super().serving(evidence, model, release), notes=[note])
+        by_capability = {plan.gpu.compute_capability: plan.file for plan in plans if plan.gpu_type and plan.gpu}
+        profiles = [str(index) for index in range(len(plans[0].profiles))]  # or only the first would be used
+        return Serving(
+            {"platform": evidence.platform, "cc_model_filenames": by_capability},
+            instances={"kind": "KIND_GPU", "profile": profiles},
+        )
+
+    def conflicts(self, manifest: Manifest, runtime: Runtime) -> Iterator[Conflict]:
+        if not manifest.serves_plan:
+            return
+        plan = manifest.plans[0]  # the others have its settings
+        if theirs := numbers(runtime.tensorrt):
+            # A short version, such as the table's 10.9, stands for all that begin with it.
+            ours = numbers(plan.library_version)[: len(theirs)]
+            theirs = theirs[: len(ours)]
+            if ours != theirs and not (plan.version_compatible and ours < theirs):
+                has = f"{runtime.name} has TensorRT {runtime.tensorrt}"
+                yield Conflict(
+                    f"TensorRT {plan.library_version} built it, and {has}", IN_CONTAINER, runtime.tensorrt_is_reported
+                )
+        if strangers := [gpu for gpu in runtime.gpus if not _loads_on(manifest, gpu)]:
+            built_on = " and ".join(str(plan.gpu) for plan in manifest.plans)
+            yield Conflict(
+                f"its plan is for {built_on}, and the server has {strangers[0]}",
+                "Build for the server's type of GPU, or set tensorrt.hardware_compatibility: ampere_plus.",
+                # On a machine with several types, `instances.gpus` may keep the model off this one.
+                len(strangers) == len(runtime.gpus),
+            )
+
+    def tuned_precisions(self, *, on_gpu: bool, asked_for: bool) -> Sequence[Precision]:
+        """A CPU would serve the ONNX graph, which is tried as that format."""
+        return ("fp16", "fp32", "bf16") if on_gpu else ()
+
+    def tuned_settings(self, *, on_gpu: bool) -> Sequence[dict[str, Any]]:
+        return [{"config": {"optimization": {"cuda": {"graphs": True}}}}] if on_gpu else []
+
+
+def _loads_on(manifest: Manifest, gpu: Gpu) -> bool:
+    if manifest.compute_capabilities is None:
+        return numbers(gpu.compute_capability) >= (AMPERE, 0)
+    return gpu.compute_capability in manifest.compute_capabilities

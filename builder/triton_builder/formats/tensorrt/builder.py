@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from triton_builder.core.contract import Profile
 from triton_builder.core.errors import CheckError
-from triton_builder.formats.base import Profile
 from triton_builder.sources.eager.device import release_gpu_memory
 from triton_builder.spec.schema import TensorRT
 from triton_builder.system.files import write_atomically

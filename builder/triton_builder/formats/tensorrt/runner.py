@@ -8,10 +8,9 @@ from typing import Any
 import torch
 
 from triton_builder.core.cases import Arrays
-from triton_builder.core.contract import Contract
+from triton_builder.core.contract import Contract, Profile
 from triton_builder.core.errors import CheckError
 from triton_builder.core.runner import Runner
-from triton_builder.formats.base import Profile
 from triton_builder.formats.tensorrt.builder import logger_of
 from triton_builder.sources.eager.tensors import to_arrays, to_tensors
 

@@ -1,1 +1,52 @@
-"""TorchScript."""
+"""TorchScript, for Triton's PyTorch back end."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from triton_builder.core.contract import Dim, Precision
+from triton_builder.core.evidence import Artifact, Evidence
+from triton_builder.core.manifest import Manifest
+from triton_builder.core.releases import Release
+from triton_builder.core.runtime import IN_CONTAINER, Conflict, Runtime, numbers
+from triton_builder.formats.base import ExportFormat, Requirement, Route, Serving, threads_parameter
+from triton_builder.spec.schema import Model
+
+if TYPE_CHECKING:
+    from triton_builder.core.runner import Runner
+    from triton_builder.formats.request import ExportRequest
+
+
+class TorchScript(ExportFormat):
+    name = "torchscript"
+    requirements = (Requirement("torchscript", "torch", "pip install torch"),)
+
+    def export_settings(self, model: Model, dims: dict[str, Dim], release: Release) -> dict[str, object]:
+        return {"format": self.name, "tf32": model.tf32}
+
+    def routes(self, request: "ExportRequest") -> dict[str, Route]:
+        from triton_builder.formats.torchscript.export import routes
+
+        return routes(request)
+
+    def load(self, request: "ExportRequest", artifact: Artifact, folder: Path) -> list["Runner"]:
+        from triton_builder.formats.torchscript.export import TorchScriptRunner
+
+        with request.exporting():
+            return [TorchScriptRunner(folder / "model.pt", request.contract, request.target.device)]
+
+    def serving(self, evidence: Evidence, model: Model, release: Release) -> Serving:
+        return Serving({"platform": evidence.platform} | threads_parameter("INTRA_OP_THREAD_COUNT", model))
+
+    def runtime_package(self, manifest: Manifest) -> str:
+        return "torch"
+
+    def conflicts(self, manifest: Manifest, runtime: Runtime) -> Iterator[Conflict]:
+        built_by, served_by = manifest.tools["torch"], numbers(runtime.torch)[:2]
+        if served_by and numbers(built_by)[:2] > served_by:
+            problem = f"torch {built_by} wrote it, so torch {runtime.torch} in {runtime.name} may not load it"
+            yield Conflict(problem, IN_CONTAINER, certain=False)
+
+    def tuned_precisions(self, *, on_gpu: bool, asked_for: bool) -> Sequence[Precision]:
+        """A CPU computes fp16 no faster than fp32."""
+        return self.precisions if on_gpu else ("fp32", "bf16")

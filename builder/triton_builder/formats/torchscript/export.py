@@ -1,4 +1,4 @@
-"""TorchScript, for Triton's PyTorch back end."""
+"""Traces or scripts a module into a TorchScript file, and runs that file."""
 
 import re
 from collections.abc import Iterator
@@ -12,8 +12,10 @@ from torch.overrides import TorchFunctionMode
 from triton_builder.core.cases import Arrays
 from triton_builder.core.contract import Contract, Tensor
 from triton_builder.core.errors import InputError
+from triton_builder.core.evidence import Artifact
 from triton_builder.core.runner import Runner
-from triton_builder.formats.base import Artifact, Job, Route
+from triton_builder.formats.base import Route
+from triton_builder.formats.request import ExportRequest
 from triton_builder.sources.eager.device import cudnn_tf32
 from triton_builder.sources.eager.tensors import to_arrays, to_tensors
 
@@ -23,37 +25,39 @@ FOLLOWS_CUDNN_SETTING = re.compile(
 )
 
 
-def routes(job: Job) -> dict[str, Route]:
-    _refuse_misleading_indices(job.contract.inputs)
-    _refuse_misleading_indices(job.contract.outputs)
-    return {"trace": _trace} | ({"script": _script} if job.can_script else {})
+def routes(request: ExportRequest) -> dict[str, Route]:
+    _refuse_misleading_indices(request.contract.inputs)
+    _refuse_misleading_indices(request.contract.outputs)
+    return {"trace": _trace} | ({"script": _script} if request.can_script else {})
 
 
-def _trace(job: Job) -> Artifact:
-    with _KeepExplicitCpu(), cudnn_tf32(allowed=job.model.tf32):  # a traced convolution keeps this setting
-        traced = torch.jit.trace(job.module, job.fresh_example(), check_trace=False)
+def _trace(request: ExportRequest, folder: Path) -> Artifact:
+    module = request.module
+    with request.exporting(), _KeepExplicitCpu(), cudnn_tf32(allowed=request.model.tf32):  # convolutions keep this
+        traced = torch.jit.trace(module, request.example_tensors(), check_trace=False)
     torch._C._jit_pass_inline(traced.graph)
-    for module in traced.modules():
-        for method in module._c._method_names():
-            _follow_input_device(module._c._get_method(method).graph, job.device)
+    for part in traced.modules():
+        for method in part._c._method_names():
+            _follow_input_device(part._c._get_method(method).graph, request.target.device)
     with _without_unused_weights(traced):
-        return _checked(job, traced)
+        return _save(request, traced, folder)
 
 
-def _script(job: Job) -> Artifact:
+def _script(request: ExportRequest, folder: Path) -> Artifact:
     """Only the boundary is traced; the compiled module inside keeps its control flow."""
-    return _checked(job, torch.jit.trace(job.scripted(), job.fresh_example(), check_trace=False))
+    with request.exporting():
+        traced = torch.jit.trace(request.scripted(), request.example_tensors(), check_trace=False)
+    return _save(request, traced, folder)
 
 
-def _checked(job: Job, traced: Any) -> Artifact:
-    for value, tensor in zip(list(traced.graph.inputs())[1:], job.contract.inputs, strict=True):
+def _save(request: ExportRequest, traced: Any, folder: Path) -> Artifact:
+    for value, tensor in zip(list(traced.graph.inputs())[1:], request.contract.inputs, strict=True):
         value.setDebugName(tensor.name)
-    path = job.folder / "model.pt"
-    _save_without_paths(traced, path, job.scratch)
-    checks = job.check([TorchScriptRunner(path, job.contract, job.device)])
-    has_fp32 = job.model.precision == "fp32" or bool(job.model.keep_fp32)
-    follows_server = has_fp32 and not job.model.tf32 and FOLLOWS_CUDNN_SETTING.search(str(traced.inlined_graph))
-    return Artifact("pytorch_libtorch", checks, tf32="server" if follows_server else None)
+    with request.exporting():
+        _save_without_paths(traced, folder / "model.pt", request.target.scratch)
+    has_fp32 = request.model.precision == "fp32" or bool(request.model.keep_fp32)
+    follows_server = has_fp32 and not request.model.tf32 and FOLLOWS_CUDNN_SETTING.search(str(traced.inlined_graph))
+    return Artifact(platform="pytorch_libtorch", tf32="server" if follows_server else None)
 
 
 def _save_without_paths(traced: Any, path: Path, scratch: Path) -> None:

@@ -5,17 +5,14 @@ import collections
 import functools
 import itertools
 import random
-import select
-import selectors
-import threading
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from triton_builder.performance.measurement.connections import Send
 from triton_builder.serving.client import RequestFailed
+from triton_builder.system import event_loop
 
 SECONDS_BETWEEN_SPOT_CHECKS = 0.05
 MOST_SPOT_CHECKS = 64
@@ -37,43 +34,40 @@ class Lane:
     keep: Callable[[int, Any], Any]  # makes an answer last beyond the next request
 
 
-Connect = Callable[[int], AbstractAsyncContextManager[list[Send]]]
+Send = Callable[[Any], Awaitable[Any]]
 Turn = Callable[[float], Awaitable[None]]  # sends one request, which was due at that time
 
 
 class Traffic:
-    def __init__(self, connect: Connect, rate: float | None) -> None:
+    def __init__(self, send: Send, rate: float | None) -> None:
         self.samples: list[Sample] = []
         self.spot_checks: collections.deque[tuple[int, Any]] = collections.deque(maxlen=MOST_SPOT_CHECKS)
-        self._connect, self._rate = connect, rate
+        self._send_request, self._rate = send, rate
         self._choose = random.Random(0).randrange
         self._stopped = asyncio.Event()
         self._next_check = 0.0
 
     @contextmanager
     def flowing(self, lanes: Sequence[Lane]) -> Iterator[None]:
-        """In a thread of its own. Leaving waits for the requests in flight."""
-        loop = asyncio.SelectorEventLoop(_PunctualSelector() if self._rate else None)
-        self._task = loop.create_task(self._flow(lanes))
-        thread = threading.Thread(target=loop.run_until_complete, args=[asyncio.wait([self._task])], daemon=True)
-        thread.start()
+        """Sends in the background. Leaving waits for the requests in flight."""
+        self._task = event_loop.start(self._flow(lanes))
         try:
             yield
-            loop.call_soon_threadsafe(self._stopped.set)
-            thread.join()
+            event_loop.wait_for(self._stop())
             self._task.result()
         finally:
-            loop.call_soon_threadsafe(self._task.cancel)  # Ctrl-C must not wait for a model that hangs
-            thread.join()
-            loop.close()
+            self._task.cancel()  # Ctrl-C must not wait for a model that hangs
+
+    async def _stop(self) -> None:
+        self._stopped.set()
 
     def require_flowing(self) -> None:
         if self._task.done():
             self._task.result()
 
     async def _flow(self, lanes: Sequence[Lane]) -> None:
-        async with self._connect(len(lanes)) as sends, asyncio.TaskGroup() as tasks:
-            turns = [functools.partial(self._send, *pair) for pair in zip(lanes, sends, strict=True)]
+        async with asyncio.TaskGroup() as tasks:
+            turns = [functools.partial(self._send, lane) for lane in lanes]
             if self._rate:
                 pacing = tasks.create_task(self._open_loop(turns, _poisson(self._rate), tasks))
                 await self._stopped.wait()
@@ -88,7 +82,7 @@ class Traffic:
 
     async def _open_loop(self, turns: Sequence[Turn], schedule: Iterator[float], tasks: asyncio.TaskGroup) -> None:
         """A request that finds every lane busy is late, and that counts toward its latency."""
-        idle = asyncio.LifoQueue[Turn]()  # the lane used last has its connection open
+        idle = asyncio.LifoQueue[Turn]()
         for turn in turns:
             idle.put_nowait(turn)
 
@@ -101,10 +95,10 @@ class Traffic:
                 await asyncio.sleep(early)
             tasks.create_task(take(await idle.get(), due))
 
-    async def _send(self, lane: Lane, send: Send, due: float) -> None:
+    async def _send(self, lane: Lane, due: float) -> None:
         payload, sent = self._choose(len(lane.requests)), perf_counter()
         try:
-            answer = await send(lane.requests[payload])
+            answer = await self._send_request(lane.requests[payload])
         except RequestFailed as error:
             self.samples.append(Sample(due, sent, perf_counter(), payload, str(error)))
             await asyncio.sleep(0.001)  # a server that is gone fails at once, and must not be spun on
@@ -113,17 +107,6 @@ class Traffic:
         if answered > self._next_check:
             self._next_check = answered + SECONDS_BETWEEN_SPOT_CHECKS
             self.spot_checks.append((payload, lane.keep(payload, answer)))
-
-
-class _PunctualSelector(selectors.DefaultSelector):
-    """epoll rounds a wait up to whole milliseconds, which would be added to each latency of an open loop."""
-
-    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        if timeout:
-            with suppress(ValueError):  # the descriptor's number is too high for select()
-                select.select([self], [], [], timeout)
-                timeout = 0
-        return super().select(timeout)
 
 
 def _poisson(rate: float) -> Iterator[float]:

@@ -1,6 +1,5 @@
 """Measures one model under one load: warm up, run until stable, check answers."""
 
-import functools
 import logging
 import time
 from collections.abc import Iterator, Sequence
@@ -12,7 +11,6 @@ from triton_builder.core.cases import Arrays
 from triton_builder.core.contract import BATCH, describe
 from triton_builder.core.errors import CheckError
 from triton_builder.core.manifest import Manifest
-from triton_builder.performance.measurement.connections import senders
 from triton_builder.performance.measurement.generator import Lane, Traffic
 from triton_builder.performance.measurement.payloads import Payload
 from triton_builder.performance.measurement.results import Result
@@ -27,6 +25,7 @@ from triton_builder.performance.measurement.statistics import (
     server_times,
 )
 from triton_builder.serving.client import Client, RequestFailed
+from triton_builder.system.event_loop import wait_for
 from triton_builder.verification.compare import Mismatch
 
 log = logging.getLogger(__name__)
@@ -53,7 +52,7 @@ class Measurement:
         self._idle = list(self._idle_answers())
 
     def run(self, load: Load) -> Result:
-        traffic = Traffic(functools.partial(senders, self._client), load.request_rate)
+        traffic = Traffic(self._client.send, load.request_rate)
         with self._lanes(load) as lanes, traffic.flowing(lanes):
             marks = self._windows(traffic, load, max(FEWEST_IN_WINDOW, 2 * (load.concurrency or 0)))
         start, end = last_edges(marks)[0], marks[-1]
@@ -94,12 +93,12 @@ class Measurement:
         )
 
     def _encode(self, payload: Payload, shared: Any) -> Any:
-        return self._client.encode(self._manifest.name, self._manifest.version, payload.inputs, self._outputs, shared)
+        return self._client.request(self._manifest.name, self._manifest.version, payload.inputs, self._outputs, shared)
 
     def _idle_answers(self) -> Iterator[Arrays]:
         for payload, request in zip(self._payloads, self._requests, strict=True):
             try:
-                yield self._client.decode(self._client.send(request), self._outputs)
+                yield self._client.decode(wait_for(self._client.send(request)), self._outputs)
             except RequestFailed as error:
                 raise CheckError(f"{self._manifest.name} fails at {describe(payload.sizes)}: {error}") from error
 

@@ -86,8 +86,17 @@ def notes_of(results: Sequence[Result]) -> list[str]:
     return list(dict.fromkeys(lines))
 
 
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C during `bench` or `tune`. `report` has what was measured, and has been saved as was asked."""
+
+    def __init__(self, report: "Saved") -> None:
+        super().__init__()
+        self.report = report
+
+
 class Saved(Frozen):
     format_version: int = FORMAT_VERSION
+    interrupted: bool = False  # by Ctrl-C, so it holds what was measured until then
 
     def as_json(self) -> bytes:
         return self.model_dump_json(indent=2).encode()

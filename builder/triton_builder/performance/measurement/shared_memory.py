@@ -24,12 +24,7 @@ class Region:
 
     def placement(self, slot: int) -> Placement:
         return {
-            name: {
-                "shared_memory_region": self._name,
-                "shared_memory_offset": self._offsets[slot, name],
-                "shared_memory_byte_size": array.nbytes,
-            }
-            for name, array in self._slots[slot].items()
+            name: (self._name, array.nbytes, self._offsets[slot, name]) for name, array in self._slots[slot].items()
         }
 
     def fill(self, slot: int) -> None:

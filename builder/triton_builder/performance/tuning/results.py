@@ -37,6 +37,7 @@ class Tuned(Frozen):
     candidates: list[Candidate]  # the first is the spec as it stands
     winner: int | None  # an index; None if none met the budget
     finished: bool  # within the time limit
+    interrupted: bool = False
 
 
 class TuneReport(Saved):

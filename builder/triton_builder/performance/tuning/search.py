@@ -1,14 +1,16 @@
 """Coordinate descent: each group of settings in turn, starting from the best so far, the weightiest first."""
 
-import os
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
+from triton_builder.formats import EXPORT_FORMATS
 from triton_builder.performance.measurement.results import Percentile
 from triton_builder.performance.tuning.results import Candidate, Settings, Tuned
 from triton_builder.performance.tuning.trial import Trials
 from triton_builder.spec.schema import Model
+from triton_builder.system.hardware import cores
 
 WORTHWHILE = 1.03  # a smaller gain is noise, and no reason to change a spec
 QUEUE_DELAYS_US = (0, 1000, 5000)
@@ -25,28 +27,21 @@ class Space:
 
     def allows(self, form: str, precision: str) -> bool:
         is_asked = form in (self.formats or [form]) and precision in (self.precisions or [precision])
-        return is_asked or form == "python"
+        return is_asked or self.model.has_own_code
 
     def variants(self) -> Iterator[Settings]:
-        """A CPU serves a plan as its ONNX graph, and computes fp16 no faster than fp32."""
-        if self.model.format == "python":
-            return
-        pairs = [("tensorrt", "fp16"), ("tensorrt", "fp32"), ("tensorrt", "bf16"), ("onnx", "fp16")] * self.on_gpu
-        pairs += [
-            ("onnx", "fp32"),
-            ("torchscript", "fp32"),
-            ("torchscript", "fp16") if self.on_gpu else ("onnx", "int8"),
-        ]
-        for form, precision in [*pairs, ("torchscript", "bf16")]:
-            possible = not (self.from_onnx and (form == "torchscript" or precision == "bf16"))
-            if possible and self.allows(form, precision):
-                yield {"format": form, "precision": precision}
+        for name, form in EXPORT_FORMATS.items() if not self.model.has_own_code else ():
+            asked_for = name in (self.model.format, *self.formats)
+            for precision in form.tuned_precisions(on_gpu=self.on_gpu, asked_for=asked_for):
+                is_possible = not self.from_onnx or (form.takes_onnx and precision != "bf16")
+                if is_possible and self.allows(name, precision):
+                    yield {"format": name, "precision": precision}
 
-    def parallelism(self) -> Iterator[Settings]:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        splits_cores = not self.on_gpu and self.model.format != "python"
-        for count in (count for count in (1, 2, 4, 8) if count <= min(self.concurrency, 4 if self.on_gpu else cores)):
-            yield {"instances": {"count": count}} | ({"threads": cores // count} if splits_cores else {})
+    def parallelism(self, settings: Settings) -> Iterator[Settings]:
+        form = EXPORT_FORMATS.get(settings.get("format", self.model.format))
+        splits_cores = not self.on_gpu and form is not None and form.has_threads
+        for count in (count for count in (1, 2, 4, 8) if count <= min(self.concurrency, 4 if self.on_gpu else cores())):
+            yield {"instances": {"count": count}} | ({"threads": cores() // count} if splits_cores else {})
 
     def batching(self, largest: int, settings: Settings) -> Iterator[Settings]:
         """The preferred size, not the largest: a lower limit would turn away requests that clients send today."""
@@ -61,9 +56,9 @@ class Space:
         yield {"batching": {"dynamic": True, "preferred_sizes": [], "max_queue_delay_us": QUEUE_DELAYS_US[0]}}
         yield {"batching": {"dynamic": False}}
 
-    def cuda_graphs(self, settings: Settings) -> Iterator[Settings]:
-        if self.on_gpu and settings.get("format", self.model.format) == "tensorrt":
-            yield {"config": {"optimization": {"cuda": {"graphs": True}}}}
+    def of_format(self, settings: Settings) -> Iterator[Settings]:
+        if form := EXPORT_FORMATS.get(settings.get("format", self.model.format)):
+            yield from form.tuned_settings(on_gpu=self.on_gpu)
 
 
 def search(space: Space, trials: Trials, deadline: float) -> Tuned:
@@ -74,22 +69,31 @@ def search(space: Space, trials: Trials, deadline: float) -> Tuned:
     best = tried[0] if space.allows(space.model.format, space.model.precision) else nothing
     stages: list[Callable[[Settings], Iterator[Settings]]] = [
         lambda _: space.variants(),
-        lambda _: space.parallelism(),
+        space.parallelism,
         lambda settings: space.batching(trials.largest_batch, settings),
-        space.cuda_graphs,
+        space.of_format,
     ]
-    for stage in stages:
-        for changes in stage(start := best.settings):
-            settings = _differing(start | changes, own)
-            if any(settings == candidate.settings for candidate in tried):
-                continue
-            if finished := time.monotonic() < deadline:
-                tried.append(trials.run(settings))
-                best = tried[-1] if _beats(tried[-1], best, trials.percentile) else best
-        if best is nothing:
-            break
+    interrupted = True
+    with suppress(KeyboardInterrupt):  # what was measured is kept
+        for stage in stages:
+            for changes in stage(start := best.settings):
+                settings = _differing(start | changes, own)
+                if any(settings == candidate.settings for candidate in tried):
+                    continue
+                if finished := time.monotonic() < deadline:
+                    tried.append(trials.run(settings))
+                    best = tried[-1] if _beats(tried[-1], best, trials.percentile) else best
+            if best is nothing:
+                break
+        interrupted = False
     winner = tried.index(best) if best.outcome == "measured" else None
-    return Tuned(model=trials.name, candidates=tried, winner=winner, finished=finished)
+    return Tuned(
+        model=trials.name,
+        candidates=tried,
+        winner=winner,
+        finished=finished and not interrupted,
+        interrupted=interrupted,
+    )
 
 
 def _differing(settings: Settings, own: Settings) -> Settings:

@@ -1,80 +1,96 @@
-"""The host's side of `build --in-container`."""
+"""Runs tasks in the builder container, which fills the mounted cache as a local build would."""
 
+import collections
+import dataclasses
 import logging
 import os
 import pickle
-from collections.abc import Sequence
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 
 from docker.types import Mount
 
 from triton_builder.core.errors import MachineError
 from triton_builder.core.gpu import Gpu
-from triton_builder.pipeline.events import receive
-from triton_builder.pipeline.executors.container_main import NOT_SHARED, NOT_SHARED_FIX
-from triton_builder.pipeline.keys import key_of
-from triton_builder.pipeline.lookup import require_variables_seen, share_entries, state_of
+from triton_builder.pipeline.events import Receiver
+from triton_builder.pipeline.executors import container_main
+from triton_builder.pipeline.keys import keys_of
+from triton_builder.pipeline.lookup import Caches, require_variables_seen, state_of
+from triton_builder.pipeline.tasks import Executor, Outcome, Policy, Task
+from triton_builder.sources.kinds import SOURCES
 from triton_builder.spec.project import Project
-from triton_builder.system.cache.shared import SharedCache
 from triton_builder.system.cache.store import Cache, Entry
-from triton_builder.system.containers.engine import connect
-from triton_builder.system.containers.lease import leased
+from triton_builder.system.containers.engine import Engine, connect
+from triton_builder.system.containers.lease import Container, Lease, leased
 from triton_builder.system.containers.recipes import builder_image
+from triton_builder.system.hardware import find_gpu
 
 log = logging.getLogger(__name__)
 
-ADAPTERS = {"huggingface": "transformers>=5", "nemo": "nemo-toolkit[asr]>=3"}
 
+class ContainerExecutor(Executor):
+    """The shared cache and its credentials stay with the host."""
 
-def obtain_entries_in_container(
-    project: Project,
-    names: Sequence[str],
-    gpu: Gpu | None,
-    cache: Cache,
-    *,
-    reuse: bool,
-    base: str | None,
-    gpus: bool = False,
-    shared: SharedCache | None = None,
-) -> tuple[dict[str, Entry], set[str]]:
-    """`gpus` lets the container see the host's. The shared cache and its credentials stay with the host."""
-    project = _with_home_expanded(project)
-    engine = connect()
-    image = builder_image(engine, base or project.release.builder_base, _requirements(project))
-    if shared and reuse:
-        with shared.optional():
-            for name in names:
-                shared.restore_for_container(key_of(project, name, gpu, cache), state_of(project, name, cache))
-    order = {
-        "project": project.as_plain(),
-        "cache": str(cache.folder),
-        "names": list(names),
-        "gpu": gpu and gpu.model_dump(),
-        "reuse": reuse,
-    }
-    hub = {name: value for name, value in os.environ.items() if name.startswith("HF_")}
-    with cache.scratch() as scratch, leased(engine) as lease:
-        (scratch / "order").write_bytes(pickle.dumps(order, protocol=4))
+    has_own_packages = True
+
+    def __init__(self, caches: Caches, base: str | None, *, gpus: bool) -> None:
+        """`base` is the builder image's, and `gpus` lets the container see the host's."""
+        self._caches, self._base, self._gpus = caches, base, gpus
+
+    def run(self, project: Project, tasks: Sequence[Task], policy: Policy) -> Generator[Outcome, None, None]:
+        project, engine = _with_home_expanded(project), connect()
+        image = builder_image(engine, self._base or project.release.builder_base, _requirements(project))
+        names: dict[tuple[Gpu | None, Gpu | None], list[str]] = collections.defaultdict(list)
+        for task in tasks:
+            names[task.gpu, task.gpu_type] += task.names
+        own = find_gpu() if self._gpus else None  # whose type goes first, as in a local build
+        for gpu, gpu_type in sorted(names, key=lambda pair: not (pair[0] and pair[0].is_like(own))):
+            task = Task(tuple(names[gpu, gpu_type]), gpu, gpu_type)
+            yield from self._run_one(engine, image, dataclasses.replace(project, gpu_type=gpu_type), task, policy)
+
+    def _run_one(self, engine: Engine, image: str, project: Project, task: Task, policy: Policy) -> Iterator[Outcome]:
+        cache, shared = self._caches.local, self._caches.shared
+        states = {name: state_of(project, name, cache, for_container=True) for name in task.names}
+        if shared and policy.reuse:
+            with shared.optional():
+                for name, state in states.items():
+                    shared.restore_for_container(keys_of(project, name, task.gpu, cache).check, state)
+        arguments = {
+            "project": project.as_plain(),
+            "cache": str(cache.folder),
+            "gpu": task.gpu and task.gpu.model_dump(),
+            "policy": dataclasses.asdict(policy),
+        }
+        with cache.scratch() as scratch, leased(engine) as lease:
+            (scratch / "arguments").write_bytes(pickle.dumps(arguments, protocol=4))
+            container = self._start(engine, lease, image, project, [str(scratch / "arguments"), *task.names])
+            receiver = Receiver(task.names, cache)
+            for outcome in filter(None, map(receiver.read, container.lines())):
+                if isinstance(outcome.result, Entry):
+                    require_variables_seen(
+                        outcome.name, outcome.result, states[outcome.name], "in the builder container"
+                    )
+                yield dataclasses.replace(outcome, gpu_type=task.gpu_type)
+            while receiver.unreported:
+                yield receiver.crash(f"exited with status {container.wait()}")
+
+    def _start(self, engine: Engine, lease: Lease, image: str, project: Project, arguments: list[str]) -> Container:
         log.info("starting the builder container")
+        hub = {name: value for name, value in os.environ.items() if name.startswith("HF_")}
         try:
-            container = lease.start(
+            return lease.start(
                 image,
-                ["python3", "-P", "-m", "triton_builder.pipeline.executors.container_main", str(scratch / "order")],
-                gpus=gpus,
-                mounts=_mounts(project, cache),
+                ["python3", "-P", "-m", container_main.__name__, *arguments],
+                gpus=self._gpus,
+                mounts=_mounts(project, self._caches.local),
                 # Without root, the engine maps the container's root to the user.
                 user="0:0" if engine.is_rootless else f"{os.getuid()}:{os.getgid()}",
                 environment=hub | {"HF_HOME": str(hub_home()), "HOME": "/tmp", "USER": "builder"},
             )
         except MachineError as error:
             if "bind source path does not exist" in error.message:
-                raise MachineError(NOT_SHARED, NOT_SHARED_FIX) from error
+                raise container_main.not_shared() from error
             raise
-        entries, built = receive(container.lines(), len(names), lambda: (f"exited with status {container.wait()}", []))
-    for name, entry in entries.items():
-        require_variables_seen(name, entry, state_of(project, name, cache), "in the builder container")
-    share_entries(project, entries, built, cache, shared)
-    return entries, built
 
 
 def hub_home() -> Path:
@@ -85,8 +101,8 @@ def hub_home() -> Path:
 
 def _requirements(project: Project) -> list[str]:
     sources, models = project.spec.sources.values(), project.spec.models.values()
-    adapters = [needed for key, needed in ADAPTERS.items() if any(getattr(source, key) for source in sources)]
-    return [*adapters, *project.spec.requirements, *(line for model in models for line in model.requirements)]
+    libraries = sorted({line for source in sources for line in SOURCES[source.kind].requirements})
+    return [*libraries, *project.spec.requirements, *(line for model in models for line in model.requirements)]
 
 
 def _with_home_expanded(project: Project) -> Project:

@@ -1,7 +1,4 @@
-"""The builder container's entry point: `python -m triton_builder.pipeline.executors.container_main ORDER`.
-
-It fills the mounted cache as a local build would. Laying out, validating and publishing stay with the host.
-"""
+"""The builder container's entry point. Its arguments are a file of settings and the models' names."""
 
 import pickle
 import sys
@@ -10,27 +7,35 @@ from pathlib import Path
 from triton_builder.core.errors import MachineError
 from triton_builder.core.gpu import Gpu
 from triton_builder.pipeline.events import reporting_to
-from triton_builder.pipeline.lookup import obtain_entries
+from triton_builder.pipeline.executors.local import LocalExecutor
+from triton_builder.pipeline.lookup import Caches
+from triton_builder.pipeline.scheduler import Scheduler
+from triton_builder.pipeline.tasks import Policy, Task
+from triton_builder.sources.fetching import SourceFiles
 from triton_builder.spec.project import Project
 from triton_builder.system.cache.store import Cache
 
-NOT_SHARED = "the container engine does not see this machine's files, so they cannot be mounted"
-NOT_SHARED_FIX = (
-    "Run the job itself in the builder image, or leave out --in-container. --server docker works either way."
-)
+
+def not_shared() -> MachineError:
+    return MachineError(
+        "the container engine does not see this machine's files, so they cannot be mounted",
+        "Run the job itself in the builder image, or leave out --in-container. --server docker works either way.",
+    )
 
 
 def main() -> None:
-    with reporting_to(sys.stdout) as sender:
-        if not (path := Path(sys.argv[1])).exists():
-            raise MachineError(NOT_SHARED, NOT_SHARED_FIX)
-        order = pickle.loads(path.read_bytes())
-        project, cache = Project.from_plain(order["project"]), Cache(Path(order["cache"]))
-        gpu = order["gpu"] and Gpu.model_validate(order["gpu"])
-        entries, built = obtain_entries(project, order["names"], gpu, cache, reuse=order["reuse"])
+    file, *names = sys.argv[1:]
+    with reporting_to(sys.stdout, names) as sender:
+        if not Path(file).exists():
+            raise not_shared()
+        arguments = pickle.loads(Path(file).read_bytes())
+        project, cache = Project.from_plain(arguments["project"]), Cache(Path(arguments["cache"]))
+        task = Task(tuple(names), arguments["gpu"] and Gpu.model_validate(arguments["gpu"]), project.gpu_type)
+        policy = Policy(**arguments["policy"])
+        results = Scheduler(SourceFiles(project, cache), Caches(cache), LocalExecutor(cache), policy).run([task])
         cache.digests.save()
-        for name, entry in entries.items():
-            sender.finished(name, entry.folder, built=name in built)
+        for name, result in results.items():
+            sender.report(result.as_outcome(name))
 
 
 if __name__ == "__main__":

@@ -1,40 +1,55 @@
-"""The worker's entry point: `python -m triton_builder.pipeline.worker.main ORDER EVENTS_FD`."""
+"""The worker's entry point: `python -m triton_builder.pipeline.worker.main JOB EVENTS_FD`."""
 
 import os
 import pickle
 import sys
 from pathlib import Path
 
-from triton_builder.pipeline.events import Sender, reporting_to
-from triton_builder.pipeline.executors.local import Order
+from triton_builder.core.errors import BuilderError
+from triton_builder.pipeline.events import Sender, as_builder_errors, reporting_to
+from triton_builder.pipeline.tasks import Outcome
+from triton_builder.pipeline.worker.job import WorkerJob
+from triton_builder.sources.kinds import SOURCES
 from triton_builder.system.cache.watcher import Watcher
-from triton_builder.system.processes import collect_garbage_rarely, importing
 
 
-def work(order: Order, sender: Sender) -> None:
-    project = order.project
-    downloads = [file for located in project.located.values() for file in located.downloads]
-    watcher = Watcher(order.cache, project.code_folders(order.sources), downloads, project.factory_packages())
-    with importing():
-        watcher.start()
-        # Imported once the watcher runs, and before the user's folders can hide a library.
-        from triton_builder.pipeline.worker.steps import Workshop
-        from triton_builder.sources.eager.user_code import ignore_users_bytecode
+def work(job: WorkerJob, sender: Sender) -> None:
+    watcher = _watcher_for(job)
+    watcher.start()
+    # Imported once the watcher runs, and before the user's folders can hide a library.
+    from triton_builder.pipeline.worker.builder import ModelBuilder
+    from triton_builder.sources.eager.device import DeviceLost
+    from triton_builder.sources.eager.user_code import ignore_users_bytecode
 
     ignore_users_bytecode()
-    sys.path[:] = order.import_path
-    workshop = Workshop(order, watcher)
-    for name in order.keys:
-        sender.finished(name, workshop.build(name), built=True)
+    sys.path[:] = job.import_path
+    builder = ModelBuilder(job, watcher)
+    for name in job.keys:
+        try:
+            with as_builder_errors():
+                sender.report(builder.build(name))
+        except BuilderError as error:
+            sender.report(Outcome(name, error))
+            if isinstance(error, DeviceLost) or not job.policy.keep_going:
+                return  # if the rest is wanted, the parent starts another worker for it
+
+
+def _watcher_for(job: WorkerJob) -> Watcher:
+    project = job.project
+    models = [project.spec.models[involved] for name in job.keys for involved in project.involved(name)]
+    runs_user_code = any(SOURCES[project.spec.sources[name].kind].runs_user_code for name in job.sources)
+    runs_user_code |= any(model.prepare or isinstance(model.examples, str) for model in models)
+    downloads = [file for located in project.located.values() for file in located.downloads]
+    folders = project.code_folders(job.sources)
+    return Watcher(job.cache, folders, downloads, project.factory_packages(), native_reads=runs_user_code)
 
 
 def main() -> None:
-    collect_garbage_rarely()
-    order = pickle.loads(Path(sys.argv[1]).read_bytes())
+    job = pickle.loads(Path(sys.argv[1]).read_bytes())
     os.set_inheritable(descriptor := int(sys.argv[2]), False)
     del sys.argv[1:]  # the user's code may parse it
-    with open(descriptor, "w") as stream, reporting_to(stream) as sender:
-        work(order, sender)
+    with open(descriptor, "w") as stream, reporting_to(stream, list(job.keys)) as sender:
+        work(job, sender)
 
 
 if __name__ == "__main__":

@@ -1,24 +1,21 @@
-"""What a model's record says of its weights, and of all that is allowed and yet worth a second look."""
+"""Describes where a model's weights came from, and writes the notes of its summary."""
 
-import os
+from typing import Any
 
 from triton_builder.core.evidence import Weights
+from triton_builder.sources.kinds import SOURCES
 from triton_builder.sources.loading import LoadedSource
 from triton_builder.spec.project import Project
-from triton_builder.spec.sources import FILE_KEYS
 from triton_builder.system.cache.watcher import Watcher
 from triton_builder.verification.survey import Survey
 
 
 def weights_of(project: Project, name: str, loaded: LoadedSource, watcher: Watcher) -> Weights:
-    factory = project.spec.sources[name].factory
-    model, nemo, checkpoint = (project.located.get((name, key)) for key in FILE_KEYS)
-    files = [located for located in (model, nemo, checkpoint) if located]
+    source, by_key = SOURCES[project.spec.sources[name].kind], project.files_of(name)
+    files = [by_key[key] for key in dict.fromkeys([source.key, "checkpoint"]) if key in by_key]
+    origins: dict[str, Any] = {key: located.origin for key, located in by_key.items()}
     return Weights(
-        factory=os.path.basename(factory) if factory and factory.startswith(("/", "~")) else factory,
-        huggingface=model.origin if model else None,
-        nemo=nemo.origin if nemo else None,
-        checkpoint=checkpoint.origin if checkpoint else None,
+        **origins | {source.key: source.origin(project, name)},
         sha256=files[-1].sha256 if files else None,
         kind=loaded.checkpoint.weights if loaded.checkpoint else None,
         prefix=loaded.checkpoint.prefix if loaded.checkpoint else None,
@@ -27,20 +24,20 @@ def weights_of(project: Project, name: str, loaded: LoadedSource, watcher: Watch
 
 
 def notes_on(project: Project, survey: Survey, loaded: LoadedSource, route: str, watcher: Watcher) -> list[str]:
-    call, source = survey.call, project.spec.sources[str(survey.model.source)]
+    call, source = survey.call, project.spec.sources[str(survey.reference.model.source)]
     notes = list(loaded.checkpoint.notes) if loaded.checkpoint else []
     if len(call.binding.by_order) > 1:
         pairs = ", ".join(f"{parameter}={tensor}" for parameter, tensor in call.binding.by_order.items())
         notes.append(f"These inputs name no parameter, so they are passed by order: {pairs}.")
-    for name, (producer, _) in survey.model.links.items():
-        if project.spec.models[producer].format == "python":
+    for name, (producer, _) in survey.reference.model.links.items():
+        if project.spec.models[producer].has_own_code:
             shapes = [case.inputs[name].shape for case in survey.cases]
             low, high = ([pick(axis) for axis in zip(*shapes, strict=True)] for pick in (min, max))
             seen = f"'{name}' covers only the shapes that {producer}'s examples gave, {low} to {high}"
             notes.append(f"{seen}. For others, give it a dtype and a shape beside 'from'.")
     if source.is_program:
         notes.append("Compared with its source file, so any fault of the export which made that file is still there.")
-    loads = source.checkpoint or not source.factory or source.depends_on or watcher.saw_data()
+    loads = source.checkpoint or not SOURCES[source.kind].runs_user_code or source.depends_on or watcher.saw_data()
     if not loads and any(True for _ in call.module.parameters()):
         notes.append("Its source has no checkpoint and its factory read no file, so the weights may be untrained.")
     if survey.blind_spots and route.startswith("trace"):
@@ -48,9 +45,9 @@ def notes_on(project: Project, survey: Survey, loaded: LoadedSource, route: str,
         notes.append(
             f"{site} turns data or a size into a Python value, which the trace froze. No input tried was hurt."
         )
-    if survey.model.keep_fp32 and survey.model.precision == "fp32":
+    if survey.reference.model.keep_fp32 and survey.reference.model.precision == "fp32":
         notes.append("keep_fp32 has no effect, since the precision is fp32.")
-    if wide := [name for name, tensor in survey.model.inputs.items() if tensor.dtype == "bfloat16"]:
+    if wide := [name for name, tensor in survey.reference.model.inputs.items() if tensor.dtype == "bfloat16"]:
         notes.append(
             f"Not every back end and client carries bfloat16, so these are sent as float32: {', '.join(wide)}."
         )

@@ -1,69 +1,111 @@
-"""Tries one route after another, until an artifact passes the check."""
+"""Tries one route of export after another, until an artifact passes the check."""
 
 import dataclasses
+import functools
 import logging
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
-from triton_builder.core.cases import Case
-from triton_builder.core.contract import Sizes, corners, describe
+from triton_builder.core.contract import corners, describe
 from triton_builder.core.errors import CheckError
-from triton_builder.formats import routes_for
-from triton_builder.formats.base import Artifact, Job, Route
-from triton_builder.sources.eager.user_code import reported_as
+from triton_builder.core.evidence import Artifact, Check
+from triton_builder.formats.base import ExportFormat, Route
+from triton_builder.formats.request import ExportRequest
+from triton_builder.pipeline.keys import Keys
+from triton_builder.pipeline.worker.artifacts import ArtifactSteps
+from triton_builder.system.cache.store import ARTIFACT, Entry
 from triton_builder.verification.artifact import WrongAnswer
+from triton_builder.verification.survey import Survey
 
 log = logging.getLogger(__name__)
 
 
-class NoRouteHolds(Exception):
-    def __init__(self, failures: dict[str, CheckError]) -> None:
-        self.failures = failures
+@dataclass(frozen=True)
+class Attempt:
+    name: str
+    route: Route
+    request: ExportRequest
+
+    @property
+    def inputs(self) -> object:
+        """What decides the export beyond its key."""
+        return [self.name, self.request.example.sizes, self.request.contract.tensors]
 
 
-def first_route_that_holds(job: Job, example_at: Callable[[Sizes], Case], *, trace_last: bool) -> tuple[str, Artifact]:
-    failures: dict[str, CheckError] = {}
-    for name, route, attempt in _attempts(job, example_at, failures, trace_last=trace_last):
-        log.info("%s: exporting to %s (%s) and checking", job.name, job.model.format, name)
-        try:
-            with reported_as(CheckError, f"the {job.model.precision} export failed", _fix(job)):
-                return name, route(attempt)
-        except CheckError as error:
-            log.debug("route %s: %s", name, error)
-            if name != "trace" and any(isinstance(earlier, WrongAnswer) for earlier in failures.values()):
-                error = CheckError(error.message, error.fix)  # lets go of the loaded artifact
-            failures[name] = error
-            if job.model.precision == "int8" and isinstance(error, WrongAnswer) and error.mismatch.is_numeric:
-                break  # every route rounds alike
-            # Moved, not deleted: a runner may still read it.
-            job.folder.rename(Path(tempfile.mkdtemp(dir=job.scratch), "failed"))
-            job.folder.mkdir()
-    raise NoRouteHolds(failures)
+@dataclass(frozen=True)
+class Passed:
+    route: str
+    entry: Entry[Artifact]
+    checks: list[Check]
+    unbatchable: str | None
 
 
-def _attempts(
-    job: Job, example_at: Callable[[Sizes], Case], failures: dict[str, CheckError], *, trace_last: bool
-) -> Iterator[tuple[str, Route, Job]]:
-    routes = routes_for(job)
-    # Unlike a trace, the other routes keep a Python branch or refuse it.
-    for name in sorted(routes, key=lambda name: trace_last and name == "trace"):
-        yield name, routes[name], job
-    # Code that skips a step at some sizes, or grows a table, is often right for all when traced at another.
-    wrong = next((error for error in failures.values() if isinstance(error, WrongAnswer)), None)
-    if wrong and wrong.case.sizes != job.example.sizes and not job.from_onnx:
-        name, tried = next(iter(routes)), [job.example.sizes]
-        cases = [wrong.case.sizes, corners(job.contract.dims)[2]]
-        for sizes in cases:
-            # Dims at 1 stay as they were: an example of that size would bake in a short cut of its own.
-            sizes = job.example.sizes | {dim: size for dim, size in sizes.items() if size > 1}
-            if sizes not in tried:
-                tried.append(sizes)
-                example = example_at(sizes)
-                yield f"{name} at {describe(example.sizes)}", routes[name], dataclasses.replace(job, example=example)
+class RouteSearch:
+    def __init__(self, form: ExportFormat, survey: Survey, keys: Keys, steps: ArtifactSteps) -> None:
+        self._format, self._survey, self._keys, self._steps = form, survey, keys, steps
+        self.failures: dict[str, CheckError] = {}  # by route
 
+    def first_that_passes(self, request: ExportRequest) -> Passed | None:
+        for attempt in self._known_failures_last(self._attempts(request)):
+            try:
+                return self._try(attempt)
+            except CheckError as error:
+                log.debug("route %s: %s", attempt.name, error)
+                if attempt.name != "trace" and self._wrong_answer():
+                    error = CheckError(error.message, error.fix)  # lets go of the loaded artifact
+                self.failures[attempt.name] = error
+                if request.model.precision == "int8" and isinstance(error, WrongAnswer) and error.mismatch.is_numeric:
+                    break  # every route rounds alike
+        return None
 
-def _fix(job: Job) -> str:
-    changes = ["precision: fp32"] * (job.model.precision != "fp32")
-    changes += ["format: torchscript"] * (job.model.format != "torchscript" and not job.from_onnx)
-    return "--verbose shows the traceback." + (f" Or try {' or '.join(changes)}." if changes else "")
+    def _try(self, attempt: Attempt) -> Passed:
+        form, request, name = self._format, attempt.request, self._survey.reference.name
+
+        def export(folder: Path) -> Artifact:
+            log.info("%s: exporting to %s (%s)", name, form.name, attempt.name)
+            return attempt.route(request, folder)
+
+        def compile_(exported: Entry[Artifact], folder: Path) -> Artifact:
+            log.info("%s: compiling for %s", name, form.name)
+            return form.compile(request, exported.folder / ARTIFACT, exported.record, folder)
+
+        entry = self._steps.run("export", str(self._keys.export), attempt.inputs, export)
+        if self._keys.compile:
+            inputs = [entry.record.files, request.profiles]
+            entry = self._steps.run("compile", self._keys.compile, inputs, functools.partial(compile_, entry))
+        log.info("%s: checking (%s)", name, attempt.name)
+        return Passed(
+            attempt.name, entry, *self._survey.check(form.load(request, entry.record, entry.folder / ARTIFACT))
+        )
+
+    def _attempts(self, request: ExportRequest) -> Iterator[Attempt]:
+        routes = self._format.routes(request)
+        # Unlike a trace, the other routes keep a Python branch or refuse it.
+        for name in sorted(routes, key=lambda name: bool(self._survey.blind_spots) and name == "trace"):
+            yield Attempt(name, routes[name], request)
+        # Code that skips a step at some sizes, or grows a table, is often right for all when traced at another.
+        wrong, usual = self._wrong_answer(), request.example.sizes
+        if wrong and wrong.case.sizes != usual and not request.from_onnx:
+            name, tried = next(iter(routes)), [usual]
+            for sizes in (wrong.case.sizes, corners(request.contract.dims)[2]):
+                # Dims at 1 stay as they were: an example of that size would bake in a short cut of its own.
+                sizes = usual | {dim: size for dim, size in sizes.items() if size > 1}
+                if sizes not in tried:
+                    tried.append(sizes)
+                    other = dataclasses.replace(request, example=self._survey.reference.example_at(sizes))
+                    yield Attempt(f"{name} at {describe(other.example.sizes)}", routes[name], other)
+
+    def _known_failures_last(self, attempts: Iterator[Attempt]) -> Iterator[Attempt]:
+        """An export that failed in an earlier build is run again only if no other route holds."""
+        later = []
+        for attempt in attempts:
+            earlier = self._steps.cached(str(self._keys.export), attempt.inputs)
+            if earlier and earlier.record.failure:
+                later.append(attempt)
+            else:
+                yield attempt
+        yield from later
+
+    def _wrong_answer(self) -> WrongAnswer | None:
+        return next((error for error in self.failures.values() if isinstance(error, WrongAnswer)), None)

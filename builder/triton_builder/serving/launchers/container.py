@@ -9,9 +9,10 @@ from pathlib import Path
 from triton_builder.core.errors import CheckError, MachineError
 from triton_builder.core.gpu import Gpu
 from triton_builder.core.manifest import Manifest
+from triton_builder.core.runtime import Runtime, release_of_image
+from triton_builder.formats import find_conflicts
 from triton_builder.serving.launchers.base import Launcher, Ports, Server, url_of
 from triton_builder.serving.settings import server_environment, server_flags
-from triton_builder.serving.versions import Runtime, find_conflicts, release_of_image
 from triton_builder.system.containers.archives import members_of
 from triton_builder.system.containers.engine import Engine, asking_engine
 from triton_builder.system.containers.images import Image, find_image, obtain_image

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from google.protobuf import json_format
 from tritonclient.grpc import model_config_pb2 as pb
 from tritonclient.utils import serialize_byte_tensor
 
@@ -9,44 +10,28 @@ from triton_builder.core.cases import Case
 from triton_builder.core.contract import BATCH, triton_type
 from triton_builder.core.errors import InputError
 from triton_builder.core.evidence import Evidence
+from triton_builder.formats.base import Serving
 from triton_builder.spec.passthrough import parse_passthrough
 from triton_builder.spec.schema import Ensemble, Model
 
-THREAD_PARAMETERS = {"pytorch_libtorch": "INTRA_OP_THREAD_COUNT", "onnxruntime_onnx": "intra_op_thread_count"}
 
-
-def model_config(name: str, record: Evidence, model: Model) -> pb.ModelConfig:
+def model_config(name: str, record: Evidence, model: Model, serving: Serving) -> pb.ModelConfig:
     batches = model.batching.enabled and record.unbatchable is None
     config = _signature(name, record, record.contract.dims[BATCH].max if batches else 0)
     if config.max_batch_size > 1 and model.batching.dynamic:
         config.dynamic_batching.SetInParent()
         config.dynamic_batching.max_queue_delay_microseconds = model.batching.max_queue_delay_us
         config.dynamic_batching.preferred_batch_size.extend(model.batching.preferred_sizes)
-    kind = "gpu" if model.instances.gpus or record.platform == "tensorrt_plan" else model.instances.kind
-    # On a GPU, Python would get a process for each card, and ONNX Runtime has no kernels for this int8.
-    if kind == "auto" and (record.format == "python" or record.precision == "int8"):
-        kind = "cpu"
-    if (record.platform, record.precision) == ("onnxruntime_onnx", "fp16"):
-        config.optimization.graph.level = 1  # without the CPU layout passes, which crash on some fp16 graphs
-    if record.platform == "onnxruntime_onnx" and record.tf32 == "off" and kind != "cpu":
-        cuda = config.optimization.execution_accelerators.gpu_execution_accelerator.add(name="cuda")
-        cuda.parameters["use_tf32"] = "0"  # ONNX Runtime's default is on
-    if model.threads and (parameter := THREAD_PARAMETERS.get(record.platform)):
-        config.parameters[parameter].string_value = str(model.threads)
-    group = config.instance_group.add(
-        count=model.instances.count, kind=f"KIND_{kind.upper()}", gpus=model.instances.gpus
-    )
-    if record.platform == "tensorrt_plan":
-        group.profile.extend(map(str, range(len(record.plans[0].profiles))))  # else only the first is used
-        for plan in record.plans:
-            if plan.gpu_type and plan.gpu:
-                config.cc_model_filenames[plan.gpu.compute_capability] = plan.file
+    kind = "gpu" if model.instances.gpus else model.instances.kind
+    group = {"count": model.instances.count, "kind": f"KIND_{kind.upper()}", "gpus": model.instances.gpus}
+    json_format.ParseDict(serving.config | {"instance_group": [group | serving.instances]}, config)
     config.MergeFrom(parse_passthrough(model.config))
     return config
 
 
 def ensemble_config(name: str, record: Evidence, ensemble: Ensemble, step_batches: Mapping[str, int]) -> pb.ModelConfig:
     config = _signature(name, record, min(step_batches.values()))
+    config.platform = "ensemble"
     one_per_row = {tensor.name for tensor in record.contract.tensors if tensor.shape == (BATCH,)}
     for step in record.steps:
         ambiguous = one_per_row & {*step.inputs.values(), *step.outputs.values()}
@@ -83,13 +68,12 @@ def add_warmup(config: pb.ModelConfig, examples: Sequence[Case]) -> dict[str, by
 
 
 def _signature(name: str, record: Evidence, max_batch_size: int) -> pb.ModelConfig:
-    runs_on = {"backend" if record.format == "python" else "platform": record.platform}
-    config = pb.ModelConfig(name=name, max_batch_size=max_batch_size, **runs_on)
+    config = pb.ModelConfig(name=name, max_batch_size=max_batch_size)
     for entries, tensors in ((config.input, record.contract.inputs), (config.output, record.contract.outputs)):
         for tensor in tensors:
             dims = [axis if isinstance(axis, int) else -1 for axis in tensor.served_shape[1 if max_batch_size else 0 :]]
             entry = entries.add(name=tensor.name, data_type=triton_type(tensor.dtype), dims=dims or [1])
             # `dims` cannot be empty, so one value per row travels as [batch, 1]. The step reshapes, not its ensemble.
-            if not dims and record.format != "ensemble":
+            if not dims and not record.steps:
                 entry.reshape.SetInParent()
     return config

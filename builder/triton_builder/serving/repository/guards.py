@@ -61,7 +61,7 @@ def replaceable(repository: Repository, names: Sequence[str], *, may_drop_plans:
                 f"{repository.root / name} was not written by triton-builder, so it will not be replaced",
                 "Move it out of the repository, or give the model another name.",
             )
-        if name in published and published[name].platform == "tensorrt_plan" and not may_drop_plans:
+        if name in published and published[name].serves_plan and not may_drop_plans:
             raise MachineError(
                 f"{name} is published as a plan for a GPU, and no GPU answers on this machine",
                 "Check the driver with nvidia-smi. To replace the plan with its CPU stand-in, pass --target cpu.",

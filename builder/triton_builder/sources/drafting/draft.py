@@ -1,10 +1,12 @@
 """A spec with comments, and its text."""
 
 import re
+import typing
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from triton_builder.core.contract import ExportFormatName
 from triton_builder.core.releases import DEFAULT_RELEASE
 from triton_builder.spec.loader import on_one_line
 
@@ -42,7 +44,7 @@ class Draft:
 
 def model_block(source: str, form: str, inputs: Mapping[str, Any], outputs: object, **keys: Any) -> Block:
     block = Block(source=source, **keys)
-    block["format"] = Noted(form, "torchscript, onnx or tensorrt")
+    block["format"] = Noted(form, f"one of {', '.join(typing.get_args(ExportFormatName))}")
     block["precision"] = Noted("fp32", "fp16 is faster on a GPU; clients send the same tensors either way")
     block["inputs"] = Block(inputs)
     return Block(block | {"outputs": outputs}) if outputs else block

@@ -3,6 +3,7 @@
 import importlib
 import os
 import random
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -64,3 +65,13 @@ def find_callable(folder: Path, function: str) -> Any:
     for name in path.split("."):
         found = attribute(found, name)
     return found
+
+
+def call_factory(folder: Path, function: str, args: Mapping[str, Any], seed: int) -> torch.nn.Module:
+    factory = find_callable(folder, function)
+    seed_generators(seed)  # after the import, which may draw numbers the first time only
+    with reported_as(InputError, f"{function} failed"):
+        module = factory(**args)
+    if not isinstance(module, torch.nn.Module):
+        raise InputError(f"{function} returned a {type(module).__name__}, not a torch.nn.Module")
+    return module

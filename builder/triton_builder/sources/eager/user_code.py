@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import CodeType, ModuleType
 
-from triton_builder.core.errors import BuilderError, MachineError, install_hint
+from triton_builder.core.errors import Bug, BuilderError, MachineError, install_hint
 from triton_builder.sources.eager.device import require_working_device
 from triton_builder.system.cache.facts import as_prefixes, installed_folders
 from triton_builder.system.files import PACKAGE
@@ -87,7 +87,7 @@ def reported_as(kind: type[BuilderError], what: str, fix: str = "") -> Iterator[
     """Turn whatever the user's code, or torch on its behalf, raises into one of our errors."""
     try:
         yield
-    except BuilderError:
+    except (BuilderError, Bug):
         raise
     except (Exception, SystemExit) as error:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):

@@ -11,7 +11,6 @@ import transformers
 
 from triton_builder.core.errors import InputError, abridge, suggest
 from triton_builder.sources.eager.outputs import Named
-from triton_builder.system.processes import importing
 from triton_builder.system.storage.located import Located
 
 Tensor = torch.Tensor
@@ -62,8 +61,7 @@ def load(
         raise InputError(f"there is no pooling '{pooling}'; {suggest(str(pooling), POOLINGS)}")
     with tempfile.TemporaryDirectory() as scratch:
         folder = located.gather(Path(scratch))
-        with importing():  # transformers imports a class when it is first named
-            kind = model_class(read_config(folder), architecture)
+        kind = model_class(read_config(folder), architecture)
         model, report = kind.from_pretrained(
             folder, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True, **options
         )

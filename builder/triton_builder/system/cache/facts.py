@@ -1,4 +1,4 @@
-"""Facts are what a build saw of the state, as `kind:name -> value`. This module looks up their values today.
+"""Facts are what a build saw of its machine, as `kind:name -> value`. This module looks up their values today.
 
 module:torch/nn/init.py   digest of the file that an import would find
 file:../data/mean.json    digest of a file, relative to the spec; None if it is absent
@@ -33,6 +33,8 @@ NATIVE_FORMATS = (".arrow", ".db", ".gguf", ".h5", ".hdf5", ".model", ".onnx", "
 
 
 class MachineState:
+    """Looks up today's value of each fact."""
+
     def __init__(
         self, folder: Path, import_path: Sequence[str], digests: Digests, variables: Mapping[str, str] | None = None
     ) -> None:
@@ -64,14 +66,6 @@ class MachineState:
             return kind != "interpreter"
         places = self._places_of(name)
         return any(os.path.isfile(path) for path in places if not path.startswith(installed_folders()))
-
-    def is_far(self, fact: str) -> bool:
-        """Whether it is about the environment, or a path that shares only the root with the project, such as /opt."""
-        kind, _, name = fact.partition(":")
-        if kind == "variable":
-            return True
-        is_path = kind in ("file", "exists", "listing")
-        return is_path and os.path.commonpath([self.folder, os.path.normpath(self.folder / name)]) == os.sep
 
     def has(self, fact: str) -> bool:
         """Whether what it is about exists here."""
@@ -105,6 +99,19 @@ class MachineState:
         if kind == "listing":
             return digest_of([entry.name for entry in visible_entries(path)])
         return digest_of({file.name: self._digests.file(file) for file in native_files(path)})
+
+
+class HostState(MachineState):
+    """Judges the entries of a container from its host, which shares only the project's files with it."""
+
+    def first_change(self, facts: Facts) -> str | None:
+        return super().first_change({fact: value for fact, value in facts.items() if self._is_shared(fact)})
+
+    def _is_shared(self, fact: str) -> bool:
+        kind, _, name = fact.partition(":")
+        if kind in ("file", "exists", "listing"):  # but not a path such as /opt, which the container has its own of
+            return os.path.commonpath([self.folder, os.path.normpath(self.folder / name)]) != os.sep
+        return kind != "variable" and self.is_users(fact)
 
 
 def _label(fact: str) -> str:

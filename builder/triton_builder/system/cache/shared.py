@@ -12,7 +12,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
@@ -23,7 +23,8 @@ from triton_builder.core.evidence import Evidence
 from triton_builder.system.cache.facts import MachineState
 from triton_builder.system.cache.store import Cache, Entry, entry_id
 from triton_builder.system.digests import digest_file
-from triton_builder.system.storage.remote import Remote, open_remote
+from triton_builder.system.storage.remote import Remote
+from triton_builder.system.storage.urls import open_remote
 
 log = logging.getLogger(__name__)
 
@@ -84,30 +85,33 @@ class SharedCache:
             else:
                 self._failure = error
 
-    def restore(self, key: str, state: MachineState) -> Entry | str | None:
-        """The newest entry that holds here, now in the local cache. Or else what keeps the nearest from holding."""
+    def restore(
+        self, key: str, state: MachineState, fits: Callable[[Evidence], bool], *, download: bool = True
+    ) -> Entry[Evidence] | str | None:
+        """The newest entry that fits and holds here, now in the local cache. Otherwise why the nearest does not."""
         changes = []
         for path, listing in self._listings(key):
             with self._surviving_damage(path):
+                if not fits(listing.record):
+                    continue
                 if changed := state.first_change(listing.own_facts):
                     changes.append(changed)
                 elif changed := state.first_change(self._facts(path, listing)):
                     changes.insert(0, changed)
                 else:
-                    return self._download(path, listing)
+                    return self._download(path, listing) if download else self._local_entry(path, listing)
         return f"the shared cache has a build, but {changes[0]} differs here" if changes else None
 
     def restore_for_container(self, key: str, state: MachineState) -> None:
         """Only a container can judge its own system, so it gets the newest entry for each set of libraries."""
         seen = set()
         for path, listing in self._listings(key):
-            near = {fact: value for fact, value in listing.own_facts.items() if not state.is_far(fact)}
-            if listing.libraries not in seen and not state.first_change(near):
+            if listing.libraries not in seen and not state.first_change(listing.own_facts):
                 with self._surviving_damage(path):
                     self._download(path, listing)
                     seen.add(listing.libraries)
 
-    def take(self, key: str, identity: str) -> Entry:
+    def take(self, key: str, identity: str) -> Entry[Evidence]:
         """An entry that a node has just vouched for."""
         for path, listing in self._listings(key, identity):
             with self._surviving_damage(path):
@@ -117,7 +121,7 @@ class SharedCache:
             f"{URL} must name a place that all machines share.",
         )
 
-    def offer(self, entry: Entry, state: MachineState, *, is_new: bool = False) -> bool:
+    def offer(self, entry: Entry[Evidence], state: MachineState, *, is_new: bool = False) -> bool:
         """Upload whatever the shared cache lacks of an entry. Returns whether that was anything."""
         if self.read_only:
             return False
@@ -173,15 +177,17 @@ class SharedCache:
             raise Damaged("its record or its facts were altered")
         return facts
 
-    def _download(self, path: str, listing: Listing) -> Entry:
+    def _download(self, path: str, listing: Listing) -> Entry[Evidence]:
         facts = self._facts(path, listing)
-        known = Entry(self._local.folder / "models" / listing.key / _identity(path), listing.record)
-        if known.is_intact(self._local.digests):
+        if (known := self._local_entry(path, listing)).is_intact(self._local.digests):
             return known
         with self._local.scratch() as scratch:
             for file, digest in listing.record.files.items():
                 self.get_file(digest, scratch / "entry" / file)
-            return Entry(self._local.adopt(listing.key, scratch / "entry", listing.record, facts), listing.record)
+            return self._local.models.store(listing.key, scratch / "entry", listing.record, facts)
+
+    def _local_entry(self, path: str, listing: Listing) -> Entry[Evidence]:
+        return Entry(self._local.models.folder / listing.key / _identity(path), listing.record)
 
     @contextmanager
     def _surviving_damage(self, path: str) -> Iterator[None]:

@@ -1,19 +1,19 @@
-"""Cache entries on disk: `models/KEY/ID/` holds an artifact, its examples, its record and its facts."""
+"""Cache entries on disk: `PART/KEY/ID/` holds a step's files, its record and its facts."""
 
 import functools
 import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Generic, TypeVar
 
 import platformdirs
 
-from triton_builder.core.evidence import Evidence
+from triton_builder.core.evidence import Artifact, Evidence
 from triton_builder.system.cache.facts import Facts, MachineState
 from triton_builder.system.digests import Digests, digest_file, digest_of
 from triton_builder.system.files import PACKAGE, files_under
@@ -21,6 +21,8 @@ from triton_builder.system.files import PACKAGE, files_under
 ARTIFACT = "artifact"
 CASES = "cases.safetensors"
 WARMUP = "warmup.safetensors"
+
+Record = TypeVar("Record", Artifact, Evidence)
 
 
 def cache_folder() -> Path:
@@ -35,14 +37,10 @@ def package_files() -> dict[str, Path]:
 
 
 @dataclass(frozen=True)
-class Entry:
+class Entry(Generic[Record]):
     folder: Path
-    record: Evidence
+    record: Record
     elsewhere: Mapping[str, Path] = field(default_factory=dict)  # other GPU types' plans, in entries of their own
-
-    @classmethod
-    def read(cls, folder: Path) -> Self:
-        return cls(folder, Evidence.model_validate_json((folder / "record.json").read_bytes()))
 
     def path(self, file: str) -> Path:
         return self.elsewhere.get(file, self.folder / file)
@@ -54,28 +52,30 @@ class Entry:
         return all(digests.file(self.path(file)) == digest for file, digest in self.record.files.items())
 
 
-class Cache:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.digests = Digests(folder / "digests.json")
+class EntryStore(Generic[Record]):
+    """The entries of one kind. A key may have several, for different facts."""
 
-    @functools.cached_property
-    def tool_digest(self) -> str:
-        """Of this package's own files: a version number would miss an install from a branch."""
-        return digest_of({name: self.digests.file(file) for name, file in package_files().items()})
+    def __init__(self, folder: Path, kind: type[Record], digests: Digests) -> None:
+        self.folder, self._digests = folder, digests
+        self._kind: type[Record] = kind
 
-    def find(self, key: str, state: MachineState) -> Entry | str:
-        """The entry that holds today, or else the reason why none does."""
+    def read(self, folder: Path) -> Entry[Record]:
+        return Entry(folder, self._kind.model_validate_json((folder / "record.json").read_bytes()))
+
+    def find(self, key: str, state: MachineState, fits: Callable[[Record], bool]) -> Entry[Record] | str | None:
+        """The newest entry that fits and holds today. Otherwise why the nearest does not hold, if there is one."""
         reasons = []
-        for folder in sorted((self.folder / "models" / key).glob("*"), key=os.path.getmtime, reverse=True):
+        for folder in sorted((self.folder / key).glob("*"), key=os.path.getmtime, reverse=True):
             try:
-                facts = (entry := Entry.read(folder)).facts()
+                facts = (entry := self.read(folder)).facts()
                 if entry_id(entry.record, facts) != folder.name:
                     raise ValueError("the record or the facts were altered")
+                if not fits(entry.record):
+                    continue
                 if changed := state.first_change(facts):
                     reasons.append(f"{changed} changed")
                     continue
-                if not entry.is_intact(self.digests):
+                if not entry.is_intact(self._digests):
                     raise ValueError("a file was altered")
             except (OSError, ValueError, TypeError):
                 shutil.rmtree(folder, ignore_errors=True)
@@ -84,21 +84,18 @@ class Cache:
                 with suppress(OSError):
                     os.utime(folder)  # for `cache prune`
                 return entry
-        return reasons[0] if reasons else "the cache has no build with these settings and this checkpoint"
+        return reasons[0] if reasons else None
 
-    def store(self, key: str, built: Path, record: Evidence, facts: Facts) -> Path:
-        """Move a finished folder into the cache, in one step."""
-        digests = {name: digest_file(path) for name, path in files_under(built).items()}
-        return self.adopt(key, built, record.model_copy(update={"files": digests}), facts)
-
-    def adopt(self, key: str, built: Path, record: Evidence, facts: Facts) -> Path:
-        """The same, of a folder whose files are known to have the record's digests."""
+    def store(self, key: str, built: Path, record: Record, facts: Facts) -> Entry[Record]:
+        """Moves a finished folder into the cache, in one step. Digests that the record has already are kept."""
+        digests = {name: record.files.get(name) or digest_file(path) for name, path in files_under(built).items()}
+        record = record.model_copy(update={"files": digests})
         (built / "record.json").write_text(record.model_dump_json(), encoding="utf-8")
         (built / "facts.json").write_text(json.dumps(facts))
-        folder = self.folder / "models" / key / entry_id(record, facts)
+        folder = self.folder / key / entry_id(record, facts)
         folder.parent.mkdir(parents=True, exist_ok=True)
-        for name, digest in record.files.items():
-            self.digests.expect(folder / name, built / name, digest)
+        for name, digest in digests.items():
+            self._digests.expect(folder / name, built / name, digest)
         try:
             built.rename(folder)
         except OSError:
@@ -108,7 +105,24 @@ class Cache:
             for name, path in files_under(built).items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 path.replace(folder / name)
-        return folder
+        return Entry(folder, record)
+
+
+class Cache:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.digests = Digests(folder / "digests.json")
+        self.models = EntryStore(folder / "models", Evidence, self.digests)  # checked, and ready to be laid out
+        self.artifacts = EntryStore(folder / "artifacts", Artifact, self.digests)  # exported or compiled
+        self.downloads = folder / "downloads"
+
+    def code_digest(self, *parts: str) -> str:
+        """Of this package's files under these paths. A version number would miss an install from a branch."""
+        return digest_of({name: digest for name, digest in self._code.items() if name.startswith(parts)})
+
+    @functools.cached_property
+    def _code(self) -> dict[str, str | None]:
+        return {name: self.digests.file(file) for name, file in package_files().items()}
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
@@ -118,5 +132,5 @@ class Cache:
             yield Path(folder)
 
 
-def entry_id(record: Evidence, facts: Facts) -> str:
-    return digest_of([record.model_dump(), sorted(facts.items())])[:32]
+def entry_id(record: Artifact | Evidence, facts: Facts) -> str:
+    return digest_of([record.model_dump_json(), sorted(facts.items())])[:32]

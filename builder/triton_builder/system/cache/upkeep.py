@@ -14,6 +14,7 @@ HEX = "[0-9a-f]" * 8
 # By the names that the cache gives, since a user's own files may lie in the same folder.
 PARTS = {
     "models": f"models/{HEX * 8}/{HEX * 4}",
+    "artifacts": f"artifacts/{HEX * 8}/{HEX * 4}",
     "downloads": f"downloads/{HEX * 4}*",
     "failures": f"failures/*-{HEX}",
     "timings": f"timings/{HEX * 4}",
@@ -37,7 +38,8 @@ def items_in(cache: Cache) -> list[Item]:
             with suppress(FileNotFoundError):  # a build may be moving it
                 stats = [os.lstat(file) for file in (path, *path.rglob("*"))]
                 idle = (time.time() - max(stat.st_mtime for stat in stats)) / DAY
-                items.append(Item(part=part, path=path, bytes=sum(stat.st_size for stat in stats), idle_days=idle))
+                size = sum(stat.st_size // stat.st_nlink for stat in stats)  # entries share files by hard links
+                items.append(Item(part=part, path=path, bytes=size, idle_days=idle))
     return sorted(items, key=lambda item: item.idle_days)
 
 
@@ -58,7 +60,7 @@ def prune(cache: Cache, *, older_than_days: float, max_bytes: int | None = None)
             else:
                 item.path.unlink()
             removed.append(item)
-    for key in cache.folder.glob(f"models/{HEX * 8}"):
+    for key in (*cache.models.folder.glob(HEX * 8), *cache.artifacts.folder.glob(HEX * 8)):
         with suppress(OSError):
             key.rmdir()
     return removed

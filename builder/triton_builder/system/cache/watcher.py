@@ -26,7 +26,7 @@ from triton_builder.system.files import PACKAGE
 
 BOOKKEEPING = re.compile(r"/__pycache__/|\.(dist|egg)-info/")
 SYSTEM_FOLDERS = ("/dev", "/etc", "/proc", "/run", "/sys")
-CACHE_PARTS = ("digests.json", "downloads", "scratch", "timings")  # those that a worker reads
+CACHE_PARTS = ("artifacts", "digests.json", "downloads", "scratch", "timings")  # those that a worker reads
 # These read hundreds of variables that tune their own work, and differ between any two machines.
 RUNTIMES = (
     "huggingface_hub",
@@ -46,9 +46,19 @@ class Watcher:
     """An audit hook cannot be removed, so this belongs in a process that ends with the build."""
 
     def __init__(
-        self, cache: Path, code_folders: list[Path], downloads: Collection[Path] = (), packages: Collection[str] = ()
+        self,
+        cache: Path,
+        code_folders: list[Path],
+        downloads: Collection[Path] = (),
+        packages: Collection[str] = (),
+        *,
+        native_reads: bool = True,
     ) -> None:
-        """`downloads` are files that the key covers. `packages` are installed ones that hold a factory."""
+        """`downloads` are files that the key covers. `packages` are installed ones that hold a factory.
+
+        `native_reads` says that the user's code runs, and may have a native library read files beside it.
+        """
+        self._native_reads = native_reads
         self._started_ns = time.time_ns()
         self._code_folders, self._packages = code_folders, packages
         self._installed = installed_folders()
@@ -93,7 +103,7 @@ class Watcher:
         for path in self._relevant(self._asked_about.keys() - self._written - self._made_folders, hub):
             if not path.startswith(self._installed):
                 facts[f"exists:{os.path.relpath(path, state.folder)}"] = self._asked_about[path]
-        for folder in self._code_folders:
+        for folder in self._code_folders if self._native_reads else ():
             name = f"natives:{os.path.relpath(folder, state.folder)}"
             facts[name] = self._settled_value(state, name, native_files(folder))
         return facts

@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from triton_builder.core.errors import InputError, MachineError, needs_extra
-from triton_builder.system.cache.store import Cache
 from triton_builder.system.digests import digest_of
 from triton_builder.system.files import write_atomically
-from triton_builder.system.storage.store import Freshness, Store, names_in
+from triton_builder.system.storage.store import Downloads, Store, names_in
 
 if TYPE_CHECKING:
     from triton_builder.system.storage.hub_client import HubClient
@@ -24,21 +23,21 @@ log = logging.getLogger(__name__)
 URL = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@(refs/(?:pr|convert)/\w+|[^/]+))?(?:/(.*))?")
 
 
-def open_hub(url: str, cache: Cache, freshness: Freshness) -> tuple[Store, str]:
+def open_hub(url: str, downloads: Downloads) -> tuple[Store, str]:
     if not (found := URL.fullmatch(url)):
         raise InputError(
             f"'{url}' is not a place on the Hub", "Write hf://ORG/NAME, then @REVISION and /PATH if needed."
         )
     revision = urllib.parse.unquote(found[2] or "main")
-    return Hub(found[1], revision, cache, freshness), found[3] or ""
+    return Hub(found[1], revision, downloads), found[3] or ""
 
 
 class Hub(Store):
     """One revision of a repository. A commit never changes, so its file list and digests are asked for once."""
 
-    def __init__(self, repository: str, revision: str, cache: Cache, freshness: Freshness) -> None:
+    def __init__(self, repository: str, revision: str, downloads: Downloads) -> None:
         self._repository, self._revision = repository, revision
-        self._cache, self._freshness = cache, freshness
+        self._downloads, self._freshness = downloads, downloads.freshness
         self._commit, self._files = self._look_up()
 
     @cached_property
@@ -49,7 +48,7 @@ class Hub(Store):
 
     def _memo(self, commit: str, name: str) -> Path:
         place = [os.environ.get("HF_ENDPOINT"), self._repository, commit]
-        return self._cache.folder / "downloads" / digest_of(place)[:32] / name
+        return self._downloads.folder / digest_of(place)[:32] / name
 
     def _look_up(self) -> tuple[str, list[str]]:
         if self._freshness == "check":
@@ -112,4 +111,4 @@ class Hub(Store):
             with suppress(MachineError):
                 write_atomically(memo, self._client.etag(self._commit, path).encode())
         etag = memo.read_text() if memo.exists() else ""
-        return not re.fullmatch(r"[0-9a-f]{64}", etag) or self._cache.digests.file(file) == etag
+        return not re.fullmatch(r"[0-9a-f]{64}", etag) or self._downloads.digests.file(file) == etag

@@ -14,7 +14,6 @@ from botocore import exceptions
 
 from triton_builder.core.errors import InputError, MachineError
 from triton_builder.core.s3_settings import S3
-from triton_builder.system.storage.store import names_in
 
 KEYS_IN_JSON = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token", "endpoint_url", "region_name")
 NETWORK_ERRORS = (
@@ -83,14 +82,6 @@ def bucket_and_key(url: str) -> tuple[str, str]:
             "Write s3://BUCKET/KEY, and give the rest in the S3 settings or AWS's variables.",
         )
     return bucket, key
-
-
-def names_at(client: Any, bucket: str, folder: str) -> list[str]:
-    """Sub-folders have a slash at the end."""
-    pages = client.get_paginator("list_objects_v2").paginate(
-        Bucket=bucket, Prefix=f"{folder}/" if folder else "", Delimiter="/"
-    )
-    return names_in(folder, filter(None, pages.search("[Contents[].Key, CommonPrefixes[].Prefix][]")))
 
 
 def status_of(error: Exception) -> int | None:

@@ -7,48 +7,45 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import filelock
-from botocore.exceptions import ClientError
 
 from triton_builder.core.errors import MachineError
 from triton_builder.core.s3_settings import S3
-from triton_builder.system.cache.store import Cache
 from triton_builder.system.digests import digest_of
 from triton_builder.system.files import flush, write_atomically
-from triton_builder.system.storage.s3_client import Unreachable, bucket_and_key, connect, names_at, reporting, status_of
-from triton_builder.system.storage.store import Freshness, Store
+from triton_builder.system.storage.s3 import CHUNK, S3Remote
+from triton_builder.system.storage.s3_client import Unreachable, bucket_and_key
+from triton_builder.system.storage.store import Downloads, Store
 
 log = logging.getLogger(__name__)
 
-CHUNK = 2**20
 ATTEMPTS_WITHOUT_PROGRESS = 3
 
 
-def open_bucket(url: str, settings: S3, base: Path, cache: Cache, freshness: Freshness) -> tuple[Store, str]:
+def open_bucket(url: str, settings: S3, base: Path, downloads: Downloads) -> tuple[Store, str]:
     bucket, key = bucket_and_key(url)
-    return Bucket(bucket, settings, base, cache, freshness), key
+    return Bucket(bucket, settings, base, downloads), key
 
 
 class Bucket(Store):
-    def __init__(self, name: str, settings: S3, base: Path, cache: Cache, freshness: Freshness) -> None:
-        self._name, self._cache, self._freshness = name, cache, freshness
-        self._checks_etag = settings.verify_etag
-        # Offline, even the search for credentials could wait for a network.
-        self._client = connect(settings.model_copy(update={"anonymous": True}) if self._offline else settings, base)
+    def __init__(self, name: str, settings: S3, base: Path, downloads: Downloads) -> None:
+        self._downloads, self._freshness, self._checks_etag = downloads, downloads.freshness, settings.verify_etag
+        if self._offline:  # even the search for credentials could wait for a network
+            settings = settings.model_copy(update={"anonymous": True})
+        self._s3 = S3Remote(f"s3://{name}", settings, base)
 
     @property
     def _offline(self) -> bool:
         return self._freshness == "offline"
 
     def origin(self, path: str) -> str:
-        return f"s3://{self._name}/{path}"
+        return f"{self._s3.url}/{path}"
 
     def names(self, folder: str) -> list[str]:
-        names: list[str] = self._ask(folder, "listing.json", lambda: names_at(self._client, self._name, folder))
+        names: list[str] = self._ask(folder, "listing.json", lambda: self._s3.listing(folder))
         return names
 
     def fetch(self, path: str) -> Path | None:
@@ -65,15 +62,14 @@ class Bucket(Store):
         return file
 
     def _folder(self, path: str) -> Path:
-        return self._cache.folder / "downloads" / digest_of([self._client.meta.endpoint_url, self._name, path])[:32]
+        return self._downloads.folder / digest_of([self._s3.endpoint, self._s3.url.removeprefix("s3://"), path])[:32]
 
     def _ask(self, path: str, memory: str, question: Callable[[], Any]) -> Any:
         """The server's answer, or without a server the one that it gave last."""
         kept = self._folder(path) / memory
         if not self._offline:
             try:
-                with reporting(self._client, self.origin(path)):
-                    answer = question()
+                answer = question()
                 write_atomically(kept, json.dumps(answer).encode())
                 return answer
             except Unreachable as error:
@@ -87,18 +83,14 @@ class Bucket(Store):
         return json.loads(kept.read_bytes())
 
     def _head(self, path: str) -> dict[str, Any] | None:
-        try:
-            head = self._client.head_object(Bucket=self._name, Key=path)
-        except ClientError as error:
-            if status_of(error) == 404:
-                return None
-            raise
+        if (head := self._s3.head(path)) is None:
+            return None
         encrypted = head.get("ServerSideEncryption", "").startswith("aws:kms")  # then the ETag is no MD5
         return {"etag": head["ETag"], "size": head["ContentLength"], "encrypted": encrypted}
 
     def _is_intact(self, file: Path) -> bool:
         noted = file.with_suffix(".sha256")
-        return noted.exists() and noted.read_text() == self._cache.digests.file(file)
+        return noted.exists() and noted.read_text() == self._downloads.digests.file(file)
 
     def _download(self, path: str, head: dict[str, Any], file: Path) -> None:
         partial, url = file.with_suffix(".partial"), self.origin(path)
@@ -121,7 +113,7 @@ class Bucket(Store):
             )
         flush(partial)
         partial.replace(file)
-        write_atomically(file.with_suffix(".sha256"), str(self._cache.digests.file(file)).encode())
+        write_atomically(file.with_suffix(".sha256"), str(self._downloads.digests.file(file)).encode())
         for other in file.parent.iterdir():
             if other.suffix in (".object", ".partial", ".sha256") and other.stem != file.stem:
                 other.unlink()
@@ -142,12 +134,10 @@ class Bucket(Store):
 
     def _append(self, path: str, head: dict[str, Any], partial: Path, start: int) -> None:
         url = self.origin(path)
-        with reporting(self._client, url), partial.open("ab") as stream:
-            answer = self._client.get_object(Bucket=self._name, Key=path, Range=f"bytes={start}-", IfMatch=head["etag"])
-            with closing(answer["Body"]) as body:
-                for chunk in body.iter_chunks(CHUNK):
-                    stream.write(chunk)
-                    log.info("downloading %s: %d%%", url, 100 * stream.tell() // head["size"], extra={"update": True})
+        with partial.open("ab") as stream:
+            for chunk in self._s3.chunks(path, start, head["etag"]):
+                stream.write(chunk)
+                log.info("downloading %s: %d%%", url, 100 * stream.tell() // head["size"], extra={"update": True})
 
     def _matches(self, path: str, head: dict[str, Any], file: Path) -> bool:
         """An ETag is the object's MD5, or after an upload in N parts the MD5 of theirs and -N."""
@@ -160,8 +150,7 @@ class Bucket(Store):
             return next(_md5s(file, [head["size"]])).hex() == etag[1]
 
         def size_of(part: int) -> int:
-            with reporting(self._client, self.origin(path)):
-                return int(self._client.head_object(Bucket=self._name, Key=path, PartNumber=part)["ContentLength"])
+            return int(self._s3.head(path, PartNumber=part)["ContentLength"])
 
         def fits(sizes: list[int]) -> bool:
             return hashlib.md5(b"".join(_md5s(file, sizes)), usedforsecurity=False).hexdigest() == etag[1]

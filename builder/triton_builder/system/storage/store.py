@@ -3,11 +3,23 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from triton_builder.system.digests import Digests
+
 # check: ask whether a download is still current. refresh: download again. offline: ask nothing.
 Freshness = Literal["check", "refresh", "offline"]
+
+
+@dataclass(frozen=True)
+class Downloads:
+    """Where downloads are kept, and when they are made again."""
+
+    folder: Path
+    digests: Digests
+    freshness: Freshness
 
 
 class Store(ABC):

@@ -1,1 +1,1 @@
-"""Builds for several types of GPU, on several machines."""
+"""Runs tasks on a Ray cluster."""

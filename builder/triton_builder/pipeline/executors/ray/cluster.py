@@ -1,17 +1,20 @@
-"""Hands a build's steps to Ray, which places them and runs those of a lost worker again."""
+"""Hands a build's tasks to Ray, which places them and runs those of a lost worker again."""
 
+import dataclasses
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
 from triton_builder.core.errors import BuilderError, InputError, MachineError, abridge, needs_extra
+from triton_builder.core.evidence import Evidence
 from triton_builder.pipeline.executors.ray.connection import connected
-from triton_builder.pipeline.executors.ray.node import Done, Task, run_task
+from triton_builder.pipeline.executors.ray.node import NodeJob, NodeResult, run_job
 from triton_builder.pipeline.executors.ray.transfer import send_data, stage_code
+from triton_builder.pipeline.keys import keys_of
 from triton_builder.pipeline.lookup import require_variables_seen, state_of
-from triton_builder.pipeline.targets import Part
+from triton_builder.pipeline.tasks import Executor, Outcome, Policy, Task
 from triton_builder.spec.project import Project
 from triton_builder.system.cache.facts import VARIABLE
 from triton_builder.system.cache.shared import READ_ONLY, URL, SharedCache
@@ -25,7 +28,7 @@ TYPE = "accelerator_type:"  # the resource that Ray gives each node with a GPU
 PRESENCE = 0.001  # of that resource, as Ray's own accelerator_type option asks for
 
 
-class Cluster:
+class RayExecutor(Executor):
     """Connects on first use, so a build that the caches cover needs no cluster."""
 
     def __init__(self, address: str, project: Project, cache: Cache, shared: SharedCache | None, wait: float) -> None:
@@ -59,58 +62,57 @@ class Cluster:
         """Or may soon have: an autoscaler starts them only once there are tasks."""
         return bool(self._wait and self._project.spec.gpus) or any(node.get("GPU") for node in self._nodes())
 
-    def require_nodes_for(self, steps: Sequence[Part]) -> None:
-        for step in [step for step in steps if not self._wait and not self._offering(step)]:
-            raise self._nobody_offers(step)
+    def require_can_run(self, project: Project, tasks: Sequence[Task]) -> None:
+        for task in [task for task in tasks if not self._wait and not self._offering(task)]:
+            raise self._nobody_offers(task)
 
-    def run(
-        self, project: Project, keys: Mapping[Part, dict[str, str]], *, reuse: bool
-    ) -> Iterator[tuple[Part, dict[str, Entry], set[str]]]:
-        """Each step as it finishes, with its entries and the names of those that had to be built."""
+    def run(self, project: Project, tasks: Sequence[Task], policy: Policy) -> Generator[Outcome, None, None]:
         ray, shared = self._ray, self._shared
         # A process for each task, which changes its import path.
-        function, pending = ray.remote(max_calls=1, max_retries=RETRIES)(run_task), {}
-        for step in keys:
-            data = send_data(project, step.names, self._cache, shared)
-            task = Task(project.as_plain(), step, keys[step], data, shared.remote.url, reuse)
-            pending[function.options(name=_label(step), **self._needs(step)).remote(task)] = step
-        offered = dict.fromkeys(keys, time.monotonic())
-        log.info("building on Ray: %s", "; ".join(map(_label, keys)))
+        function, pending, keys = ray.remote(max_calls=1, max_retries=RETRIES)(run_job), {}, {}
+        for task in tasks:
+            typed = dataclasses.replace(project, gpu_type=task.gpu_type)
+            keys[task] = {name: keys_of(typed, name, task.gpu, self._cache).check for name in task.names}
+            data = send_data(project, task.names, self._cache, shared)
+            job = NodeJob(project.as_plain(), task, keys[task], data, shared.remote.url, policy)
+            pending[function.options(name=_label(task), **self._needs(task)).remote(job)] = task
+        offered = dict.fromkeys(tasks, time.monotonic())
+        log.info("building on Ray: %s", "; ".join(map(_label, tasks)))
         while pending:
             for reference in ray.wait(list(pending), timeout=1)[0]:
-                step = pending.pop(reference)
-                with self._reporting(step):
-                    result: Done | BuilderError = ray.get(reference)
-                if isinstance(result, BuilderError):
-                    raise result
-                log.info("%s: %s on %s", _label(step), "built" if result.built else "cached", result.host)
-                entries = {name: shared.take(key, result.entries[name]) for name, key in keys[step].items()}
-                for name, entry in entries.items():
-                    self._require_same_files(project, name, entry)
-                yield step, entries, result.built
-            for step in pending.values():  # Ray would wait for a lost node for ever
-                if self._offering(step):
-                    offered[step] = time.monotonic()
-                elif time.monotonic() - offered[step] >= self._wait:
-                    raise self._nobody_offers(step)
+                task = pending.pop(reference)
+                with self._reporting(task):
+                    done: NodeResult = ray.get(reference)
+                log.info("%s: finished on %s", _label(task), done.host)
+                for name, result in done.results.items():
+                    if isinstance(result, BuilderError):
+                        yield Outcome(name, result, gpu_type=task.gpu_type)
+                    else:
+                        self._require_same_files(project, name, entry := shared.take(keys[task][name], result))
+                        yield Outcome(name, entry, tuple(done.steps[name]), task.gpu_type)
+            for task in pending.values():  # Ray would wait for a lost node for ever
+                if self._offering(task):
+                    offered[task] = time.monotonic()
+                elif time.monotonic() - offered[task] >= self._wait:
+                    raise self._nobody_offers(task)
 
     def _nodes(self) -> list[dict[str, float]]:
         return [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
 
-    def _offering(self, step: Part) -> list[dict[str, float]]:
-        wanted = ["CPU", *["GPU"] * bool(step.gpu), *([TYPE + step.gpu_type.name] if step.gpu_type else [])]
+    def _offering(self, task: Task) -> list[dict[str, float]]:
+        wanted = ["CPU", *["GPU"] * bool(task.gpu), *([TYPE + task.gpu_type.name] if task.gpu_type else [])]
         return [node for node in self._nodes() if all(map(node.get, wanted))]
 
-    def _needs(self, step: Part) -> dict[str, object]:
+    def _needs(self, task: Task) -> dict[str, object]:
         """Ray gives torch as many threads as a task has CPUs."""
-        cpus = min([MOST_CPUS, *(node["CPU"] for node in self._offering(step))]) if self._offering(step) else 1
-        resources = {TYPE + step.gpu_type.name: PRESENCE} if step.gpu_type else {}
-        return {"num_cpus": cpus, "num_gpus": int(step.gpu is not None), "resources": resources}
+        cpus = min([MOST_CPUS, *(node["CPU"] for node in self._offering(task))]) if self._offering(task) else 1
+        resources = {TYPE + task.gpu_type.name: PRESENCE} if task.gpu_type else {}
+        return {"num_cpus": cpus, "num_gpus": int(task.gpu is not None), "resources": resources}
 
-    def _nobody_offers(self, step: Part) -> MachineError:
-        if step.gpu_type is None:
+    def _nobody_offers(self, task: Task) -> MachineError:
+        if task.gpu_type is None:
             return MachineError("no node of the Ray cluster has a CPU for tasks", "--ray-wait waits for one to start.")
-        name = step.gpu_type.name
+        name = task.gpu_type.name
         types = sorted({key.removeprefix(TYPE) for node in self._nodes() for key in node if key.startswith(TYPE)})
         if name in types:
             return MachineError(
@@ -122,7 +124,7 @@ class Cluster:
             f"Add a node with the resource {TYPE}{name}, choose types with --gpu, or let one start with --ray-wait.",
         )
 
-    def _require_same_files(self, project: Project, name: str, entry: Entry) -> None:
+    def _require_same_files(self, project: Project, name: str, entry: Entry[Evidence]) -> None:
         """Code that takes a missing file in its stride would otherwise build another model than it does here."""
         state = state_of(project, name, self._cache)
         require_variables_seen(name, entry, state, "on the Ray node")
@@ -135,16 +137,16 @@ class Cluster:
             )
 
     @contextmanager
-    def _reporting(self, step: Part) -> Iterator[None]:
+    def _reporting(self, task: Task) -> Iterator[None]:
         try:
             yield
         except self._ray.exceptions.RayError as error:
             cause = [line for line in str(error).splitlines() if line.strip()][-1]
             raise MachineError(
-                f"{_label(step)} failed on Ray: {type(error).__name__}: {cause[:500]}",
-                f"A lost worker's step is tried {RETRIES} more times. Each node needs triton-builder's dependencies.",
+                f"{_label(task)} failed on Ray: {type(error).__name__}: {cause[:500]}",
+                f"A lost worker's task is tried {RETRIES} more times. Each node needs triton-builder's dependencies.",
             ) from error
 
 
-def _label(step: Part) -> str:
-    return abridge(step.names) + (f" for {step.gpu_type.name}" if step.gpu_type else "")
+def _label(task: Task) -> str:
+    return abridge(task.names) + (f" for {task.gpu_type.name}" if task.gpu_type else "")

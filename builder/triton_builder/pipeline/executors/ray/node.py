@@ -9,10 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from triton_builder.core.errors import BuilderError, InputError, abridge
+from triton_builder.pipeline.executors.local import LocalExecutor
 from triton_builder.pipeline.executors.ray.transfer import Data, below, unpack
-from triton_builder.pipeline.keys import key_of
-from triton_builder.pipeline.lookup import obtain_entries, state_of
-from triton_builder.pipeline.targets import Part
+from triton_builder.pipeline.keys import keys_of
+from triton_builder.pipeline.lookup import Caches, state_of
+from triton_builder.pipeline.scheduler import Scheduler
+from triton_builder.pipeline.tasks import Policy, StepName, Task
+from triton_builder.sources.fetching import SourceFiles
 from triton_builder.spec.project import Project
 from triton_builder.system.cache.shared import SharedCache
 from triton_builder.system.cache.store import Cache, cache_folder
@@ -20,61 +23,75 @@ from triton_builder.system.files import files_under
 
 
 @dataclass(frozen=True)
-class Task:
+class NodeJob:
     project: dict[str, object]  # as plain data, since a node may have another pydantic
-    step: Part
-    keys: dict[str, str]
+    task: Task
+    keys: dict[str, str]  # of each model's check
     data: Data
     shared_cache: str
-    reuse: bool
+    policy: Policy
 
 
 @dataclass(frozen=True)
-class Done:
-    entries: dict[str, str]  # each model's id in the shared cache
-    built: set[str]
+class NodeResult:
+    results: dict[str, str | BuilderError]  # each model's id in the shared cache, or its failure
+    steps: dict[str, list[StepName]]
     host: str
 
 
-def run_task(task: Task) -> Done | BuilderError:
-    """A failed check is returned, not raised: it is a result, and no reason for Ray to try again."""
+def run_job(job: NodeJob) -> NodeResult:
+    """A failure is returned, not raised: it is a result, and no reason for Ray to try again."""
     cache, working_folder = Cache(cache_folder()), Path.cwd()
     _forget_rays_folders(working_folder)
     # Not in the cache's folder, whose files the watcher passes over.
     with tempfile.TemporaryDirectory(prefix="triton-builder-") as folder:
         prefix = Path(folder).resolve()
+        results: dict[str, str | BuilderError]
         try:
-            return _build(task, working_folder, prefix, cache)
+            results, steps = _build(job, working_folder, prefix, cache)
         except BuilderError as error:
-            error.message = f"{error.message.replace(str(prefix), '')}\n  on the Ray node {socket.gethostname()}"
-            error.fix = error.fix.replace(str(prefix), "")
-            if stayed := _empty_files_read(prefix):
-                hint = f"The code reads {abridge(stayed)}, which did not travel: list that in depends_on."
-                error.fix = f"{hint} {error.fix}".strip()
-            return error
+            results, steps = dict.fromkeys(job.task.names, error), {}
         finally:
             cache.digests.save()
+        for failure in {result for result in results.values() if isinstance(result, BuilderError)}:
+            _reword(failure, prefix)
+        return NodeResult(results, steps, socket.gethostname())
 
 
-def _build(task: Task, working_folder: Path, prefix: Path, cache: Cache) -> Done:
-    shared = SharedCache(task.shared_cache, cache)
-    places, sent = unpack(task.data, working_folder, prefix, cache, shared), Project.from_plain(task.project)
+def _build(
+    job: NodeJob, working_folder: Path, prefix: Path, cache: Cache
+) -> tuple[dict[str, str | BuilderError], dict[str, list[StepName]]]:
+    shared = SharedCache(job.shared_cache, cache)
+    places, sent = unpack(job.data, working_folder, prefix, cache, shared), Project.from_plain(job.project)
     located = {
         key: found.model_copy(update={"files": {part: places[file] for part, file in found.files.items()}})
         for key, found in sent.located.items()
         if all(file in places for file in found.files.values())
     }
-    project = dataclasses.replace(sent, file=below(prefix, sent.file), located=located, gpu_type=task.step.gpu_type)
+    project = dataclasses.replace(sent, file=below(prefix, sent.file), located=located, gpu_type=job.task.gpu_type)
     project.folder.mkdir(parents=True, exist_ok=True)
-    for name in [name for name, key in task.keys.items() if key_of(project, name, task.step.gpu, cache) != key]:
+    for name in [name for name, key in job.keys.items() if keys_of(project, name, job.task.gpu, cache).check != key]:
         raise InputError(
             f"{name}: the files that the spec names are not the same on the node",
             "Give them by paths relative to the spec, so that they travel.",
         )
-    entries, built = obtain_entries(project, task.step.names, task.step.gpu, cache, reuse=task.reuse)
-    for name, entry in entries.items():
-        shared.offer(entry, state_of(project, name, cache), is_new=name in built)
-    return Done({name: entry.folder.name for name, entry in entries.items()}, built, socket.gethostname())
+    built = Scheduler(SourceFiles(project, cache), Caches(cache), LocalExecutor(cache), job.policy).run([job.task])
+    results: dict[str, str | BuilderError] = {name: one.error for name, one in built.items() if one.error}
+    for name, one in built.items():
+        if one.entry:
+            stored = cache.models.read(one.entry.folder)
+            shared.offer(stored, state_of(project, name, cache), is_new=bool(one.steps))
+            results[name] = stored.folder.name
+    return results, {name: one.steps for name, one in built.items()}
+
+
+def _reword(error: BuilderError, prefix: Path) -> None:
+    """With the paths that the user knows, and the node's name."""
+    error.message = f"{error.message.replace(str(prefix), '')}\n  on the Ray node {socket.gethostname()}"
+    error.fix = error.fix.replace(str(prefix), "")
+    if stayed := _empty_files_read(prefix):
+        hint = f"The code reads {abridge(stayed)}, which did not travel: list that in depends_on."
+        error.fix = f"{hint} {error.fix}".strip()
 
 
 def _empty_files_read(prefix: Path) -> list[str]:

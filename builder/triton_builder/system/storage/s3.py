@@ -1,8 +1,8 @@
-"""s3://BUCKET/PREFIX. An object appears only once its upload is complete."""
+"""s3://BUCKET/PREFIX, for checkpoints, the shared cache and deployments. An object appears only once it is whole."""
 
 import posixpath
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +12,26 @@ from s3transfer.manager import TransferManager
 
 from triton_builder.core.s3_settings import S3
 from triton_builder.system.storage.remote import Remote
-from triton_builder.system.storage.s3_client import Unreachable, bucket_and_key, connect, names_at, reporting, status_of
+from triton_builder.system.storage.s3_client import Unreachable, bucket_and_key, connect, reporting, status_of
+from triton_builder.system.storage.store import names_in
+
+CHUNK = 2**20
 
 
 class S3Remote(Remote):
-    def __init__(self, url: str, settings: S3) -> None:
+    def __init__(self, url: str, settings: S3, base: Path = Path()) -> None:
+        """`base` is the folder that a relative path to credentials starts from."""
         super().__init__(url)
         self._bucket, self._prefix = bucket_and_key(url)
-        self._client = connect(settings, Path())
+        self._client = connect(settings, base)
+        self.endpoint: str = self._client.meta.endpoint_url
 
     def _key(self, path: str) -> str:
         return posixpath.join(self._prefix, path).rstrip("/")
 
     def _call(self, method: str, path: str, *, expected: tuple[int, ...] = (), **arguments: object) -> Any:
         """None if the answer has an `expected` status."""
-        with reporting(self._client, str(self)):
+        with reporting(self._client, f"{self}/{path}"):
             try:
                 answer = getattr(self._client, method)(Bucket=self._bucket, Key=self._key(path), **arguments)
                 return answer["Body"].read() if "Body" in answer else answer
@@ -35,13 +40,33 @@ class S3Remote(Remote):
                     raise
         return None
 
+    def listing(self, folder: str) -> list[str]:
+        """Like `names`, with a slash after each sub-folder."""
+        key = self._key(folder)
+        with reporting(self._client, f"{self}/{folder}".rstrip("/")):
+            pages = self._client.get_paginator("list_objects_v2").paginate(
+                Bucket=self._bucket, Prefix=f"{key}/" if key else "", Delimiter="/"
+            )
+            return names_in(key, filter(None, pages.search("[Contents[].Key, CommonPrefixes[].Prefix][]")))
+
     def names(self, folder: str) -> list[str]:
-        with reporting(self._client, str(self)):
-            return [name.rstrip("/") for name in names_at(self._client, self._bucket, self._key(folder))]
+        return [name.rstrip("/") for name in self.listing(folder)]
+
+    def head(self, path: str, **arguments: Any) -> Any:
+        """An object's metadata, or None if there is no such object."""
+        return self._call("head_object", path, expected=(404,), **arguments)
 
     def size(self, path: str) -> int | None:
-        head = self._call("head_object", path, expected=(404,))
-        return None if head is None else int(head["ContentLength"])
+        return None if (head := self.head(path)) is None else int(head["ContentLength"])
+
+    def chunks(self, path: str, start: int, etag: str) -> Iterator[bytes]:
+        """One version of an object, from a byte on."""
+        with reporting(self._client, f"{self}/{path}"):
+            answer = self._client.get_object(
+                Bucket=self._bucket, Key=self._key(path), Range=f"bytes={start}-", IfMatch=etag
+            )
+            with closing(answer["Body"]) as body:
+                yield from body.iter_chunks(CHUNK)
 
     def read(self, path: str) -> bytes | None:
         content: bytes | None = self._call("get_object", path, expected=(404,))

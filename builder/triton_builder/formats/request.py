@@ -1,0 +1,68 @@
+"""The module to export, and the machine that it is exported for."""
+
+import functools
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from triton_builder.core.cases import Case
+from triton_builder.core.contract import Contract, Profile
+from triton_builder.core.errors import CheckError
+from triton_builder.core.gpu import Gpu
+from triton_builder.core.releases import Release
+from triton_builder.sources.eager.call import Boundary, Call
+from triton_builder.sources.eager.tensors import to_tensors
+from triton_builder.sources.eager.user_code import reported_as
+from triton_builder.spec.schema import Model
+
+
+@dataclass(frozen=True)
+class Target:
+    release: Release
+    gpu: Gpu | None  # the card at hand
+    gpu_type: Gpu | None  # the one of the spec's `gpus` that is being built for
+    scratch: Path
+    timings: Path  # where compilers keep what they have learnt about this machine
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.gpu else "cpu"
+
+
+@dataclass(frozen=True)
+class ExportRequest:
+    model: Model
+    call: Call
+    contract: Contract
+    example: Case
+    profiles: list[Profile]
+    target: Target
+    from_onnx: bool  # its source is an ONNX file, so there is no module to trace
+
+    @functools.cached_property
+    def module(self) -> torch.nn.Module:
+        """Takes and returns the contract's tensors, and computes in the spec's precision."""
+        with reported_as(CheckError, f"it cannot be converted to {self.model.precision}"):
+            return Boundary(self.call.in_precision(), self.contract)
+
+    def scripted(self) -> torch.nn.Module:
+        """The same, with the user's module compiled by TorchScript."""
+        with self.exporting():
+            return Boundary(self.call.scripted(), self.contract)
+
+    @property
+    def can_script(self) -> bool:
+        """keep_fp32 works through hooks, which do not compile."""
+        return self.model.precision == "fp32" or not self.model.keep_fp32
+
+    def example_tensors(self) -> tuple[torch.Tensor, ...]:
+        return tuple(to_tensors(self.example.served().inputs, self.target.device).values())
+
+    def exporting(self) -> AbstractContextManager[None]:
+        """Around each call into an exporter or a runtime. A failure anywhere else is a bug, and fails no route."""
+        advice = "Try another format" if self.model.precision == "fp32" else "Try precision: fp32 or another format"
+        return reported_as(
+            CheckError, f"the {self.model.precision} export failed", f"{advice}. --verbose shows the traceback."
+        )

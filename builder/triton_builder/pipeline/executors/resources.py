@@ -1,0 +1,32 @@
+"""Estimates how much memory a worker needs, and how much there is."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from triton_builder.core.contract import corners
+from triton_builder.spec.project import Project
+
+PROCESS_BYTES = 600 * 2**20  # torch and an exporter, with no model
+COPIES_OF_WEIGHTS = 6  # the module, the exporter's, the graph and the runtime's
+COPIES_OF_INPUTS = 50  # a guess at the activations and the recorded cases
+
+
+def available_memory() -> int:
+    available = int(psutil.virtual_memory().available)
+    with suppress(OSError, ValueError):  # in a container, the limit may be lower than the host's memory
+        return min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return available
+
+
+def memory_estimate(project: Project, names: Sequence[str]) -> int:
+    """A worker that needs more, and is killed for it, is run again alone."""
+    sources = project.sources(names[0])
+    files = [
+        file for source in sources for located in project.files_of(source).values() for file in located.files.values()
+    ]
+    involved = {model for name in names for model in project.involved(name)}
+    inputs = max(project.spec.models[name].input_bytes(corners(project.dims(name))[2]) for name in involved)
+    return PROCESS_BYTES + COPIES_OF_WEIGHTS * sum(file.stat().st_size for file in files) + COPIES_OF_INPUTS * inputs

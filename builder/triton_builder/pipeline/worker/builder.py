@@ -1,0 +1,210 @@
+"""Takes each model of a worker from its loaded source to a cache entry."""
+
+import dataclasses
+import logging
+import platform
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from triton_builder import __version__
+from triton_builder.core.cases import SWEEP, Arrays, Case, largest_request, within_limit
+from triton_builder.core.contract import Sizes
+from triton_builder.core.errors import BuilderError, CheckError, InputError, MachineError, at
+from triton_builder.core.evidence import Artifact, Evidence
+from triton_builder.core.runner import Runner
+from triton_builder.formats import export_format, require_takes_onnx
+from triton_builder.formats.base import ExportFormat
+from triton_builder.formats.python.check import check_python_model
+from triton_builder.formats.request import ExportRequest, Target
+from triton_builder.pipeline.tasks import Outcome
+from triton_builder.pipeline.worker.artifacts import ArtifactSteps
+from triton_builder.pipeline.worker.job import WorkerJob
+from triton_builder.pipeline.worker.provenance import notes_on, weights_of
+from triton_builder.pipeline.worker.routes import RouteSearch
+from triton_builder.sources.eager.user_code import reported_as
+from triton_builder.sources.ensemble import ensemble_case, wire
+from triton_builder.sources.reference import ModelReference, Reference
+from triton_builder.spec.schema import Model
+from triton_builder.system.cache.facts import MachineState
+from triton_builder.system.cache.store import ARTIFACT, CASES, WARMUP, Cache
+from triton_builder.system.cache.watcher import Watcher
+from triton_builder.system.case_files import read_cases, write_cases
+from triton_builder.system.files import files_under, link_files
+from triton_builder.system.hardware import find_gpu
+from triton_builder.verification.artifact import WrongAnswer
+from triton_builder.verification.compare import usual_scales
+from triton_builder.verification.coverage import usual_runs
+from triton_builder.verification.discovery import discover_contract
+from triton_builder.verification.explain import explain
+from triton_builder.verification.failures import INPUT, Failure, read_failure, save_failure
+from triton_builder.verification.profiles import profile_shapes, usual_case
+from triton_builder.verification.survey import Survey, survey_model
+
+log = logging.getLogger(__name__)
+
+
+class ModelBuilder:
+    def __init__(self, job: WorkerJob, watcher: Watcher) -> None:
+        self._job, self._project, self._watcher, self._cache = job, job.project, watcher, Cache(job.cache)
+        gpu = job.gpu and find_gpu()  # the card itself: the job may name only its type
+        if job.gpu and not torch.cuda.is_available():
+            raise MachineError(
+                f"the target is the GPU, but torch {torch.__version__} cannot use it",
+                "Install a CUDA build of torch that suits the driver, or build with --target cpu.",
+            )
+        self._target = Target(job.project.release, gpu, job.project.gpu_type, job.scratch, job.cache / "timings")
+        self._reference = Reference(job.project, job.sources, self._target.device, self._load_code)
+
+    def build(self, name: str) -> Outcome:
+        reference, folder = (
+            ModelReference(self._project, self._reference, name),
+            Path(tempfile.mkdtemp(dir=self._job.scratch), "entry"),
+        )
+        (folder / ARTIFACT).mkdir(parents=True)
+        steps = ArtifactSteps(
+            self._cache.artifacts, self._state() if self._job.policy.reuse else None, self._job.scratch
+        )
+        try:
+            with at(name), torch.no_grad():
+                if form := export_format(self._project, name):
+                    evidence = self._exported(form, reference, steps, folder)
+                else:
+                    evidence = (self._ensemble if self._project.steps(name) else self._own_code)(reference, folder)
+        except BuilderError:
+            self._store_artifacts(steps)  # another tolerance or profile may pass without a new export
+            raise
+        entry = self._cache.models.store(self._job.keys[name].check, folder, evidence, self._store_artifacts(steps))
+        self._cache.digests.save()
+        return Outcome(name, entry, (*steps.ran, "check"))
+
+    def _store_artifacts(self, steps: ArtifactSteps) -> Mapping[str, str | None]:
+        """Returns the facts that they were stored with."""
+        steps.store(facts := steps.inherited_facts | dict(self._watcher.facts(self._state())))
+        return facts
+
+    def _state(self) -> MachineState:
+        return MachineState(self._project.folder, self._job.import_path, self._cache.digests, self._job.variables)
+
+    def _load_code(self, name: str, run: Callable[[str, Arrays, Sizes], Arrays]) -> Runner:
+        from triton_builder.formats.python.runner import PythonRunner  # gRPC is slow to import
+
+        return PythonRunner(self._project, name, self._job.code_of(name), self._job.scratch / "python", run)
+
+    def _exported(self, form: ExportFormat, reference: ModelReference, steps: ArtifactSteps, folder: Path) -> Evidence:
+        model, program = reference.model, self._project.program_of(reference.name)
+        if from_onnx := program is not None and program.is_onnx:
+            _require_onnx_settings(model)
+        profiles = form.profiles(model, reference.dims)
+        survey = survey_model(reference, profiles, _replayed(self._job.replay))
+        usual = [usual_case(survey, profile) for profile in profiles]
+        shapes = [profile_shapes(survey, profile, case) for profile, case in zip(profiles, usual, strict=True)]
+        request = ExportRequest(model, survey.call, survey.contract, survey.example, shapes, self._target, from_onnx)
+        search = RouteSearch(form, survey, self._job.keys[reference.name], steps)
+        if (passed := search.first_that_passes(request)) is None:
+            raise self._explained(survey, search.failures) from next(iter(search.failures.values()))
+        artifact, provenance = passed.entry.record, self._provenance()
+        link_files({file: passed.entry.path(file) for file in artifact.files}, folder)
+        _record_cases(folder, [case for case in survey.cases if case.why != SWEEP], usual)
+        loaded = self._reference.sources[str(model.source)]
+        return Evidence(
+            format=model.format,
+            precision=model.precision,
+            tf32=artifact.tf32 or ("on" if model.tf32 else "off"),
+            platform=artifact.platform,
+            level="checked",
+            contract=survey.contract,
+            unbatchable=passed.unbatchable,
+            largest_request=largest_request(survey.cases),
+            tolerance=survey.tolerance.limit,
+            tolerances=survey.tolerance.same_verdicts,
+            scales=dict(survey.tolerance.scales),
+            route=passed.route,
+            checks=[check.model_copy(update={"gpu_type": _type_of(artifact)}) for check in passed.checks],
+            plans=[artifact.plan] if artifact.plan else [],
+            weights=provenance["weights"],
+            notes=notes_on(self._project, survey, loaded, passed.route, self._watcher) + artifact.notes,
+            tools=provenance["tools"] | artifact.tools,
+            gpu=self._target.gpu,
+            files=artifact.files,
+        )
+
+    def _explained(self, survey: Survey, failures: Mapping[str, CheckError]) -> CheckError:
+        """A wrong answer says more than a route that would not even export."""
+        route = min(failures, key=lambda route: (not isinstance(failures[route], WrongAnswer), route != "trace"))
+        error, name, project = failures[route], survey.reference.name, self._project
+        if isinstance(error, WrongAnswer):
+            log.info("%s: looking for the cause", name)
+            with reported_as(CheckError, f"the export differs from PyTorch {error.message}\n  finding out why failed"):
+                error, case = explain(survey, error)
+            scalars = [tensor.name for tensor in survey.contract.inputs if not tensor.shape]
+            failure = Failure(
+                str(project.file), list(project.overrides), name, "gpu" if self._job.gpu else "cpu", scalars
+            )
+            error.fix += f"\n{save_failure(self._cache.folder, failure, case)}"
+        others = {other: failure.message.splitlines()[0] for other, failure in failures.items() if other != route}
+        error.message += "".join(f"\n  also tried {other}: {reason[:160]}" for other, reason in others.items())
+        return error
+
+    def _own_code(self, reference: ModelReference, folder: Path) -> Evidence:
+        evidence, cases, warmup = check_python_model(reference, self._provenance())
+        link_files(files_under(self._job.code_of(reference.name)), folder / ARTIFACT)
+        _record_cases(folder, cases, warmup)
+        return evidence
+
+    def _ensemble(self, reference: ModelReference, folder: Path) -> Evidence:
+        name = reference.name
+        log.info("%s: running its steps in PyTorch", name)
+        runs = [(sizes, self._reference.chain(name, sizes, draw)) for _, sizes, draw in usual_runs(reference)]
+        steps = wire(self._project, name, runs[0][1])
+        cases = [ensemble_case(steps, sizes, run) for sizes, run in runs]
+        _record_cases(folder, cases, [])
+        return Evidence(
+            format="ensemble",
+            platform="ensemble",
+            level="compiled",  # only a server can run it
+            contract=discover_contract(reference.dims, cases),
+            largest_request=largest_request(cases),
+            tolerance=self._project.tolerance(name),
+            scales=usual_scales(cases),
+            steps=steps,
+            **self._provenance(),
+        )
+
+    def _provenance(self) -> dict[str, Any]:
+        sources = self._reference.sources.items()
+        return {
+            "weights": [weights_of(self._project, name, loaded, self._watcher) for name, loaded in sources],
+            "tools": {
+                "triton-builder": __version__,
+                "python": platform.python_version(),
+                "torch": str(torch.__version__),
+            },
+        }
+
+
+def _type_of(artifact: Artifact) -> str | None:
+    """The type of GPU that its checks ran on, if the spec lists types."""
+    return artifact.plan.gpu_type if artifact.plan and artifact.plan.level == "checked" else None
+
+
+def _record_cases(folder: Path, cases: Sequence[Case], warmup: Sequence[Case]) -> None:
+    write_cases(folder / CASES, within_limit(cases))
+    write_cases(folder / WARMUP, [dataclasses.replace(case, outputs={}) for case in warmup])
+
+
+def _require_onnx_settings(model: Model) -> None:
+    require_takes_onnx(model.format, model.precision)
+    if idle := model.model_fields_set & {"module", "method", "constants", "batch_axis", "opset", "prepare"}:
+        raise InputError(f"'{min(idle)}' needs a PyTorch module, and its source is an ONNX file", "Remove the key.")
+
+
+def _replayed(folder: Path | None) -> Case | None:
+    if folder is None:
+        return None
+    (case,) = read_cases(folder / INPUT)
+    scalars = {name: case.inputs[name].reshape(()) for name in read_failure(folder).scalars}
+    return dataclasses.replace(case, inputs=case.inputs | scalars)
