@@ -23,5 +23,5 @@ RUN echo /opt/triton-builder > "$(python3 -c 'import site; print(site.getsitepac
     && ln -s /opt/triton-builder/server/*/pytriton/tritonserver /opt/tritonserver \
     && ln -s /opt/triton-builder/server/*/nvidia_pytriton.libs /opt/tritonserver/lib
 
-ENV PATH=/opt/tritonserver/bin:$PATH LD_LIBRARY_PATH=/opt/tritonserver/lib PYTORCH_VERSION=$TORCH
+ENV PATH=/opt/tritonserver/bin:$PATH LD_LIBRARY_PATH=/opt/tritonserver/lib PYTORCH_VERSION=$TORCH TRITON_BUILDER_EMBEDDED=1
 CMD ["tritonserver", "--help"]

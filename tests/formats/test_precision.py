@@ -8,7 +8,7 @@ import triton_builder
 from helpers import X, config_of, export, load, write_spec
 from triton_builder import InputError
 from triton_builder.formats import load_project
-from triton_builder.serving.repository.layout import lay_out
+from triton_builder.serving.repository.layout import Layout
 from triton_builder.serving.repository.manifest_file import read_manifest
 from triton_builder.serving.repository.origin import Origin
 
@@ -100,8 +100,6 @@ def test_a_traced_convolution_holds_its_own_tf32_setting(tmp_path, tf32):
 @pytest.mark.parametrize(("other", "tf32", "tolerance"), [("onnx", "server", 1e-3), ("tensorrt", "on", 1e-2)])
 def test_where_only_the_server_can_turn_tf32_off_the_manifest_says_so(tmp_path, other, tf32, tolerance):
     spec = write_spec(tmp_path, "Stateful", {"m": {"method": "last"}, "other": {"method": "last", "format": other}})
-    (tmp_path / "m").mkdir()
-    manifest = lay_out(
-        tmp_path / "m", load_project(spec), export(spec), {}, Origin("gpu", False, "", {}), lambda *_: None
-    )
+    layout = Layout(tmp_path, load_project(spec), Origin("gpu", False, "", {}), lambda *_: None)
+    (manifest,) = layout.write("m", export(spec), {})
     assert (manifest.tf32, manifest.tolerance) == (tf32, tolerance)

@@ -1,7 +1,7 @@
 """manifest.json, in each model's folder: what the model is, and how far it was proven."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -62,12 +62,18 @@ class Manifest(Frozen):
     python_config: str | None = None  # the digest of a Python model's `config`, which can change its answers
     served: Served | None = None
     fingerprint: str  # of all that decides this folder's files
+    part_of: str | None = None  # the model that clients call, if this one has its back end's tensor names
     built_from: dict[str, str] = {}  # a short digest of each setting, to tell a later build what has changed
 
     @property
     def needs(self) -> list[str]:
         """The models that must be loaded for this one to answer."""
         return [*(step.model for step in self.steps), *self.calls]
+
+    @property
+    def part(self) -> str | None:
+        """The model that holds its artifact, if it is only the ensemble in front of that."""
+        return self.steps[0].model if self.steps and self.format != "ensemble" else None
 
     @property
     def has_stand_in(self) -> bool:
@@ -105,3 +111,8 @@ class Manifest(Frozen):
 
     def altered_files(self, folder: Path, digest: Callable[[Path], str | None]) -> list[str]:
         return [name for name, expected in self.files.items() if digest(folder / name) != expected]
+
+
+def called_by_clients(manifests: Mapping[str, Manifest]) -> dict[str, Manifest]:
+    """Without the models that stand behind another."""
+    return {name: manifest for name, manifest in manifests.items() if not manifest.part_of}

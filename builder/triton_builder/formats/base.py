@@ -30,6 +30,9 @@ class Serving:
     config: dict[str, Any]  # fields of Triton's ModelConfig
     instances: dict[str, Any] = field(default_factory=dict)  # fields of its instance group
     needs_gpu: bool = False  # whatever its instances say
+    unbatchable: str | None = None  # why the back end must not batch it
+    # By the user's name for a tensor, the one that the back end dictates. An ensemble in front then keeps the user's.
+    names: Mapping[str, str] = field(default_factory=dict)
     notes: Sequence[str] = ()
 
 
@@ -47,6 +50,7 @@ class Format(FormatRules, Protocol):
 
     name: str
     requirements: Sequence[Requirement] = ()
+    server_environment: Mapping[str, str] = {}
     builds_plans: bool = False  # one for each of the spec's `gpus`
 
     def serving(self, evidence: Evidence, model: Model, release: Release) -> Serving: ...

@@ -20,7 +20,7 @@ from triton_builder.core.arguments import (
 )
 from triton_builder.core.contract import BATCH
 from triton_builder.core.errors import CheckError, InputError, machine_errors, suggest
-from triton_builder.core.manifest import Manifest
+from triton_builder.core.manifest import Manifest, called_by_clients
 from triton_builder.performance.measurement.measurement import Load, Measurement
 from triton_builder.performance.measurement.payloads import (
     Payload,
@@ -109,7 +109,7 @@ def bench(
     published, cache = Repository(Path(repository)), Cache(cache_folder())
     published.open()
     manifests = whole_models(published, cache.digests)
-    chosen = _chosen(manifests, as_list(models))
+    chosen = _chosen(called_by_clients(manifests), as_list(models))
     swept = dict(dims or {}) | ({BATCH: batch} if batch else {})
     sweeps = {name: list(dict.fromkeys(sizes)) for name, sizes in swept.items()}
     require_known_dims(chosen, sweeps)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from triton_builder.core.arguments import PathLike, require_file_name
 from triton_builder.core.errors import machine_errors
+from triton_builder.core.manifest import called_by_clients
 from triton_builder.performance.html.render import render
 from triton_builder.performance.measurement.results import BenchReport, read_saved
 from triton_builder.performance.tuning.results import TuneReport
@@ -30,7 +31,7 @@ def report(
     published, page = Repository(Path(repository)), Path(output)
     require_file_name(page, ".html")
     published.open()
-    manifests = whole_models(published, Cache(cache_folder()).digests)
+    manifests = called_by_clients(whole_models(published, Cache(cache_folder()).digests))
     benches = [read_saved(BenchReport, path, "bench") for path in _paths(bench)]
     tunes = [read_saved(TuneReport, path, "tune") for path in _paths(tune)]
     measured = {result.model for one in benches for result in one.results}

@@ -40,6 +40,7 @@ class Build:
             prepare = launcher.prepare if launcher else lambda: None
             results = self._scheduler(published).run(self.hardware.tasks(project, names), prepare)
             renewed = self._renew(names, results, published)
+            self.repository.remove_unused_parts()
             notes = guards.notes_on_the_rest(self.repository, project.names, names)
             notes += notes_on_server(self.repository.manifests().values(), project.spec.triton)
         models = [self._report(renewed.get(name) or published[name], results[name], name in renewed) for name in names]
@@ -50,7 +51,7 @@ class Build:
         results = self._scheduler(published).plan(self.hardware.tasks(self.files.project, names))
         publisher, models = self._publisher(results), []
         for name in names:
-            reason = results[name].reason or publisher.why_outdated(name, published.get(name))
+            reason = results[name].reason or publisher.why_outdated(name, published)
             steps = self._steps(results[name], is_renewed=bool(reason), is_served=bool(self.validation.launcher))
             models.append(
                 PlannedModel(name=name, status=_status(results[name], bool(reason)), steps=steps, reason=reason)
@@ -81,9 +82,7 @@ class Build:
         failures: dict[str, BuilderError] = {name: result.error for name, result in results.items() if result.error}
         publisher, project = self._publisher(results), self.files.project
         sound = [name for name in names if failures.keys().isdisjoint(project.select([name]))]
-        outdated = [
-            name for name in sound if not self.policy.reuse or publisher.why_outdated(name, published.get(name))
-        ]
+        outdated = [name for name in sound if not self.policy.reuse or publisher.why_outdated(name, published)]
         staged = publisher.stage(outdated, published) if outdated else {}
         try:
             staged = publisher.validate(staged)
@@ -93,7 +92,7 @@ class Build:
             failures |= publisher.failures_on_server(outdated, staged) or dict.fromkeys(outdated, error)
         if failures:
             raise combined(failures, len(names))
-        renewed = {name: staged[name] for name in outdated}
+        renewed = {name: one for name, one in staged.items() if (one.part_of or name) in outdated}
         if renewed:
             publisher.publish(renewed)
         return renewed

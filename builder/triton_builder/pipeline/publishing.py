@@ -14,7 +14,7 @@ from triton_builder.pipeline.keys import changed_parts
 from triton_builder.pipeline.scheduler import ModelResult
 from triton_builder.pipeline.targets import Hardware
 from triton_builder.serving.launchers.base import Launcher
-from triton_builder.serving.repository.guards import keep_dependants_working, with_needs
+from triton_builder.serving.repository.guards import keep_dependants_working, replaceable, with_needs
 from triton_builder.serving.repository.origin import Origin, allows_tf32_override
 from triton_builder.serving.repository.publish import Repository
 from triton_builder.spec.project import Project
@@ -53,32 +53,33 @@ class Publisher:
     repository: Repository
     validation: Validation
 
-    def why_outdated(self, name: str, published: Manifest | None) -> str | None:
+    def why_outdated(self, name: str, repository: Mapping[str, Manifest]) -> str | None:
         """None if the published model can stay as it is."""
-        if published is None:
+        if (published := repository.get(name)) is None or (published.part and published.part not in repository):
             return "it is not in the repository"
         if waiting := [one for one in self.project.select([name]) if self.results[one].entry is None]:
             return f"{abridge(waiting)} will change"
         if published.fingerprint != (origin := self._origin(name)).fingerprint:
             changed = changed_parts(published.built_from, origin.built_from)
             return f"{abridge(changed)} changed" if changed else "the repository has another build of it"
-        if altered := published.altered_files(self.repository.root / name, self.cache.digests.file):
-            return f"its published {altered[0]} was altered"
+        for folder in filter(None, [name, published.part]):
+            if altered := repository[folder].altered_files(self.repository.root / folder, self.cache.digests.file):
+                return f"{folder}/{altered[0]} was altered"
         return "it has not run on this server" if self.validation.is_due(published) else None
 
     def stage(self, names: Sequence[str], published: Mapping[str, Manifest]) -> dict[str, Manifest]:
         """Lays these models out beside the repository, with those that they need, changed or not."""
         # Imported here: protobuf, gRPC and NumPy would be most of the time of a build with nothing to do.
-        from triton_builder.serving.repository.layout import lay_out
+        from triton_builder.serving.repository.layout import Layout
 
         staged: dict[str, Manifest] = {}
         for name in self.project.select(names):
             needs = {need: staged[need] for need in self.project.needs(name)}
-            staged[name] = lay_out(
-                self.repository.staged / name, self.project, self._entry(name), needs, self._origin(name), self._place
-            )
-            if name in published:
-                self.repository.keep_users_files(published[name])
+            layout = Layout(self.repository.staged, self.project, self._origin(name), self._place)
+            staged |= {manifest.name: manifest for manifest in layout.write(name, self._entry(name), needs)}
+        replaceable(self.repository, [name for name, one in staged.items() if one.part_of], may_drop_plans=True)
+        for name in staged.keys() & published.keys():
+            self.repository.keep_users_files(published[name])
         keep_dependants_working(published, staged)
         return staged
 
@@ -91,10 +92,12 @@ class Publisher:
         from triton_builder.serving.replay import replay_on_launched
 
         verdicts = replay_on_launched(launcher, self.repository.staged, servable, timeout)
-        served = {
-            name: staged[name].model_copy(update={"level": "served", "served": one}) for name, one in verdicts.items()
+        return {
+            name: one.model_copy(update={"level": "served", "served": verdicts[one.part_of or name]})
+            if name in servable
+            else one
+            for name, one in staged.items()
         }
-        return {**staged, **served}
 
     def failures_on_server(self, names: Sequence[str], staged: Mapping[str, Manifest]) -> dict[str, BuilderError]:
         """Validates each model on a server of its own, since one that does not load takes the others down."""

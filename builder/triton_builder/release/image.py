@@ -17,6 +17,7 @@ from triton_builder.release.reports import ImageReport
 from triton_builder.serving.launchers.base import DEFAULT_TIMEOUT
 from triton_builder.serving.launchers.choice import built_for_gpu, release_of
 from triton_builder.serving.launchers.container import FinishedImage, with_requirements
+from triton_builder.serving.launchers.embedded_backends import configs_for_image
 from triton_builder.serving.replay import replay_on_launched
 from triton_builder.serving.reports import reports_of
 from triton_builder.serving.repository.guards import notes_on_strangers, require_target, whole_models
@@ -110,15 +111,17 @@ def _build(
     labels: Mapping[str, str],
     cache: Cache,
 ) -> Image:
-    flags = server_flags(manifests.values(), release_of_image(obtain_image(engine, server)["Config"]))
+    base = obtain_image(engine, server)["Config"]
+    flags, configs = server_flags(manifests.values(), release_of_image(base)), configs_for_image(base, root)
     settings = [f"ENV {key}={value}" for key, value in server_environment(manifests.values()).items()]
     settings.append(f"CMD {json.dumps([*SERVING_COMMAND, *flags])}")
     log.info("building the image, one layer per model")
     with cache.scratch() as scratch:
         layers = {f"{index}.tar": scratch / f"{index}.tar" for index in range(len(manifests))}
         for path, manifest in zip(layers.values(), manifests.values(), strict=True):
+            config = {f"models/{name}/config.pbtxt": text for name, text in configs.items() if name == manifest.name}
             with path.open("wb") as file:
-                write_archive(file, layer_members(root / manifest.name, manifest))
+                write_archive(file, {**layer_members(root / manifest.name, manifest), **config})
         # COPY would date each new folder today. An archive brings its own dates, so the layer's digest is the same.
         added = [f"ADD {file} /" for file in layers]
         dockerfile = "\n".join([(DOCKERFILES / "serving.Dockerfile").read_text(), *added, *settings])

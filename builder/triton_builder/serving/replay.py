@@ -11,7 +11,7 @@ import numpy as np
 from triton_builder.core.cases import Arrays, Case, rows_of
 from triton_builder.core.contract import BATCH, describe
 from triton_builder.core.errors import CheckError, at
-from triton_builder.core.manifest import Manifest, Served
+from triton_builder.core.manifest import Manifest, Served, called_by_clients
 from triton_builder.serving.client import Client, Endpoint, GrpcClient, HttpClient, RequestFailed
 from triton_builder.serving.launchers.base import Launcher
 from triton_builder.system.cache.store import CASES
@@ -34,7 +34,8 @@ def replay_on_launched(
     ):
         try:
             results = {
-                name: replay(repository / name, model, [grpc, http], server.kind) for name, model in manifests.items()
+                name: replay(repository / name, model, [grpc, http], server.kind)
+                for name, model in called_by_clients(manifests).items()
             }
         except RequestFailed:
             server.require_alive(seconds=2)  # if it died, its log says more than the broken connection does
@@ -46,6 +47,13 @@ def replay_on_launched(
 def as_served(manifest: Manifest, client: Client) -> Manifest:
     """A running server may have it under another number, since `deploy` counts versions itself."""
     return manifest.model_copy(update={"version": client.newest_version(manifest.name) or manifest.version})
+
+
+def batching_model(manifest: Manifest, client: Client) -> tuple[str, int]:
+    """The name and the version of the model whose statistics show this one's batches."""
+    if manifest.part:
+        return manifest.part, client.newest_version(manifest.part) or manifest.version
+    return manifest.name, manifest.version
 
 
 def replay(folder: Path, manifest: Manifest, clients: Sequence[Client], server: str) -> Served:
@@ -80,14 +88,15 @@ def _replay_concurrently(client: Client, manifest: Manifest, cases: Sequence[Cas
     parts = [rows_of(case.inputs, slice(start, start + rows)) for start in range(0, case.sizes[BATCH] - rows + 1, rows)]
     whole = Case(case.sizes, {}, rows_of(case.outputs, slice(len(parts) * rows)))
     can_merge = manifest.dynamic_batching and 2 * rows <= manifest.max_batch_size
-    before, errors = client.executions(manifest.name, manifest.version), []
+    batching = batching_model(manifest, client)
+    before, errors = client.executions(*batching), []
     pool = ThreadPoolExecutor(CONNECTIONS)
     try:
         for attempt in range(1, MERGE_ATTEMPTS + 1):
             answers = list(pool.map(lambda part: _infer(client, manifest, case, part), parts * 2**attempt))
             for start in range(0, len(answers), len(parts)):
                 errors.append(_error(_joined(answers[start : start + len(parts)]), whole, manifest, client.protocol))
-            after = client.executions(manifest.name, manifest.version)
+            after = client.executions(*batching)
             merged = max((size for size in after if size > rows and after[size] > before.get(size, 0)), default=None)
             if merged or not can_merge:
                 break

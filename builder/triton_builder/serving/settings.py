@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from triton_builder.core.contract import item_size
 from triton_builder.core.manifest import Manifest
+from triton_builder.formats import FORMATS
 
 # A serving image's. Auto-complete could change the configs that were validated.
 SERVING_COMMAND = ("tritonserver", "--model-repository=/models", "--disable-auto-complete-config")
@@ -26,8 +27,10 @@ def server_flags(manifests: Collection[Manifest], release: str | None) -> list[s
 
 
 def server_environment(manifests: Collection[Manifest]) -> dict[str, str]:
-    """Turns TF32 off for the whole server, which the PyTorch back end cannot do for one model."""
+    """Among these is TF32 turned off for the whole server, which the PyTorch back end cannot do for one model."""
     environment = {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0"}
+    for form in {manifest.format for manifest in manifests} & FORMATS.keys():
+        environment |= FORMATS[form].server_environment
     # A plan loads only where this variable is as it was at the build: not set.
     if not any(manifest.serves_plan or manifest.tf32 == "on" for manifest in manifests):
         environment["NVIDIA_TF32_OVERRIDE"] = "0"
@@ -37,8 +40,11 @@ def server_environment(manifests: Collection[Manifest]) -> dict[str, str]:
 def notes_on_server(manifests: Collection[Manifest], release: str) -> list[str]:
     """For a user who starts tritonserver without this tool."""
     needs = server_flags(manifests, release)
-    if any(manifest.tf32 == "server" and manifest.target == "gpu" for manifest in manifests):
-        needs += [f"{name}={value}" for name, value in server_environment(manifests).items() if "NVIDIA" in name]
+    environment = server_environment(manifests)
+    del environment["TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"]  # that is libtorch's default
+    if not any(manifest.tf32 == "server" and manifest.target == "gpu" for manifest in manifests):
+        environment.pop("NVIDIA_TF32_OVERRIDE", None)
+    needs += [f"{name}={value}" for name, value in environment.items()]
     return [f"A Triton that you start yourself needs {' and '.join(needs)}."] if needs else []
 
 

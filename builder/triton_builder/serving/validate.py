@@ -7,7 +7,7 @@ from pathlib import Path
 
 from triton_builder.core.arguments import require_choice, split_url
 from triton_builder.core.errors import InputError, machine_errors
-from triton_builder.core.manifest import Served
+from triton_builder.core.manifest import Served, called_by_clients
 from triton_builder.serving.client import Endpoint, connect
 from triton_builder.serving.launchers.base import DEFAULT_TIMEOUT, Protocol
 from triton_builder.serving.launchers.choice import ServerChoice, launcher_for
@@ -42,7 +42,7 @@ def validate(
         with closing(connect(Endpoint(address, timeout), protocol or scheme)) as client:
             results = {
                 name: replay(published.root / name, as_served(manifest, client), [client], "remote")
-                for name, manifest in manifests.items()
+                for name, manifest in called_by_clients(manifests).items()
             }
     else:
         launcher = launcher_for(manifests.values(), server, cache.folder, image)

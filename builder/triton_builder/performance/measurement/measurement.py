@@ -25,6 +25,7 @@ from triton_builder.performance.measurement.statistics import (
     server_times,
 )
 from triton_builder.serving.client import Client, RequestFailed
+from triton_builder.serving.replay import batching_model
 from triton_builder.system.event_loop import wait_for
 from triton_builder.verification.compare import Mismatch
 
@@ -142,7 +143,7 @@ class Measurement:
 
     def _statistics(self) -> Any:
         try:
-            return self._client.statistics(self._manifest.name, self._manifest.version)
+            return self._client.statistics(*batching_model(self._manifest, self._client))
         except RequestFailed as error:  # a gateway may pass inference only
             log.debug("no statistics: %s", error)
             return None

@@ -3,3 +3,5 @@
 They bind tensors and refuse models as NVIDIA's native ones do. A lenient stand-in would make validation a lie.
 They import nothing else of this package: the slim image has none of its other dependencies.
 """
+
+BACKENDS = {"pytorch": "torchscript", "onnxruntime": "onnx"}  # by Triton's name, the module here

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from triton_builder.core.errors import CheckError, MachineError
 from triton_builder.core.gpu import Gpu
-from triton_builder.core.manifest import Manifest
+from triton_builder.core.manifest import Manifest, called_by_clients
 from triton_builder.core.runtime import Runtime, release_of_image
 from triton_builder.formats import find_conflicts
 from triton_builder.serving.launchers.base import Launcher, Ports, Server, url_of
+from triton_builder.serving.launchers.embedded_backends import configs_for_image
 from triton_builder.serving.settings import server_environment, server_flags
 from triton_builder.system.containers.archives import members_of
 from triton_builder.system.containers.engine import Engine, asking_engine
@@ -53,7 +54,7 @@ class InContainer(Launcher):
     def require_can_serve(self, manifests: Mapping[str, Manifest]) -> None:
         super().require_can_serve(manifests)
         runtime = Runtime.of_image(self._name, self._image["Config"], self._visible_gpus() if self._gpus else [])
-        for name, manifest in manifests.items():
+        for name, manifest in called_by_clients(manifests).items():
             for conflict in find_conflicts(manifest, runtime):
                 if conflict.certain:
                     raise MachineError(f"{name} cannot load: {conflict.problem}", conflict.fix)
@@ -94,7 +95,10 @@ class InContainer(Launcher):
         arguments: list[str],
         ports: Mapping[int, tuple[str, int]],
     ) -> Container:
-        models = lease.read_only_copy(self._name, members_of(repository), "/repository")
+        configs = {
+            f"{name}/config.pbtxt": text for name, text in configs_for_image(self._image["Config"], repository).items()
+        }
+        models = lease.read_only_copy(self._name, {**members_of(repository), **configs}, "/repository")
         # The entry point stays: NVIDIA's sets up driver compatibility before it runs its arguments.
         entrypoint = self._image["Config"].get("Entrypoint") or [""]
         program = [] if entrypoint[0].endswith("tritonserver") else ["tritonserver"]

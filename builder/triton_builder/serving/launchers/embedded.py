@@ -11,6 +11,8 @@ from pathlib import Path
 from triton_builder.core.manifest import Manifest
 from triton_builder.serving.launchers import embedded_install, embedded_numpy
 from triton_builder.serving.launchers.base import Launcher, Ports, Server, url_of
+from triton_builder.serving.launchers.embedded_backends import adapted_configs, write_backends
+from triton_builder.serving.settings import server_environment
 from triton_builder.system.processes import describe_exit, supervised
 from triton_builder.system.requirements import require_installed
 
@@ -55,13 +57,20 @@ class Embedded(Launcher):
         ]
         with tempfile.TemporaryDirectory(prefix="triton-builder-") as folder:
             # Triton pastes paths into a shell command unquoted, so it is given plain names that link to the real ones.
-            Path(folder, "models").symlink_to(repository)
-            Path(folder, "backends").symlink_to(self._home / embedded_install.SERVER / "backends")
+            _link_repository(repository, Path(folder, "models"))
+            Path(folder, "backends").mkdir()
+            Path(folder, "backends/python").symlink_to(self._home / embedded_install.SERVER / "backends/python")
+            write_backends(Path(folder, "backends"))  # those in the cache may be from another version of this package
             Path(folder, "libraries").symlink_to(self._home / embedded_install.LIBRARIES)
             python = Path(sys.executable).parent
             if embedded_numpy.IS_AVAILABLE and any(repository.glob("*/*/model.py")):
                 python = embedded_numpy.make_environment(Path(folder, "python"), self._cache)
-            running = supervised(command, cwd=Path(folder), env=_environment(Path(folder), python), grace=grace)
+            running = supervised(
+                command,
+                cwd=Path(folder),
+                env=_environment(Path(folder), python) | server_environment(manifests),
+                grace=grace,
+            )
             try:
                 with running as (process, output):
                     yield Server(
@@ -74,6 +83,21 @@ class Embedded(Launcher):
             finally:
                 for region in Path("/dev/shm").glob(f"{shared_memory}*"):  # left by a server that was killed
                     region.unlink(missing_ok=True)
+
+
+def _link_repository(repository: Path, link: Path) -> None:
+    if not (configs := adapted_configs(repository)):
+        link.symlink_to(repository)
+        return
+    link.mkdir()
+    for model in repository.iterdir():
+        if model.name not in configs:
+            (link / model.name).symlink_to(model)
+            continue
+        (link / model.name).mkdir()
+        (link / model.name / "config.pbtxt").write_bytes(configs[model.name])
+        for path in [path for path in model.iterdir() if path.name != "config.pbtxt"]:
+            (link / model.name / path.name).symlink_to(path)
 
 
 def _environment(folder: Path, python: Path) -> dict[str, str]:

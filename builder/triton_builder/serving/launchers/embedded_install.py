@@ -14,6 +14,7 @@ import zipfile
 from pathlib import Path
 
 from triton_builder.core.errors import MachineError
+from triton_builder.serving.launchers.embedded_backends import write_backends
 from triton_builder.system.digests import digest_file
 from triton_builder.system.processes import supervised
 
@@ -26,7 +27,6 @@ WHEEL_SHA256 = {
     "aarch64": "f99e07ee56fe065337453956afba17d2673e02ec6a632c3de26ce6e7b32a0898",
 }
 SERVER, LIBRARIES = "pytriton/tritonserver", "nvidia_pytriton.libs"
-BACKENDS = {"pytorch": "torchscript", "onnxruntime": "onnx"}  # Triton's name, and our module
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 INSTEAD = "Use --server docker, or --server none to publish models that are checked but not served."
 
@@ -106,10 +106,7 @@ def _add_backends(server: Path) -> None:
     shutil.rmtree(server / "python_backend_stubs")
     for program in (stub, server / "bin/tritonserver"):
         os.chmod(program, 0o755)
-    for name, module in BACKENDS.items():
-        (server / "backends" / name).mkdir()
-        code = f"from triton_builder.serving.backends.{module} import TritonPythonModel\n"
-        (server / "backends" / name / "model.py").write_text(code)
+    write_backends(server / "backends")  # for the slim image; a launch from the cache writes its own
 
 
 if __name__ == "__main__":  # for docker/slim.Dockerfile

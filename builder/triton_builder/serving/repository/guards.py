@@ -96,6 +96,8 @@ def notes_on_the_rest(repository: Repository, in_spec: Collection[str], built: C
     notes = []
     published = repository.manifests()
     for name, manifest in published.items():
+        if manifest.part_of in published and published[manifest.part_of].part == name:
+            continue
         if name not in in_spec:
             notes.append(f"{name} is in the repository but not in this spec; delete its folder to retire it.")
         elif name not in built and any(step in built for step in manifest.needs):

@@ -14,7 +14,7 @@ from triton_builder.core.errors import InputError
 from triton_builder.core.manifest import MANIFEST, Manifest
 from triton_builder.serving.repository.exchange import exchange
 from triton_builder.serving.repository.manifest_file import read_manifest
-from triton_builder.system.files import flush, write_atomically
+from triton_builder.system.files import files_under, flush, write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -92,6 +92,15 @@ class Repository:
         inodes = {name: (self.staged / name).stat().st_ino for name in names}
         write_atomically(self._journal, json.dumps(inodes).encode())
         self._finish()
+
+    def remove_unused_parts(self) -> None:
+        """Deletes each model that stood behind one which now has another format, unless it holds a user's file."""
+        manifests = self.manifests()
+        for name, manifest in manifests.items():
+            front = manifests.get(manifest.part_of or "")
+            if front and front.part != name and files_under(self.root / name).keys() <= {MANIFEST, *manifest.files}:
+                self.staged.mkdir(exist_ok=True)
+                (self.root / name).rename(self.staged / name)  # in one step; the staging folder is emptied later
 
     def _finish(self) -> None:
         if self._journal.exists():
