@@ -1,4 +1,4 @@
-"""The Kubernetes objects that serve an image."""
+"""Generates the Kubernetes objects that serve an image."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -51,7 +51,7 @@ def deployment_and_service(workload: Workload) -> list[Object]:
 
 
 def inference_service(workload: Workload) -> list[Object]:
-    """KServe routes to one port, and fills in small limits of its own for those that are left out."""
+    """Returns a KServe InferenceService. KServe routes to one port, and sets small defaults for omitted limits."""
     ports = [{"containerPort": PORTS["http"], "protocol": "TCP"}]
     container = _container(workload, "kserve-container", ports, {"cpu": workload.cpu, "memory": workload.memory})
     predictor = {"minReplicas": workload.replicas, **_pod(workload, container)}
@@ -62,7 +62,7 @@ def inference_service(workload: Workload) -> list[Object]:
 
 
 def placement_for(manifests: Collection[Manifest]) -> Object:
-    """The nodes on which every plan loads."""
+    """Returns the node selector or affinity for the nodes on which every TensorRT plan loads."""
     needs = {one.name: one.compute_capabilities for one in manifests if one.serves_plan}
     exact = [capabilities for capabilities in needs.values() if capabilities is not None]
     if not exact:

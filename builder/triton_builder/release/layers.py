@@ -1,4 +1,4 @@
-"""What of a published model goes to a server: its files, and in an image its layer and labels."""
+"""Selects the files of a published model that go to a server, and makes its image layer and labels."""
 
 import json
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from triton_builder.system.cache.store import CASES
 
 
 def served_files(manifest: Manifest) -> list[str]:
-    """Only what Triton loads. The manifest stays out too, so validating again does not make a new layer."""
+    """Returns the files that Triton loads. The manifest is left out, so that validating again makes no new layer."""
     unused = {CASES, *(f"{manifest.version}/{plan.file}" for plan in manifest.plans if manifest.has_stand_in)}
     return [file for file in manifest.files if file not in unused]
 

@@ -1,1 +1,1 @@
-"""Where models come from, and the eager PyTorch reference that each one gives."""
+"""Loads models from their sources, and runs them in eager PyTorch as the reference."""

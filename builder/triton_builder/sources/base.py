@@ -1,4 +1,4 @@
-"""The interface of a kind of source."""
+"""Defines the interface that every kind of source implements."""
 
 import functools
 import os
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Source(Protocol):
-    """Importing one must not import torch, since a build with nothing to do asks it for its files."""
+    """A kind of source. Importing one must not import torch, since even an up-to-date build asks it for its files."""
 
     key: str  # selects it in a spec, and holds the place of its files or its code
     requirements: Sequence[str] = ()  # what the builder image needs from pip
@@ -29,27 +29,27 @@ class Source(Protocol):
     beside: Sequence[str] = ()  # further files to take from the folder of its weights
 
     def place(self, written: str, fetcher: Fetcher) -> str | None:
-        """The path or URL of the files that decide it, or None if its key names no files."""
+        """Returns the path or URL of the source's files, or None if its key names no files."""
         return written
 
     def load(self, project: Project, name: str, device: str) -> "torch.nn.Module":
-        """The module, before a `checkpoint` is loaded into it."""
+        """Returns the module, before any `checkpoint` is loaded into it."""
 
     def checkpoint_owner(self, module: "torch.nn.Module") -> Any:
-        """The part of the module that a `checkpoint` was saved from."""
+        """Returns the part of the module that a `checkpoint` was saved from."""
         return module
 
     def origin(self, project: Project, name: str) -> str:
-        """How a manifest names it."""
+        """Returns the source's name as a manifest records it."""
         return project.located[name, self.key].origin
 
     def draft(self, request: "DraftRequest") -> Draft | None:
-        """A first spec, or None if the request names another kind of source."""
+        """Drafts a spec, or returns None if the request names another kind of source."""
 
 
 @dataclass(frozen=True)
 class DraftRequest:
-    """What the user gave to `init`."""
+    """The arguments that the user gave to `init`."""
 
     written: str
     fetcher: Fetcher
@@ -75,7 +75,10 @@ class DraftRequest:
         return relative_to_spec(self.folder, self.place)
 
     def weights_folder(self) -> tuple[str, list[str]]:
-        """Its path in the store and the names in it, found without a download. No names if the place is a file."""
+        """Returns the weights folder's path in the store and its entries, without a download.
+
+        There are no entries if the request names a file.
+        """
         store, path = self.opened
         if path.endswith(WEIGHTS):
             return posixpath.dirname(path), []

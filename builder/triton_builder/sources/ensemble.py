@@ -1,4 +1,4 @@
-"""Wires an ensemble by its steps' `from` links, and makes its cases out of theirs."""
+"""Wires an ensemble by its steps' `from` links, and builds its cases from the steps' cases."""
 
 from collections.abc import Mapping, Sequence
 
@@ -10,7 +10,7 @@ from triton_builder.spec.schema import Input
 
 
 def wire(project: Project, name: str, example: Mapping[str, Case]) -> list[Step]:
-    """An ensemble's tensors share one namespace. Its inputs get first choice of names, then its outputs."""
+    """Maps each step's tensors into the ensemble's one namespace. Its inputs are named first, then its outputs."""
     models = {step: project.spec.models[step] for step in project.chain(name)}
     taken: set[str] = set()
 
@@ -46,7 +46,7 @@ def wire(project: Project, name: str, example: Mapping[str, Case]) -> list[Step]
 
 
 def ensemble_case(steps: Sequence[Step], sizes: Sizes, cases: Mapping[str, Case]) -> Case:
-    """What no step produces goes in, and what no step consumes comes out."""
+    """Returns the ensemble's case. Its inputs are what no step produces, and its outputs what no step consumes."""
     consumed = {outer: cases[step.model].inputs[inner] for step in steps for inner, outer in step.inputs.items()}
     produced = {outer: cases[step.model].outputs[inner] for step in steps for inner, outer in step.outputs.items()}
     return Case(

@@ -1,4 +1,4 @@
-"""A class or function of the user's that returns the module."""
+"""The source for a factory: a class or function of the user's that returns the module."""
 
 import os
 import re
@@ -24,7 +24,7 @@ class Factory(Source):
     runs_user_code = True
 
     def place(self, written: str, fetcher: Fetcher) -> None:
-        """The cache sees for itself which files the code imports and reads."""
+        """Returns None, since the cache's watcher records which files the code imports and reads."""
 
     def load(self, project: Project, name: str, device: str) -> "torch.nn.Module":
         from triton_builder.sources.eager.modules import call_factory

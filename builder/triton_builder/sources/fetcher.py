@@ -1,4 +1,4 @@
-"""Makes the files at a path or a URL local."""
+"""Fetches the files at a path or a URL to this machine."""
 
 import os
 import re
@@ -26,7 +26,7 @@ class Fetcher:
     freshness: Freshness = "check"
 
     def open(self, written: str) -> tuple[Store, str]:
-        """The store, and the path inside it."""
+        """Returns the store for a path or URL, and the path inside that store."""
         written, downloads = (
             written.rstrip("/") or written,
             Downloads(self.cache.downloads, self.cache.digests, self.freshness),
@@ -46,7 +46,7 @@ class Fetcher:
         return locate(*self.open(written), self.cache.digests, beside=beside)
 
     def collect(self, places: Sequence[str]) -> Located:
-        """Plain files, from anywhere."""
+        """Fetches plain files from any mix of paths and URLs."""
         files, downloads = {}, []
         for written in places:
             store, path = self.open(written)
@@ -62,7 +62,7 @@ class Fetcher:
         )
 
     def hub_unless_local(self, written: str) -> str:
-        """Like transformers, this takes ORG/NAME for a folder if there is one."""
+        """Turns ORG/NAME into an hf:// URL unless a local folder has that name, as transformers does."""
         is_local = (self.base / written).exists() or written.endswith(WEIGHTS)
         return f"hf://{written}" if HUB_ID.fullmatch(written) and not is_local else written
 

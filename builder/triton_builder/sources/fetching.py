@@ -15,7 +15,7 @@ from triton_builder.system.storage.store import Freshness, Store
 
 
 class SourceFiles:
-    """The files that a project's sources name. The Hub and S3 are asked about each once."""
+    """Fetches the files that a project's sources name, asking the Hub or S3 about each only once."""
 
     def __init__(self, project: Project, cache: Cache, freshness: Freshness = "check") -> None:
         self.project, self._cache, self._freshness = project, cache, freshness
@@ -23,7 +23,10 @@ class SourceFiles:
         self._located, self._pinned = dict(project.located), dict(project.pinned)
 
     def identify(self, names: Sequence[str]) -> Project:
-        """Enough for these models' keys. A commit on the Hub never changes, so its files can wait for `fetch`."""
+        """Fetches only what these models' cache keys need.
+
+        A Hub commit never changes, so its files wait for `fetch`.
+        """
         return self._gather(names, from_hub=self._freshness == "refresh")
 
     def fetch(self, names: Sequence[str]) -> Project:
@@ -63,5 +66,5 @@ class SourceFiles:
 
 
 def with_files(project: Project, names: Sequence[str], cache: Cache, freshness: Freshness = "check") -> Project:
-    """The project, now with the files that these models' sources name."""
+    """Returns the project with the files of these models' sources fetched."""
     return SourceFiles(project, cache, freshness).fetch(names)

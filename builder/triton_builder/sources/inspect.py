@@ -41,7 +41,7 @@ def inspect(
     offline: bool = False,
     refresh: bool = False,
 ) -> Inspection:
-    """A checkpoint at a URL is downloaded into the cache, where a build will find it."""
+    """Describes a checkpoint. One at a URL is downloaded into the cache, where a build will find it."""
     cache = Cache(cache_folder())
     fetcher = Fetcher(Path.cwd(), s3_settings(s3), cache, freshness_of(offline=offline, refresh=refresh))
     located = fetcher.locate(fetcher.hub_unless_local(os.fspath(checkpoint)))

@@ -1,4 +1,4 @@
-"""Every kind of source, in the order in which `init` asks them."""
+"""Lists every kind of source, in the order in which `init` tries them."""
 
 from triton_builder.sources.base import Source
 from triton_builder.sources.exported import ExportedFile

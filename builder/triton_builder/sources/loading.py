@@ -37,7 +37,7 @@ def load_source(project: Project, name: str, device: str) -> LoadedSource:
 
 
 def _widen(module: torch.nn.Module) -> None:
-    """The reference is computed in fp32, whatever the weights were stored in."""
+    """Casts fp16 and bf16 weights to fp32. The reference is computed in fp32, whatever the weights were stored in."""
     for tensor in (*module.parameters(), *module.buffers()):
         if tensor.dtype in (torch.float16, torch.bfloat16):
             tensor.data = tensor.data.float()

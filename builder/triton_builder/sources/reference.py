@@ -1,4 +1,4 @@
-"""Examples at given sizes, and eager PyTorch's answers to them."""
+"""Makes example inputs at given sizes, and computes eager PyTorch's answers to them."""
 
 import copy
 import functools
@@ -30,7 +30,7 @@ LoadCode = Callable[[str, Callable[[str, Arrays, Sizes], Arrays]], Runner]
 
 
 class Reference:
-    """The models of some sources, each source loaded once."""
+    """Runs the models of some sources, loading each source once."""
 
     def __init__(self, project: Project, sources: tuple[str, ...], device: str, load_code: LoadCode) -> None:
         self._project = project
@@ -53,7 +53,10 @@ class Reference:
         return self._calls[name]
 
     def prepared(self, name: str) -> Call:
-        """What gets exported. The hook works on a copy, so the answers to match remain the untouched module's."""
+        """Returns the call to export, after the `prepare` hook.
+
+        The hook works on a copy, so the reference answers remain the unchanged module's.
+        """
         model, call = self._project.spec.models[name], self.call(name)
         assert model.prepare
         with at("prepare"):
@@ -65,13 +68,16 @@ class Reference:
             return Call(ready(module), model)
 
     def string_runs(self, name: str) -> list[tuple[Sizes, int]]:
-        """Each of the `values` alone. In a batch, padding would hide the short ones."""
+        """Returns the sizes and draw that run each string in `values` alone.
+
+        A batch's padding would hide short ones.
+        """
         models = (self._project.spec.models[model] for model in self._project.lineage(name))
         count = max(len(tensor.values) for model in models for tensor in model.inputs.values())
         return [(corners(self._project.dims(name))[0], FIRST_STRING_DRAW + index) for index in range(count)]
 
     def chain(self, ensemble: str, sizes: Sizes, draw: int) -> dict[str, Case]:
-        """An ensemble's steps, each on what the steps before it gave."""
+        """Runs an ensemble's steps, each on the outputs of those before it, and returns each step's case."""
         cases: dict[str, Case] = {}
         for step in self._project.chain(ensemble):
             case = self.case(step, sizes, draw)
@@ -82,7 +88,7 @@ class Reference:
         return cases
 
     def case(self, name: str, sizes: Sizes, draw: int = 0) -> Case:
-        """The same arguments give the same case. Another `draw` gives other values."""
+        """Returns example inputs and their answers. The same arguments give the same case; `draw` varies the values."""
         sizes = self.nearest(name, {dim: sizes[dim] for dim in self._project.dims(name)})
         key = (name, draw, *sizes.items())
         if key in self._produced:
@@ -94,7 +100,7 @@ class Reference:
         return case
 
     def nearest(self, name: str, sizes: Sizes) -> Sizes:
-        """The closest sizes that the example files of a model and of its producers allow."""
+        """Returns the closest sizes that the example files of a model and of its producers allow."""
         for model in self._project.lineage(name):
             sizes = self._examples(model).nearest(sizes)
         return sizes
@@ -158,7 +164,10 @@ class ModelReference:
         return self.reference.case(self.name, sizes)
 
     def example_at(self, sizes: Sizes) -> Case:
-        """For an export. Its values are those of no case, so that one baked into the artifact is noticed."""
+        """Returns a case to export with.
+
+        No checked case has its values, so a value baked into the artifact is noticed.
+        """
         return self.reference.case(self.name, sizes, draw=1)
 
     def run(self, inputs: Arrays, sizes: Sizes) -> Arrays:

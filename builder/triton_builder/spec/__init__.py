@@ -1,1 +1,1 @@
-"""builder.yaml: its keys (`schema`), what they mean together (`project`), and how the file is read (`reader`)."""
+"""Defines builder.yaml: its keys (`schema`), what they mean together (`project`), and how it is read (`reader`)."""

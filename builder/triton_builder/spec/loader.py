@@ -1,4 +1,4 @@
-"""YAML with limits, and without PyYAML's silent misreadings of keys and numbers."""
+"""Loads YAML with size limits, and without PyYAML's silent misreadings of duplicate keys and numbers."""
 
 import re
 from typing import Any
@@ -57,7 +57,7 @@ class _SpecDumper(yaml.SafeDumper):
 
 
 def on_one_line(value: object) -> str:
-    """As YAML. Dumped as the item of a list, so that no document marker follows."""
+    """Formats a value as one line of YAML. It is dumped as a list item, so that no document marker follows."""
     text = yaml.dump(
         [value], Dumper=_SpecDumper, default_flow_style=True, width=2**31, sort_keys=False, allow_unicode=True
     )
@@ -69,7 +69,7 @@ def _refusal(problem: str, mark: Any) -> yaml.MarkedYAMLError:
 
 
 def _number(loader: yaml.SafeLoader, node: Any) -> object:
-    """YAML 1.1 takes 016 for octal and 1:30 for base 60. They are sixteen, and text."""
+    """Constructs a number, reading 016 as sixteen and 1:30 as text. YAML 1.1 takes them for octal and base 60."""
     if ":" in node.value:
         return node.value
     if re.fullmatch(DECIMAL, node.value):

@@ -1,4 +1,4 @@
-"""KEY=VALUE arguments, which change a spec for one run."""
+"""Applies KEY=VALUE arguments, which change a spec for one run."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -23,7 +23,10 @@ def apply_override(document: Any, override: str) -> Any:
 
 
 def overrides_in(document: dict[str, Any], base: dict[str, Any]) -> Iterator[str]:
-    """What a spec changes in the one that it extends. Each key of a named source, dim or model is replaced whole."""
+    """Yields a spec's changes to the one that it extends, as overrides.
+
+    Each key of a named source, dim or model is replaced whole.
+    """
     for section, value in document.items():
         if section in NAMED_SECTIONS and isinstance(value, dict):
             for name, keys in value.items():
@@ -42,7 +45,7 @@ def read_value(text: str) -> Any:
 
 
 def _require_known_name(document: Any, key: str) -> None:
-    """A new model or dim is given whole. A key inside an unknown one is a typo."""
+    """Refuses a key inside an unknown model or dim as a typo. A new one must be given whole."""
     section, _, rest = key.partition(".")
     known = document.get(section)
     if section not in NAMED_SECTIONS or not isinstance(known, dict) or "." not in rest:
@@ -53,7 +56,7 @@ def _require_known_name(document: Any, key: str) -> None:
 
 
 def _with_value(node: Any, path: list[str], value: Any) -> Any:
-    """A changed copy: other parts of the spec may share this node through a YAML alias."""
+    """Returns a copy with the value set, since other parts of the spec may share this node through a YAML alias."""
     if not path:
         return value
     if isinstance(node, list):

@@ -1,4 +1,4 @@
-"""A model's `config` key: any further field of Triton's ModelConfig, checked against Triton's own definition."""
+"""Parses a model's `config` key, which holds further ModelConfig fields, against Triton's own definition."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""A spec together with its folder: what each model needs, once links and inherited dims are resolved."""
+"""Pairs a spec with its folder, and resolves each model's dependencies, links and inherited dims."""
 
 import graphlib
 import os
@@ -27,7 +27,7 @@ class Project:
     gpu_type: Gpu | None = None  # the one of the spec's `gpus` that plans are being built for
 
     def as_plain(self) -> dict[str, Any]:
-        """For a container or a node, which has its own version of every library."""
+        """Returns the project as plain data, for a container or a node, which has its own version of every library."""
         spec = self.spec.model_dump(by_alias=True, exclude_unset=True)
         located = {key: found.model_dump(mode="json") for key, found in self.located.items()}
         rest = {"overrides": self.overrides, "pinned": dict(self.pinned)}
@@ -51,11 +51,11 @@ class Project:
 
     @property
     def names(self) -> list[str]:
-        """Every model, then every ensemble."""
+        """The names of all models, then of all ensembles."""
         return [*self.spec.models, *self.spec.ensembles]
 
     def select(self, only: Sequence[str]) -> list[str]:
-        """These models, or all, each after those that it needs on the server."""
+        """Returns the models in `only`, or all, each after the models that it needs on the server."""
         for name in only:
             if name not in self.names:
                 raise InputError(f"the spec has no model '{name}'; {suggest(name, self.names)}")
@@ -65,7 +65,7 @@ class Project:
         return list(chosen)
 
     def needs(self, name: str) -> list[str]:
-        """An ensemble's steps, or what a Python model calls."""
+        """Returns an ensemble's steps, or the models that a Python model calls."""
         return self.steps(name) or self.spec.models[name].calls
 
     def section(self, name: str) -> Model | Ensemble:
@@ -75,19 +75,19 @@ class Project:
         return self.folder / os.path.expanduser(written)
 
     def steps(self, name: str) -> list[str]:
-        """The models of an ensemble; none for a plain model."""
+        """Returns the models of an ensemble, or none for a plain model."""
         return self.spec.ensembles[name].steps if name in self.spec.ensembles else []
 
     def lineage(self, name: str) -> list[str]:
-        """The models that run to make one example for `name`, producers first."""
+        """Returns the models that run to make one example for `name`, producers first."""
         return self._upstream(name, lambda model: [producer for producer, _ in model.links.values()])
 
     def involved(self, name: str) -> list[str]:
-        """Those, and all that Python models among them call."""
+        """Returns the models of `lineage`, and all that the Python models among them call."""
         return self._upstream(name, lambda model: [*(producer for producer, _ in model.links.values()), *model.calls])
 
     def chain(self, ensemble: str) -> list[str]:
-        """Its steps, each after those that feed it."""
+        """Returns an ensemble's steps, each after those that feed it."""
         order = self._upstream(ensemble, lambda model: [producer for producer, _ in model.wires.values()])
         return [step for step in order if step in self.steps(ensemble)]
 
@@ -104,39 +104,39 @@ class Project:
         return tuple(sorted({source for model in self.involved(name) if (source := self.spec.models[model].source)}))
 
     def files_of(self, owner: str) -> dict[str, Located]:
-        """The fetched files of a source, by the key that names them."""
+        """Returns the fetched files of a source, by the key that names them."""
         return {key: found for (name, key), found in self.located.items() if name == owner and key != "files"}
 
     def extra_files(self, model: str) -> dict[str, Path]:
-        """A Python model's `files`, by name."""
+        """Returns a Python model's `files`, by name."""
         located = self.located.get((model, "files"))
         return located.files if located else {}
 
     def program_of(self, model: str) -> Located | None:
-        """The TorchScript or ONNX file that is a model's source, if one is."""
+        """Returns the TorchScript or ONNX file that is a model's source, or None for any other source."""
         source = self.spec.models[model].source
         return self.located[source, "checkpoint"] if source and self.spec.sources[source].is_program else None
 
     def code_folders(self, sources: tuple[str, ...]) -> list[Path]:
-        """The folders that these sources import from, ahead of the installed packages."""
+        """Returns the folders that these sources import from, ahead of the installed packages."""
         files = [file_of(self.spec.sources[source].factory) for source in sources]
         folders = [Path(os.path.abspath(self.path(file))).parent for file in files if file]
         return list(dict.fromkeys([*folders, self.folder]))
 
     def factory_packages(self) -> set[str]:
-        """The packages that hold a factory given as package.module:NAME."""
+        """Returns the packages that hold a factory given as package.module:NAME."""
         factories = [source.factory for source in self.spec.sources.values() if source.factory]
         return {re.split("[.:]", factory)[0] for factory in factories if not file_of(factory)}
 
     def all_code_folders(self) -> list[Path]:
-        """Those of every source, and of the functions that make examples or prepare a module."""
+        """Returns the code folders of every source, and of every `examples` and `prepare` function."""
         functions = [function for model in self.spec.models.values() for function in (model.examples, model.prepare)]
         files = [file for function in functions if isinstance(function, str) and (file := file_of(function))]
         folders = [Path(os.path.abspath(self.path(file))).parent for file in files]
         return [*self.code_folders(tuple(self.spec.sources)), *folders]
 
     def dims(self, name: str) -> dict[str, Dim]:
-        """The dims that size a model's examples. A decoder has those of its encoder too."""
+        """Returns the dims that size a model's examples. A decoder has those of its encoder too."""
         if steps := self.steps(name):
             return _intersection([self.dims(step) for step in steps])
         lineage = [self.spec.models[model] for model in self.lineage(name)]

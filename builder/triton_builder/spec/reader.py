@@ -66,7 +66,7 @@ def read_project(path: Path, overrides: Sequence[str], formats: Mapping[str, For
     except pydantic.ValidationError as error:
         problems = [*_shape_problems(error, document), *problems]
     else:
-        # Sizes can be worked out only once every name leads somewhere.
+        # Sizes can be worked out only once every name is defined.
         problems += [*(() if problems else wrong_sizes(project, formats)), *wrong_settings(project, formats)]
         if not problems:
             return project
@@ -81,7 +81,7 @@ def read_project(path: Path, overrides: Sequence[str], formats: Mapping[str, For
 
 
 def _override_of(key: str, overrides: Sequence[str]) -> str | None:
-    """The last override that set this place, a part of it, or something around it."""
+    """Names the last override that set this key, a key inside it, or one that contains it."""
     for override in reversed(overrides):
         changed = override.partition("=")[0] + "."
         if changed.startswith(f"{key}.") or f"{key}.".startswith(changed):
@@ -109,7 +109,7 @@ def _shape_problems(error: pydantic.ValidationError, document: Any) -> Iterator[
 
 
 def _written_part(place: Place, node: Any) -> Place:
-    """Without the names that pydantic inserts for the alternatives of a union."""
+    """Returns an error's location without the names that pydantic inserts for the alternatives of a union."""
     written = []
     for key in place:
         children = dict(enumerate(node)) if isinstance(node, list) else node
@@ -133,7 +133,7 @@ def _keys_at(place: Place) -> list[str]:
 
 
 def _line(node: yaml.Node, place: Place) -> int:
-    """The line of a place, or of the nearest thing around it that the file has."""
+    """Returns the line number of a key, or of the nearest enclosing key that the file has."""
     line = node.start_mark.line
     for key in place:
         if isinstance(node, yaml.MappingNode) and (pairs := [pair for pair in node.value if pair[0].value == key]):

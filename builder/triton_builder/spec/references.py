@@ -1,4 +1,4 @@
-"""Names that lead nowhere. Found in the document as written, so they are reported together with all else."""
+"""Finds references to undefined names. It reads the raw document, so they are reported along with schema errors."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,4 +1,4 @@
-"""What must hold between the parts of a spec."""
+"""Checks the rules that involve several parts of a spec."""
 
 import graphlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,7 +15,7 @@ MOST_EXAMPLE_BYTES = 2 * 2**30
 
 
 class FormatRules(Protocol):
-    """What a format requires of a model. Each problem is a key of the model and a message."""
+    """A format's checks of a model. Each problem is a pair of the model's key and a message."""
 
     def wrong_settings(self, model: Model, release: Release) -> Iterable[tuple[str, str]]: ...
 

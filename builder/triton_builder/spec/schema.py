@@ -64,7 +64,7 @@ class DimRange(Section):
         opt = self.opt or sizes[(usual - low) // step]
         for key, size in (("max", high), ("opt", opt)):
             if size not in sizes:
-                steps = f" in steps of {step}" * (step > 1)
+                steps = f" in steps of {step}" if step > 1 else ""
                 raise ValueError(f"{key} {size} is not among the sizes from {low} to {high}{steps}; set {key} to one")
         return Dim(min=low, opt=opt, max=high, step=step)
 
@@ -122,7 +122,7 @@ class Input(Section):
 
     @property
     def link(self) -> tuple[str, str] | None:
-        """The same, if they also supply its examples."""
+        """The model and the output of `wire`, if they also supply this input's examples."""
         return self.wire if self.shape is None else None
 
     @field_validator("shape", mode="before")
@@ -252,7 +252,7 @@ class Model(Section):
         return self.code is not None
 
     def input_bytes(self, sizes: Sizes) -> int:
-        """Of the inputs that have a shape of their own."""
+        """Returns the total bytes, at these sizes, of the inputs that declare their own shape."""
         declared = (tensor for tensor in self.inputs.values() if not tensor.link)
         return sum(math.prod(tensor.shape_at(sizes)) * item_size(tensor.served_dtype) for tensor in declared)
 
@@ -263,7 +263,7 @@ class Model(Section):
 
     @property
     def selected_outputs(self) -> list[str] | dict[str, int | str] | None:
-        """Of what the module returns."""
+        """The names or selectors that pick the outputs from what the module returns."""
         if not isinstance(self.outputs, dict):
             return self.outputs
         return list(self.declared_outputs) or {

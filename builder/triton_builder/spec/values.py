@@ -1,4 +1,4 @@
-"""The kinds of value in a spec, each accepting the ways in which people write it."""
+"""Defines the value types of a spec, each accepting its common spellings."""
 
 import itertools
 import typing
@@ -27,7 +27,7 @@ DTYPE_ALIASES = {alias: names[0] for short, names in FLOAT_NAMES.items() for ali
 
 
 def one_of(choices: Any, aliases: Mapping[str, str] | None = None) -> BeforeValidator:
-    """In any case, under its usual aliases, and with torch's or Triton's prefix."""
+    """Accepts one of the choices in any letter case, under its aliases, and with torch's or Triton's prefix."""
 
     def normalize(value: object) -> str:
         text = str(value).strip().lower().removeprefix("torch.").removeprefix("type_")
@@ -60,7 +60,7 @@ def _checked_config(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _gpu_types(value: object) -> object:
-    """A list names types that are known, and a mapping gives each one's compute capability."""
+    """Parses `gpus`: a list of known GPU types, or a mapping from each type to its compute capability."""
     if isinstance(value, list):
         for name in [str(name) for name in value if str(name) not in COMPUTE_CAPABILITIES]:
             hint = suggest(name.upper(), COMPUTE_CAPABILITIES)

@@ -11,7 +11,7 @@ from triton_builder.core.cases import Case, as_bytes, at_least_1d
 
 
 def write_cases(path: Path, cases: Sequence[Case]) -> None:
-    """safetensors has no strings, so those go into its metadata, one letter for each byte."""
+    """Writes cases to a safetensors file. It has no string dtype, so strings go into its metadata as Latin-1."""
     arrays, strings = {}, {}
     for index, case in enumerate(cases):
         for side, tensors in (("inputs", case.inputs), ("outputs", case.outputs)):

@@ -1,4 +1,4 @@
-"""Content digests, remembered between runs so that an untouched checkpoint is read once."""
+"""Computes content digests and remembers them between runs, so that an unchanged checkpoint is read once."""
 
 import hashlib
 import json
@@ -36,7 +36,7 @@ class Digests:
             return {}
 
     def file(self, path: str | Path) -> str | None:
-        """None for anything but a readable, regular file."""
+        """Returns a file's SHA-256, or None for anything but a readable, regular file."""
         try:
             status = os.stat(path)
             if not stat.S_ISREG(status.st_mode):
@@ -55,11 +55,11 @@ class Digests:
         return digest
 
     def expect(self, path: Path, written: Path, digest: str) -> None:
-        """Of a file just written in a private folder, which will move so that the file is at `path`."""
+        """Records the digest of `written`, a new file in a private folder, under the `path` that it will move to."""
         self._known[str(path)] = self._learnt[str(path)] = [_stamp(written.stat()), digest]
 
     def tree(self, path: Path) -> str | None:
-        """The digest of a file, or of all the files in a folder."""
+        """Returns the digest of a file, or of all the files in a folder."""
         if not path.is_dir():
             return self.file(path)
         return digest_of({name: self.file(file) for name, file in files_under(path, without="__pycache__").items()})
@@ -73,5 +73,5 @@ class Digests:
 
 
 def _stamp(status: os.stat_result) -> str:
-    """Tools can set mtime back; nothing can set ctime."""
+    """Returns a stamp that changes whenever the file does. It includes ctime, since tools can set mtime back."""
     return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"

@@ -1,4 +1,4 @@
-"""One event loop for the whole process, in a thread of its own.
+"""Runs one event loop for the whole process, in a thread of its own.
 
 gRPC's asyncio client misbehaves with several loops, and a caller such as a notebook may be running one already.
 """
@@ -35,7 +35,7 @@ def wait_for(coroutine: Coroutine[Any, Any, Result]) -> Result:
 
 
 class _PreciseSelector(selectors.DefaultSelector):
-    """epoll rounds a wait up to whole milliseconds, which would be added to each latency of an open loop."""
+    """Waits with select(), since epoll rounds up to whole milliseconds and would inflate an open loop's latencies."""
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         if timeout:

@@ -10,7 +10,7 @@ PACKAGE = Path(__file__).parents[1]
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Readers see the old content or the new, whenever this process is killed."""
+    """Writes a file so that readers see the old content or the new, even if this process is killed."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
@@ -31,7 +31,7 @@ def flush(path: Path) -> None:
 
 
 def files_under(folder: Path, without: str | None = None) -> dict[str, Path]:
-    """Every file below a folder, by its relative path, in a fixed order. `without` names folders to pass over."""
+    """Returns every file below a folder by its relative path, in a fixed order. `without` names folders to skip."""
     relative = []
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if name != without]

@@ -13,7 +13,7 @@ COMPUTE_CAPABILITY_MAJOR, COMPUTE_CAPABILITY_MINOR = 75, 76  # CUdevice_attribut
 
 
 def find_gpu() -> Gpu | None:
-    """The first GPU that CUDA_VISIBLE_DEVICES lets this process see."""
+    """Returns the first GPU that CUDA_VISIBLE_DEVICES lets this process see, or None."""
     if (driver := _driver()) is None:
         return None
     device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
@@ -28,7 +28,7 @@ def find_gpu() -> Gpu | None:
 
 
 def visible_gpus() -> list[str] | None:
-    """The GPUs that CUDA_VISIBLE_DEVICES names, as a container engine does. None if it is not set."""
+    """Returns the GPUs in CUDA_VISIBLE_DEVICES under a container engine's names for them, or None if it is not set."""
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return None
     entries = (entry.strip() for entry in listed.split(","))
@@ -53,7 +53,7 @@ def _driver() -> ctypes.CDLL | None:
 
 
 def choose_gpu(target: Target) -> Gpu | None:
-    """The GPU to build for, or None for the CPU."""
+    """Returns the GPU to build for, or None for the CPU."""
     gpu = None if target == "cpu" else find_gpu()
     if target == "gpu" and gpu is None:
         raise MachineError(
@@ -64,5 +64,5 @@ def choose_gpu(target: Target) -> Gpu | None:
 
 
 def cores() -> int:
-    """Those that this process may use."""
+    """Returns the number of CPU cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,4 +1,4 @@
-"""Child processes that never outlive this one."""
+"""Runs child processes that never outlive this one."""
 
 import collections
 import ctypes
@@ -18,7 +18,7 @@ PR_SET_CHILD_SUBREAPER = 36
 
 
 class Output:
-    """The last lines of a stream, read in the background and logged as they come."""
+    """Keeps the last lines of a stream, which it reads in the background and logs as they come."""
 
     def __init__(self, stream: Iterable[str]) -> None:
         self._lines: collections.deque[str] = collections.deque(maxlen=2000)
@@ -31,7 +31,7 @@ class Output:
             log.debug("%s", line.rstrip())
 
     def lines(self) -> list[str]:
-        """Meant for a writer that has ended: its last words get a moment to arrive."""
+        """Returns the lines kept, after waiting up to a second for the last output of a writer that has ended."""
         self._reader.join(timeout=1)
         return list(self._lines.copy())
 
@@ -71,13 +71,13 @@ def supervised(
 
 
 def adopt_orphans() -> None:
-    """Inherit the children of killed children, so that `supervised` can see them off. Many containers have no init."""
+    """Adopts the children of killed children, so that `supervised` can reap them. Many containers have no init."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def trim_heap() -> None:
-    """glibc keeps what one step has freed, and the next step's large blocks would come on top of that."""
+    """Returns freed memory to the system. glibc would keep it, and the next step's large blocks would add to it."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
@@ -87,5 +87,5 @@ def describe_exit(status: int) -> str:
 
 
 def import_path() -> list[str]:
-    """Where this process finds modules, for a child that must find the same ones from another folder."""
+    """Returns sys.path as absolute paths, for a child that must find the same modules from another folder."""
     return [os.path.abspath(entry) for entry in sys.path]

@@ -1,1 +1,1 @@
-"""Which sizes to try, what the results say about a model, and whether an artifact gives the same ones."""
+"""Chooses the inputs to check, derives a model's contract from them, and compares artifacts with PyTorch."""

@@ -12,7 +12,7 @@ from triton_builder.verification.compare import Mismatch, Tolerance
 
 
 class WrongAnswer(CheckError):
-    """An artifact failed a case. It keeps the runners, so that the cause can be looked for if no other route holds."""
+    """Raised when an artifact fails a case. It keeps the runners, to find the cause if no other route passes."""
 
     def __init__(self, runners: Sequence[Runner], case: Case, mismatch: Mismatch) -> None:
         super().__init__(f"at {describe(case.sizes)}: {mismatch}")
@@ -32,7 +32,7 @@ def check_cases(runners: Sequence[Runner], cases: Sequence[Case], tolerance: Tol
 
 
 def infer(runners: Sequence[Runner], inputs: Arrays) -> Arrays:
-    """The answer of the first runner that takes these shapes."""
+    """Runs the inputs on the first runner that takes their shapes."""
     with reported_as(CheckError, "it fails to run"):
         return next(runner for runner in runners if runner.accepts(inputs)).infer(inputs)
 

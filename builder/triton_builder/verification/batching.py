@@ -12,7 +12,7 @@ from triton_builder.sources.reference import ModelReference
 from triton_builder.spec.schema import DEFAULT_TOLERANCE
 from triton_builder.verification.compare import Mismatch, Tolerance
 
-LOUD = 1000
+AMPLIFICATION = 1000
 ROW_TOLERANCE = DEFAULT_TOLERANCE["fp32"]  # at any precision, since the other rows do not change a row's rounding
 
 
@@ -23,17 +23,20 @@ def why_unbatchable(
     tolerance: Tolerance,
     at_most: float = ROW_TOLERANCE,
 ) -> str | None:
-    """Triton joins requests along axis 0 and cuts the outputs along it, whatever that axis means to the model."""
+    """Returns why Triton must not batch the model, or None if it may.
+
+    Triton joins requests along axis 0 and splits the outputs along it, whatever that axis means to the model.
+    """
     if BATCH not in contract.dims:
         return f"no input has the dim '{BATCH}'"
     for tensor in contract.tensors:
         if tensor.shape[:1] != (BATCH,) or BATCH in tensor.shape[1:]:
             return f"'{tensor.name}' has the shape {list(tensor.shape)}, and only its first axis may be the batch"
     fewest = contract.dims[BATCH].min
-    crowded = [case for case in cases if case.sizes[BATCH] > fewest and case.why != SWEEP]
+    multi_row = [case for case in cases if case.sizes[BATCH] > fewest and case.why != SWEEP]
     # The usual batch and the fullest: rows may meet only in a large one.
-    chosen = crowded[:1] + sorted(crowded, key=lambda case: (-case.sizes[BATCH], case.bytes))[:1]
-    chosen += [case for case in crowded if case.why == OTHER_VALUES]
+    chosen = multi_row[:1] + sorted(multi_row, key=lambda case: (-case.sizes[BATCH], case.bytes))[:1]
+    chosen += [case for case in multi_row if case.why == OTHER_VALUES]
     for case, rows in itertools.product(chosen, (slice(fewest), slice(-fewest, None))):
         alone = run(rows_of(case.inputs, rows), case.sizes | {BATCH: fewest})
         if reason := why_rows_differ(case.outputs, rows, alone, tolerance, at_most):
@@ -44,7 +47,7 @@ def why_unbatchable(
 def why_neighbours_matter(
     reference: ModelReference, example: Case, run: Callable[[Arrays], Arrays], tolerance: Tolerance
 ) -> str | None:
-    """Whether the first rows' answer changes beside other rows, in PyTorch or in an artifact.
+    """Returns a reason if the first rows' answer changes beside other rows, in PyTorch or in an artifact.
 
     A statistic of the whole batch, such as a clamped maximum, may show only beside much larger values.
     """
@@ -53,8 +56,8 @@ def why_neighbours_matter(
     for name, array in example.inputs.items():
         declared, rest = reference.model.inputs[name], (others[name] if others[name].shape == array.shape else array)
         if array.dtype.kind == "f" and not declared.mask:
-            bounds = declared.range_at(example.sizes) or (-LOUD, LOUD)
-            rest = np.clip(rest.astype(np.float64) * LOUD, *bounds).astype(array.dtype)
+            bounds = declared.range_at(example.sizes) or (-AMPLIFICATION, AMPLIFICATION)
+            rest = np.clip(rest.astype(np.float64) * AMPLIFICATION, *bounds).astype(array.dtype)
         inputs[name] = np.concatenate([array[rows], rest[rows.stop :]])
     try:
         usual, outputs = run(example.inputs), run(inputs)
@@ -74,7 +77,10 @@ def why_rows_differ(
 
 
 def _with_rows(outputs: Arrays, rows: slice, replacements: Mapping[str, Array]) -> Arrays:
-    """Errors are relative to the whole output, since one row may have no scale to speak of."""
+    """Returns the outputs with some rows replaced.
+
+    Errors are then relative to the whole output, since one row may be near zero.
+    """
     patched = {name: array.copy() for name, array in outputs.items()}
     for name, array in replacements.items():
         if array.shape != patched[name][rows].shape:

@@ -1,4 +1,4 @@
-"""Inputs that take a model down the other side of the branches it was seen to have."""
+"""Finds sizes and values that take a model down the other side of its observed branches."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,7 +21,10 @@ Point = tuple[int, float, float]  # a dim's size, the value that the model deriv
 def sizes_at_comparisons(
     dims: Mapping[str, Dim], usual: Sizes, trace_at: Callable[[Sizes], Observation]
 ) -> Iterator[tuple[Site, Sizes]]:
-    """What is compared may be an inner size, as after a stride. Its values at the dim's ends give the line."""
+    """Yields the sizes around each point where a comparison of sizes flips.
+
+    The compared value may be an inner size, as after a stride, so it is interpolated between the dim's ends.
+    """
     here = trace_at(usual)
     if not (here.comparisons or here.remainders or here.freezes):
         return
@@ -48,7 +51,7 @@ def _turning_points(seen: Mapping[int, Observation]) -> Iterator[tuple[Site, flo
 
 
 def _crossing(line: Sequence[Point]) -> tuple[float, float] | None:
-    """Where the two operands are equal, and how fast they part."""
+    """Returns the size at which the two operands are equal, and the slope of their difference."""
     (start, value, other), (end, last_value, last_other) = line[0], line[-1]
     if start == end:  # reached at one size only: all that can be told is whether it is the dim itself
         return (other, 1) if value == start else None
@@ -65,7 +68,7 @@ def _next_multiple(line: Sequence[Point]) -> tuple[float, float] | None:
 def other_values(
     inputs: Arrays, declared: Mapping[str, Input], sizes: Sizes, thresholds: Sequence[float]
 ) -> Iterator[Arrays]:
-    """One input at a time is pushed to its extremes, and past the numbers that the model compares data with."""
+    """Yields variants with one input at a time at its extremes, or past a number that the model compares data with."""
     marks = [mark for mark in dict.fromkeys(thresholds) if math.isfinite(mark)][:MOST_THRESHOLDS]
     for name, array in inputs.items():
         if mask := declared[name].mask:

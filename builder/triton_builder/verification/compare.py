@@ -1,4 +1,4 @@
-"""How far one set of outputs is from another."""
+"""Measures the error between two sets of outputs."""
 
 from collections.abc import Mapping, Sequence
 
@@ -23,7 +23,7 @@ class Mismatch(Exception):
 
 
 class Tolerance:
-    """A model's limit on errors. It notes which other limits would have decided every comparison the same way."""
+    """A model's error limit. It tracks the range of limits that would have decided every comparison the same way."""
 
     def __init__(self, limit: float) -> None:
         self.limit = limit
@@ -31,7 +31,7 @@ class Tolerance:
         self.same_verdicts = (0.0, 1.0)
 
     def compare(self, got: Arrays, expected: Arrays, *, at_most: float = 1, scaled: bool = True) -> dict[str, float]:
-        """Raises Mismatch above the limit, or above `at_most` if that is lower."""
+        """Returns each output's error. Raises Mismatch above the limit, or above `at_most` if that is lower."""
         low, high = self.same_verdicts
         try:
             errors = compare(got, expected, min(self.limit, at_most), self.scales if scaled else None)
@@ -44,7 +44,10 @@ class Tolerance:
 
 
 def usual_scales(cases: Sequence[Case]) -> dict[str, float]:
-    """An output of a few elements can be near zero by chance, so it is also measured against its usual size."""
+    """Returns the usual magnitude of each output with few elements, which can be near zero by chance.
+
+    Its error is also measured against that magnitude.
+    """
     scales = {}
     for name, first in cases[0].outputs.items():
         if first.dtype.kind == "f" and any(case.outputs[name].size < FEW_ELEMENTS for case in cases):
@@ -57,7 +60,7 @@ def usual_scales(cases: Sequence[Case]) -> dict[str, float]:
 def compare(
     got: Arrays, expected: Arrays, tolerance: float, scales: Mapping[str, float] | None = None
 ) -> dict[str, float]:
-    """The error of each output, if all are within the tolerance."""
+    """Returns the error of each output. Raises Mismatch unless all are within the tolerance."""
     errors = {}
     for name, want in expected.items():
         have = got.get(name)
@@ -95,7 +98,10 @@ def _relative_error(have: Array, want: Array, floor: float) -> float:
 
 
 def _scaled_error(have: Array, want: Array, floor: float) -> float:
-    """The norm sees small errors everywhere; the peak sees one bad element among millions."""
+    """Returns the larger of the relative norm error and the relative peak error.
+
+    The norm catches small errors everywhere; the peak catches one bad element among millions.
+    """
     difference = np.abs(have - want)
     peak = np.abs(want).max(initial=floor)
     if peak == 0:

@@ -38,7 +38,7 @@ class Coverage:
         self.cases.append(Case(sizes, inputs, self._reference.run(inputs, sizes), why))
 
     def add_sizes(self, why: str, sizes: Sizes) -> bool:
-        """Returns whether they are new."""
+        """Adds a case at the nearest possible sizes unless they were tried. Returns whether they are new."""
         sizes = self._reference.nearest(sizes)
         if is_new := sizes not in self._tried:
             self._tried.append(sizes)
@@ -46,7 +46,7 @@ class Coverage:
         return is_new
 
     def add_usual(self, profiles: Sequence[Mapping[str, Dim]]) -> None:
-        """The sizes that every model is checked at, those of its example files, and each of its strings."""
+        """Adds cases at the standard sizes for every model, at those of its example files, and for each string."""
         one, (all_models, name) = self._reference, (self._reference.reference, self._reference.name)
         fixed = {axis for tensor in one.model.inputs.values() for axis in tensor.shape or () if isinstance(axis, int)}
         for why, sizes in sizes_to_check(one.dims, profiles, one.project.spec.seed, fixed):
@@ -58,7 +58,7 @@ class Coverage:
         ]
 
     def add_comparisons(self, call: Call, example: Case) -> list[Site]:
-        """Both sides of each size that the code compares. Returns the places where a trace freezes what varies."""
+        """Adds cases on both sides of each size comparison. Returns the sites where a trace freezes a varying value."""
         reference, frozen = self._reference, list[Site]()
         values: dict[Site, set[object]] = {}
 
@@ -77,7 +77,7 @@ class Coverage:
         return frozen + [site for site, seen in values.items() if len(seen) > 1]
 
     def add_other_values(self, example: Case, observed: Observation) -> None:
-        """Only values that take another branch become cases: extremes alone would test nothing but rounding."""
+        """Adds cases whose values take another branch. Extreme values alone would test nothing but rounding."""
         if not observed.data_freezes:
             return
         reference, paths = self._reference, {observed.path}
@@ -92,7 +92,10 @@ class Coverage:
                     self._add_mixed_batch(example, inputs)
 
     def _add_mixed_batch(self, example: Case, unusual: Arrays) -> None:
-        """One unusual row may take a whole batch down its branch, and with it other clients' requests."""
+        """Adds a batch of usual and unusual rows.
+
+        One unusual row may take a whole batch down its branch, and with it other clients' requests.
+        """
         rows = example.sizes.get(BATCH, 1)
         if rows > 1 and all(array.shape[:1] == (rows,) for array in unusual.values()):
             mixed = {name: np.concatenate([example.inputs[name][:1], array[1:]]) for name, array in unusual.items()}
@@ -100,7 +103,7 @@ class Coverage:
                 self.cases.append(Case(example.sizes, mixed, outputs, OTHER_VALUES))
 
     def add_sweep(self, example: Case, observed: Observation) -> None:
-        """As many further sizes as the budget allows."""
+        """Adds cases at as many further sizes as the budget allows."""
         left, (fixed, elements) = SWEEP_BUDGET, _cost(self._reference, example, observed)
         for sizes in sizes_to_sweep(self._reference.dims, self._reference.project.spec.seed):
             cost = fixed + elements * math.prod(size / example.sizes[dim] for dim, size in sizes.items())
@@ -109,7 +112,7 @@ class Coverage:
 
 
 def usual_runs(reference: ModelReference) -> list[tuple[str, Sizes, int]]:
-    """For a Python model or an ensemble: the reason, the sizes and the draw of each case."""
+    """Returns the reason, the sizes and the draw of each case for a Python model or an ensemble."""
     dims, found = reference.dims, dict[str, tuple[str, Sizes, int]]()
     stored = [("file", corners(dims)[1] | sizes) for sizes in reference.reference.stored_sizes(reference.name)]
     for why, wanted in (*sizes_to_check(dims, [], reference.project.spec.seed), *stored):
@@ -119,7 +122,7 @@ def usual_runs(reference: ModelReference) -> list[tuple[str, Sizes, int]]:
 
 
 def _cost(reference: ModelReference, example: Case, observed: Observation) -> tuple[float, float]:
-    """Of one case at the example's sizes, producers included: what any size costs, and what grows with it."""
+    """Estimates the cost of one case at the example's sizes, producers included: a fixed part and one that scales."""
     project, fixed, elements = reference.project, 0.0, float(example.bytes)  # making and comparing them costs too
     for name in project.lineage(reference.name):
         one, seen = dataclasses.replace(reference, name=name), observed

@@ -1,4 +1,4 @@
-"""Finds the first sub-module whose output parts from eager fp32's."""
+"""Finds the first sub-module whose output diverges from that of eager fp32."""
 
 import collections
 from collections.abc import Iterator
@@ -42,7 +42,7 @@ def eager_taps(call: Call, inputs: Arrays, device: str) -> Taps:
 
 
 def traced_taps(call: Call, example: Arrays, inputs: Arrays, device: str) -> Taps:
-    """What each sub-module gives for `inputs` in a trace that was made with `example`."""
+    """Returns each sub-module's outputs for `inputs`, in a trace that was made with `example`."""
     with _tapped(call.module) as taps:
 
         def run(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -20,7 +20,7 @@ OUTERMOST = "none; it is in the outermost module's own code"
 
 
 def explain(survey: Survey, wrong: WrongAnswer) -> tuple[CheckError, Case]:
-    """Returns the error, and the smallest case that shows it."""
+    """Returns an error that explains a wrong answer, and the smallest case that shows it."""
     precision = survey.reference.model.precision
     if precision == "int8" and wrong.mismatch.is_numeric:
         lines, fix = ["likely cause: int8 rounds too coarsely"], "Use keep_fp32 for the layers it hurts, or fp32."
@@ -52,7 +52,7 @@ def explain(survey: Survey, wrong: WrongAnswer) -> tuple[CheckError, Case]:
 
 
 def _too_narrow(survey: Survey, case: Case) -> tuple[list[str], str] | None:
-    """Whether eager PyTorch in this precision is wrong too, with no export involved."""
+    """Returns the cause and a fix if eager PyTorch is wrong in this precision too, with no export involved."""
     precision, device = survey.reference.model.precision, survey.reference.device
     if precision == "fp32":
         return None
@@ -88,7 +88,7 @@ def _narrow_down(survey: Survey, wrong: WrongAnswer) -> tuple[WrongAnswer, list[
 
 
 def _smallest(survey: Survey, wrong: WrongAnswer, dim: str) -> WrongAnswer:
-    """Walk up the sizes that were checked to the first that fails, then bisect the gap below it."""
+    """Finds the smallest failing size: walks up the checked sizes to the first failure, then bisects the gap below."""
     sizes, base = survey.reference.dims[dim].sizes, wrong.case.sizes
 
     def failure_at(index: int) -> WrongAnswer | None:
@@ -117,13 +117,13 @@ def _failure(survey: Survey, runners: Sequence[Runner], case: Case) -> WrongAnsw
 
 
 def _frozen_values(survey: Survey, case: Case) -> list[str]:
-    """The Python values that the trace took from its example, and that are others for the failing input."""
+    """Describes the Python values that the trace froze from its example, and that differ for the failing input."""
     traces = (observe_trace(survey.call, one.inputs, survey.reference.device).freezes for one in (survey.example, case))
     pairs = zip(*traces, strict=False)
     changed = {}
     for frozen, needed in pairs:
         if frozen.site != needed.site:
-            break  # the two runs have parted ways
+            break  # the two runs took different branches
         if frozen != needed:
             changed[frozen.site] = frozen
     name = next((site.module for site in changed), None)

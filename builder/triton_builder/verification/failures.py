@@ -1,4 +1,4 @@
-"""A failing input, saved with all that `triton-builder replay` needs to try it again."""
+"""Saves and reads a failing input, with all that `triton-builder replay` needs to try it again."""
 
 import json
 import shlex
@@ -25,7 +25,7 @@ class Failure:
 
 
 def save_failure(cache: Path, failure: Failure, case: Case) -> str:
-    """Returns what to tell the user."""
+    """Saves a failing case in the cache, and returns the message that says how to replay it."""
     folder = cache / "failures" / f"{failure.model}-{digest_of(asdict(failure))[:8]}"
     folder.mkdir(parents=True, exist_ok=True)
     write_cases(folder / INPUT, [case])

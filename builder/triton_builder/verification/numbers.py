@@ -1,4 +1,4 @@
-"""The numbers that a running function could compare a value with."""
+"""Collects the numbers that a running function could compare a value with."""
 
 import itertools
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ MOST = 12
 
 
 def numbers_at_hand(frame: FrameType) -> list[float]:
-    """Its literals, and the globals and attributes of `self` that it names."""
+    """Returns the numbers in a frame's literals, and in the globals and attributes of `self` that it names."""
     code, attributes = frame.f_code, getattr(frame.f_locals.get("self"), "__dict__", {})
     named = [scope[name] for name in code.co_names for scope in (attributes, frame.f_globals) if name in scope]
     found = (number for value in (*code.co_consts, *named) for number in _numbers(value))

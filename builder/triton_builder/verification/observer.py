@@ -72,7 +72,7 @@ class Observation:
 
 
 def observe(call: Call, inputs: Arrays, device: str, *, tracing: bool = False) -> Observation:
-    """Sizes are tensors only while tracing, so only then can their uses be seen."""
+    """Runs a model and records its operations. Uses of sizes are seen only with `tracing`, where sizes are tensors."""
     observer = _Observer(call.module)
 
     def run(*tensors: torch.Tensor) -> torch.Tensor:
@@ -96,7 +96,10 @@ def observe(call: Call, inputs: Arrays, device: str, *, tracing: bool = False) -
 
 
 def observe_trace(call: Call, inputs: Arrays, device: str) -> Observation:
-    """Empty if the model cannot be traced. The export reports that, unless another route holds."""
+    """Observes a model while tracing it.
+
+    The result is empty if it cannot be traced. The export reports that, unless another route passes.
+    """
     try:
         with reported_as(CheckError, "it cannot be traced"):
             return observe(call, inputs, device, tracing=True)
@@ -175,7 +178,7 @@ class _Observer(TorchFunctionMode):
                 found[site, sum(site == earlier for earlier, _ in found)] = size, other
 
     def hashed(self, tensor: torch.Tensor) -> int:
-        """In a trace a size is a tensor, and so is found in no dict or set."""
+        """Hashes a tensor, and records a hashed size as frozen: in a trace it is a tensor, found in no dict or set."""
         if self.origins.get(tensor) == "size" and tensor.dim() == 0:
             self._freeze("size", int(tensor))
         return id(tensor)
@@ -193,7 +196,7 @@ class _Observer(TorchFunctionMode):
 
 
 def _sum_length(name: str, given: list[torch.Tensor]) -> int:
-    """Roughly how many products make up each element of an operation's result."""
+    """Estimates how many products are summed for each element of an operation's result."""
     if len(given) < 2 or given[1].dim() < 2:
         return 0
     if name.startswith(("linear", "conv")):
@@ -202,7 +205,7 @@ def _sum_length(name: str, given: list[torch.Tensor]) -> int:
 
 
 def _leaves(value: object, kind: Any) -> Iterator[Any]:
-    """Several times quicker than pytree's, and this runs for every operation."""
+    """Yields the nested values of a type. It runs for every operation, and is several times faster than pytree."""
     for item in value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else [value]:
         if isinstance(item, kind):
             yield item

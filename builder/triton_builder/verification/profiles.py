@@ -1,4 +1,4 @@
-"""The shapes of a TensorRT profile, and the case that warms it up."""
+"""Computes the shapes of a TensorRT profile, and picks the case that warms it up."""
 
 from collections.abc import Mapping
 
@@ -13,7 +13,10 @@ def usual_case(survey: Survey, profile: Mapping[str, Dim]) -> Case:
 
 
 def profile_shapes(survey: Survey, profile: Mapping[str, Dim], usual: Case) -> Profile:
-    """An axis that follows no dim is measured, since only running an encoder tells what its decoder will be given."""
+    """Returns each input's min, opt and max shape.
+
+    An axis that follows no dim is measured, since only running an encoder tells what its decoder will be given.
+    """
     inside = [case for case in survey.cases if all(size in profile[dim].sizes for dim, size in case.sizes.items())]
     shapes = {}
     for tensor in survey.contract.inputs:

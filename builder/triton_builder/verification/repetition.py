@@ -1,4 +1,4 @@
-"""A model that answers the same input in two ways cannot be checked."""
+"""Checks that a model gives the same answer twice, since one that does not cannot be verified."""
 
 from triton_builder.core.cases import Arrays, Case
 from triton_builder.core.contract import describe

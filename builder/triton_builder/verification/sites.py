@@ -1,4 +1,4 @@
-"""Where in the user's model the running operation was called."""
+"""Finds the line and sub-module of the user's model that called the running operation."""
 
 import os
 import sys
@@ -27,7 +27,7 @@ class Site:
 
 
 def current_site(module_names: Mapping[int, str]) -> Site:
-    """The names are by each module's id."""
+    """Returns the site of the running operation. `module_names` maps each module's id to its name."""
     places = [(frame.f_code.co_filename, line) for frame, line in callers()]
     own = next(((file, line) for file, line in places if not is_library(file)), places[0])
     lines = dict.fromkeys(f"{_short(file)}:{line}" for file, line in (places[0], own))
@@ -36,7 +36,7 @@ def current_site(module_names: Mapping[int, str]) -> Site:
 
 
 def callers() -> list[tuple[FrameType, int]]:
-    """The stack from the inside out, without torch and this package."""
+    """Returns the stack's frames, innermost first, without those of torch and this package."""
     frames = list(traceback.walk_stack(sys._getframe()))
     return [
         (frame, line) for frame, line in frames if not frame.f_code.co_filename.startswith((*MACHINERY, "<"))
@@ -44,6 +44,6 @@ def callers() -> list[tuple[FrameType, int]]:
 
 
 def _short(file: str) -> str:
-    """Notes keep it, so it holds no machine's path."""
+    """Returns a relative path or a file name. Notes store it, so it must hold no machine-specific path."""
     relative = os.path.relpath(file)
     return os.path.basename(file) if is_library(file) or relative.startswith("..") else relative

@@ -1,4 +1,4 @@
-"""The sizes at which a model is exported and checked."""
+"""Chooses the sizes at which a model is exported and checked."""
 
 import itertools
 import math
@@ -15,7 +15,10 @@ SEARCH_WIDTH = 200
 def sizes_to_check(
     dims: Mapping[str, Dim], profiles: Sequence[Mapping[str, Dim]], seed: int, fixed: Collection[int] = ()
 ) -> Iterator[tuple[str, Sizes]]:
-    """Each with its reason; some repeat. Min, opt and max come first: they are the ones recorded when not all fit."""
+    """Yields the sizes to check, each with its reason; some repeat.
+
+    Min, opt and max come first, since they are the ones recorded when not all fit.
+    """
     yield from (("corner", sizes) for box in (dims, *profiles) for sizes in corners(box))
     usual = corners(dims)[1]
     for name, dim in dims.items():
@@ -32,7 +35,7 @@ def sizes_to_check(
 
 
 def sizes_to_sweep(dims: Mapping[str, Dim], seed: int) -> Iterator[Sizes]:
-    """As many of these as a model can afford are checked. A small one gets every size of every dim."""
+    """Returns further sizes to check while the budget lasts. A small model gets every size of every dim."""
     rng, smallest = random.Random(seed), corners(dims)[0]
     lines = [
         [smallest | {name: size} for size in rng.sample(dim.sizes, min(SWEPT_PER_DIM, len(dim.sizes)))]
@@ -43,12 +46,12 @@ def sizes_to_sweep(dims: Mapping[str, Dim], seed: int) -> Iterator[Sizes]:
 
 
 def sizes_to_export(dims: Mapping[str, Dim]) -> Sizes:
-    """Opt, except for 1: exporters take an axis of that size for a constant, and models take short cuts."""
+    """Returns each dim's opt, avoiding 1: exporters take such an axis for a constant, and models special-case it."""
     return {name: dim.sizes[1] if dim.opt == 1 < dim.max else dim.opt for name, dim in dims.items()}
 
 
 def sizes_around(dim: Dim, point: float, reach: int = 1) -> list[int]:
-    """The dim's sizes at a point and on both sides of it."""
+    """Returns the dim's sizes at a point and on both sides of it."""
     index = round((point - dim.min) / dim.step)
     return [dim.sizes[near] for near in range(index - reach, index + reach + 1) if 0 <= near < len(dim.sizes)]
 
@@ -59,7 +62,10 @@ def _third(sizes: range, turn: int) -> range:
 
 
 def _unlike_any_other(dims: Mapping[str, Dim], fixed: Collection[int]) -> Sizes:
-    """Prime or at least odd, and equal to no other axis: nothing divides it, and no axis can stand in for it."""
+    """Picks sizes that are prime or at least odd, and equal to no other axis.
+
+    This exposes code that assumes divisibility or mixes up axes.
+    """
     chosen: Sizes = {}
     for name, dim in dims.items():
         taken = {*fixed, *chosen.values(), *(other.opt for other in dims.values()), 1}

@@ -42,7 +42,10 @@ class Survey:
     blind_spots: list[Site]  # where data, or a size that varies, becomes a Python value
 
     def check(self, runners: Sequence[Runner]) -> tuple[list[Check], str | None]:
-        """Raises WrongAnswer. Returns the checks, and why Triton must not batch this artifact."""
+        """Checks an artifact, and returns the checks and any reason why Triton must not batch it.
+
+        Raises WrongAnswer if it fails a case.
+        """
         checks = check_cases(runners, self.cases, self.tolerance)
         for runner in runners:
             runner.require_servable()
@@ -51,7 +54,7 @@ class Survey:
 
 
 def survey_model(reference: ModelReference, profiles: Sequence[Mapping[str, Dim]], first: Case | None = None) -> Survey:
-    """`first` is a saved failure, whose inputs are checked before all others."""
+    """Runs a model to find its cases and contract. `first` is a saved failure, which is checked before all others."""
     log.info("%s: running PyTorch", reference.name)
     model, call, coverage = reference.model, reference.call, Coverage(reference)
     tolerance = Tolerance(reference.project.tolerance(reference.name))
@@ -96,7 +99,7 @@ def _require_finite_weights(module: torch.nn.Module) -> None:
 
 
 def _prepared(reference: ModelReference, example: Case, tolerance: Tolerance) -> Call:
-    """The module after its `prepare` hook, which must not change its answers."""
+    """Returns the call after the `prepare` hook, and checks that the hook has not changed the answers."""
     call, hook = reference.reference.prepared(reference.name), reference.model.prepare
     with reported_as(CheckError, f"the module fails after {hook}"):
         outputs = to_arrays(call(to_tensors(example.inputs, reference.device)))

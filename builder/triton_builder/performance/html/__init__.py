@@ -1,1 +1,1 @@
-"""The report: one HTML page that needs no script, font or network."""
+"""Renders the report as one HTML page that needs no script, font or network."""

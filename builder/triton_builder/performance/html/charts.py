@@ -1,4 +1,4 @@
-"""Where the points and ticks of a chart go. The template draws them."""
+"""Computes the positions of a chart's points and ticks. The template draws them."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -28,7 +28,7 @@ class Chart:
     x: Axis
     y: Axis
     series: Mapping[str, Sequence[Point]]
-    limit: tuple[float, str] | None  # a level across it, and its name
+    limit: tuple[float, str] | None  # a horizontal line, and its label
     joined: bool
 
     def left(self, value: float) -> float:
@@ -62,7 +62,7 @@ def _linear(title: str, values: Sequence[float]) -> Axis:
 
 
 def _logarithmic(title: str, values: Sequence[float]) -> Axis:
-    """A zero sits on the lowest tick."""
+    """Returns a logarithmic axis for the values. A zero is drawn at the lowest tick."""
     positive = [value for value in values if value > 0]
     high = math.floor(math.log10(max(positive))) + 1
     low = max(min(math.floor(math.log10(min(positive))), high - (2 if len(positive) == len(values) else 7)), high - 10)

@@ -1,4 +1,4 @@
-"""Fills the template, which escapes every name and note."""
+"""Renders the HTML report from its template, which escapes every name and note."""
 
 import collections
 from collections.abc import Mapping, Sequence
@@ -43,7 +43,7 @@ def render(
 
 
 def _error_charts(manifest: Manifest) -> list[Chart]:
-    """One for each dim that varies, or else one over the checks in their order."""
+    """Returns an error chart for each dim that varies, or else one chart over the checks in order."""
     varying = [name for name, dim in manifest.contract.dims.items() if dim.min < dim.max]
     drawn = []
     for dim in (varying or [""]) if manifest.checks else ():
@@ -60,8 +60,9 @@ def _error_charts(manifest: Manifest) -> list[Chart]:
 def _latency_charts(results: Sequence[Result], fingerprint: str) -> list[Chart]:
     series: dict[str, list[Point]] = collections.defaultdict(list)
     for result in [result for result in results if result.latency_ms]:
-        other = ["another build"] * (result.fingerprint != fingerprint)
-        kind = ", ".join([result.shape, result.protocol, *["open loop"] * (not result.concurrency), *other])
+        other = ["another build"] if result.fingerprint != fingerprint else []
+        loop = [] if result.concurrency else ["open loop"]
+        kind = ", ".join([result.shape, result.protocol, *loop, *other])
         latency = result.latency("p95")
         series[kind].append(
             (result.throughput, latency, f"{result.load}: {result.throughput:.4g} rows/s, {latency:.4g} ms")

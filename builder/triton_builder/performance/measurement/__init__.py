@@ -1,1 +1,1 @@
-"""Load on a served model: what is sent, how, and what is measured."""
+"""Sends load to a served model and measures its latency and throughput."""

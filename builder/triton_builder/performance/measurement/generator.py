@@ -28,10 +28,10 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class Lane:
-    """Carries one request at a time. It has one for each payload."""
+    """A slot for one request in flight. It holds an encoded request for each payload."""
 
     requests: Sequence[Any]
-    keep: Callable[[int, Any], Any]  # makes an answer last beyond the next request
+    keep: Callable[[int, Any], Any]  # returns an answer that the next request cannot overwrite
 
 
 Send = Callable[[Any], Awaitable[Any]]
@@ -49,7 +49,7 @@ class Traffic:
 
     @contextmanager
     def flowing(self, lanes: Sequence[Lane]) -> Iterator[None]:
-        """Sends in the background. Leaving waits for the requests in flight."""
+        """Sends requests in the background. On exit, it waits for the requests in flight."""
         self._task = event_loop.start(self._flow(lanes))
         try:
             yield
@@ -81,7 +81,7 @@ class Traffic:
             await turn(perf_counter())
 
     async def _open_loop(self, turns: Sequence[Turn], schedule: Iterator[float], tasks: asyncio.TaskGroup) -> None:
-        """A request that finds every lane busy is late, and that counts toward its latency."""
+        """Sends requests on a schedule. The wait for a free lane counts toward a request's latency."""
         idle = asyncio.LifoQueue[Turn]()
         for turn in turns:
             idle.put_nowait(turn)
@@ -110,6 +110,6 @@ class Traffic:
 
 
 def _poisson(rate: float) -> Iterator[float]:
-    """Arrivals as from many independent clients, and the same ones on every run."""
+    """Returns Poisson arrival times, as from many independent clients. The gaps are the same on every run."""
     gap = random.Random(0).expovariate
     return itertools.accumulate((gap(rate) for _ in itertools.count()), initial=perf_counter() + 0.05)

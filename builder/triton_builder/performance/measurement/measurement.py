@@ -70,7 +70,7 @@ class Measurement:
         elif not stable:
             notes.append(f"It was not stable after {load.max_seconds:g} s.")
         has_answers = all(payload.answers for payload in self._payloads)
-        notes += _doubts(len(samples), (end.cpu - start.cpu) / seconds, kept_up=kept_up, has_answers=has_answers)
+        notes += _caveats(len(samples), (end.cpu - start.cpu) / seconds, kept_up=kept_up, has_answers=has_answers)
         rows = sum(self._payloads[sample.payload].sizes.get(BATCH, 1) for sample in samples if sample.error is None)
         return Result(
             model=self._manifest.name,
@@ -125,7 +125,10 @@ class Measurement:
             yield [lane() for _ in range(count)]
 
     def _windows(self, traffic: Traffic, load: Load, fewest: int) -> list[Mark]:
-        """The first window is the warm-up, and the marks start at its end."""
+        """Runs windows until they are stable or time is up, and returns their edges.
+
+        The first window is a warm-up and is left out.
+        """
         samples, deadline = traffic.samples, time.perf_counter() + load.max_seconds
         marks: list[Mark] = []
         while len(marks) < 2 or time.perf_counter() < deadline:
@@ -157,12 +160,12 @@ class Measurement:
         return None
 
 
-def _doubts(count: int, busy: float, *, kept_up: bool, has_answers: bool) -> Iterator[str]:
+def _caveats(count: int, busy: float, *, kept_up: bool, has_answers: bool) -> Iterator[str]:
     if busy > BUSY_CLIENT:
         yield f"The client is the bottleneck: it used {busy:.0%} of a core. Run several, or send larger batches."
     elif not kept_up:
         yield "The server does not keep up with this rate, so the latency grows for as long as the run lasts."
     if count < STABLE_WINDOWS * FEWEST_IN_WINDOW:
-        yield f"The figures rest on {count} answer{'s' * (count != 1)}; raise --max-seconds."
+        yield f"The figures rest on {count} answer{'' if count == 1 else 's'}; raise --max-seconds."
     if not has_answers:
         yield "No case was recorded at this size, so answers were compared with the idle server's, not PyTorch's."

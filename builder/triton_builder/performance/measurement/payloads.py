@@ -1,4 +1,4 @@
-"""The requests to send, made from a model's recorded cases: real inputs, with PyTorch's answers where there are any."""
+"""Makes requests from a model's recorded cases: real inputs, with PyTorch's answers where there are any."""
 
 import itertools
 import math
@@ -24,7 +24,7 @@ class Payload:
     rows: Sequence[int] | None = None
 
     def require_right(self, got: Arrays, idle: Arrays, manifest: Manifest) -> None:
-        """Raises Mismatch. As in validation, an error is relative to the whole case, not to one row of it."""
+        """Raises Mismatch for a wrong answer. As in validation, the error is relative to the whole case, not a row."""
         want, limit = self.answers or idle, (manifest.tolerance, manifest.scales)
         fitting = all(name in got and got[name].shape[1:] == array.shape[1:] for name, array in want.items())
         if not (self.answers and self.rows and fitting and all(len(got[name]) == len(self.rows) for name in want)):
@@ -39,11 +39,12 @@ class Payload:
 
 
 def sizes_to_send(manifest: Manifest, sweeps: Mapping[str, Sequence[int]]) -> list[Sizes]:
-    """Every combination. A dim that is not swept is at its opt, and the batch at its smallest."""
+    """Returns every combination of the swept sizes. Other dims are at their opt, and the batch at its min."""
     dims = manifest.contract.dims
     for name, sizes in sweeps.items():
         if name in dims and (outside := [size for size in sizes if size not in dims[name].sizes]):
-            dim, steps = dims[name], f" in steps of {dims[name].step}" * (dims[name].step > 1)
+            dim = dims[name]
+            steps = f" in steps of {dim.step}" if dim.step > 1 else ""
             raise InputError(f"{manifest.name} takes {name} from {dim.min} to {dim.max}{steps}, not {outside[0]}")
     choices = [sweeps.get(name) or [dim.min if name == BATCH else dim.opt] for name, dim in dims.items()]
     return [dict(zip(dims, sizes, strict=True)) for sizes in itertools.product(*choices)]
@@ -63,7 +64,7 @@ def recorded_sizes(manifest: Manifest, cases: Sequence[Case], batches: Sequence[
 
 
 def payloads_at(manifest: Manifest, cases: Sequence[Case], sizes: Sizes) -> list[Payload]:
-    """`cases` are as clients see them."""
+    """Returns the payloads for these sizes. `cases` must be in the form that clients see."""
     free = {BATCH} if manifest.max_batch_size else set()
     exact = [case for case in cases if all(size == sizes[dim] for dim, size in case.sizes.items() if dim not in free)]
     case = max(exact, key=lambda case: case.sizes.get(BATCH, 0)) if exact else _stretched(manifest, cases, sizes, free)
@@ -79,7 +80,7 @@ def _take(arrays: Arrays, rows: Sequence[int]) -> Arrays:
 
 
 def _stretched(manifest: Manifest, cases: Sequence[Case], sizes: Sizes, free: set[str]) -> Case:
-    """A smaller case, repeated along its axes. Cutting a larger one could leave a length beyond the end."""
+    """Tiles a smaller case up to these sizes. Cropping a larger one could leave a length input past the end."""
     fixed = {dim: size for dim, size in sizes.items() if dim not in free}
     inputs = manifest.contract.inputs
     named = {axis for tensor in inputs for axis in tensor.shape if isinstance(axis, str)}

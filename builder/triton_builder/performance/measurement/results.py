@@ -1,4 +1,4 @@
-"""What `bench` measures, and the file that it saves."""
+"""Defines the results of `bench`, and the file that it saves."""
 
 import csv
 import io
@@ -24,9 +24,9 @@ class Latency(Frozen):
 
 
 class ServerTimes(Frozen):
-    queue_ms: float  # the mean for a request, like the next
+    queue_ms: float  # the mean per request, as is compute_ms
     compute_ms: float
-    batch_sizes: dict[int, int]  # how often it ran a batch of each
+    batch_sizes: dict[int, int]  # how many batches of each size ran
 
     @property
     def mean_batch(self) -> float | None:
@@ -76,7 +76,7 @@ class Result(Frozen):
 
 
 def notes_of(results: Sequence[Result]) -> list[str]:
-    """A note that holds under every load of a size stands once."""
+    """Returns the results' notes. One that applies to every load at a size is listed once."""
     lines = []
     for result in results:
         alike = [other for other in results if (other.model, other.shape) == (result.model, result.shape)]
@@ -87,7 +87,7 @@ def notes_of(results: Sequence[Result]) -> list[str]:
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C during `bench` or `tune`. `report` has what was measured, and has been saved as was asked."""
+    """Raised on Ctrl-C during `bench` or `tune`. `report` holds the results so far, already saved if requested."""
 
     def __init__(self, report: "Saved") -> None:
         super().__init__()
@@ -125,7 +125,7 @@ def read_saved(kind: type[Document], path: Path, command: str) -> Document:
 
 
 def require_room_to_save(kind: type[Saved], path: Path, command: str) -> None:
-    """Before anything is measured. Only earlier results are ever replaced."""
+    """Refuses to overwrite any file but earlier results. It is called before anything is measured."""
     if os.path.lexists(path):
         try:
             read_saved(kind, path, command)
@@ -149,7 +149,7 @@ def failures_of(
         if baseline is None:
             continue
         if (old := next(filter(result.same_setting, baseline.results), None)) is None:
-            way = result.protocol + " with shared memory" * result.shared_memory
+            way = f"{result.protocol} with shared memory" if result.shared_memory else result.protocol
             yield f"{result.label}: the baseline has no such measurement over {way}, so nothing was compared"
         elif worse := " and ".join(_regressions(old, result, percentile, slack)):
             yield f"{result.label}: {worse}, by more than the {slack * 100:g}% allowed"

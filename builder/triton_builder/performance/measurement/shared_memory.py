@@ -1,4 +1,4 @@
-"""System shared memory, so that tensors do not travel with their requests."""
+"""Passes tensors through system shared memory instead of in the requests."""
 
 import mmap
 import os
@@ -16,7 +16,7 @@ ALIGNMENT = 64
 
 
 class Region:
-    """Slots side by side, each laid out like one set of arrays."""
+    """A shared memory region of consecutive slots, each laid out for one set of arrays."""
 
     def __init__(self, name: str, memory: mmap.mmap, slots: Sequence[Arrays]) -> None:
         self._name, self._memory, self._slots = name, memory, slots

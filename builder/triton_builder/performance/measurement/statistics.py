@@ -1,4 +1,4 @@
-"""Windows of a run, when they count as stable, and what they add up to."""
+"""Decides when a run's measurement windows are stable, and computes their statistics."""
 
 import itertools
 import math
@@ -23,16 +23,16 @@ class Mark:
     time: float
     cpu: float  # this process's
     samples: int
-    server: Any  # Triton's statistics, or None if it keeps them to itself
+    server: Any  # Triton's statistics, or None if it does not report them
 
 
 def last_edges(marks: Sequence[Mark]) -> Sequence[Mark]:
-    """Those of the windows that a run is judged by, and that its figures come from."""
+    """Returns the edges of the last windows, which decide a run's stability and give its figures."""
     return marks[-STABLE_WINDOWS - 1 :]
 
 
 def is_stable(samples: Sequence[Sample], marks: Sequence[Mark], *, open_loop: bool) -> bool:
-    """The last windows agree in their median latency and, unless chance sets it, in their rate."""
+    """Whether the last windows agree in median latency and, unless arrivals are random, in request rate."""
     if len(marks) <= STABLE_WINDOWS:
         return False
     medians, rates = [], []
@@ -46,7 +46,7 @@ def is_stable(samples: Sequence[Sample], marks: Sequence[Mark], *, open_loop: bo
 
 
 def keeps_up(samples: Sequence[Sample], marks: Sequence[Mark], rate: float) -> bool:
-    """Requests are answered as fast as they fall due, and spend longer on the server than waiting to be sent."""
+    """Whether requests are answered as fast as they fall due, and spend longer on the server than unsent."""
     due = rate * (marks[-1].time - marks[0].time)
     fewest = 0.95 * due - 3 * math.sqrt(due)  # arrivals are random, and a stall may straddle the last edge
     last = samples[last_edges(marks)[0].samples : marks[-1].samples]

@@ -1,1 +1,1 @@
-"""The search for the settings with the best throughput that stay right and within a latency budget."""
+"""Searches for the settings with the best throughput that give right answers within a latency budget."""

@@ -1,4 +1,4 @@
-"""The winners as a spec that extends the user's, which is left as it is."""
+"""Writes the best settings as a spec that extends the user's, which is left unchanged."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ HEADER = "# Written by triton-builder tune ({digest}). Build this file, or copy 
 
 
 def written_out(model: Model, settings: Settings) -> Settings:
-    """Each changed key in full: the spec may have it in a short form, into which nothing can be merged."""
+    """Returns each changed key in full, since nothing can be merged into a short form in the spec."""
     own = model.model_dump(mode="json", exclude_unset=True)
     return {key: _merged(own.get(key), value) for key, value in settings.items()}
 
@@ -30,7 +30,7 @@ def _merged(old: Any, new: Any) -> Any:
 
 
 def read_overlay(path: Path, spec: Path) -> dict[str, Settings]:
-    """The models that an earlier run left there. Any other file, and one that was edited since, is the user's."""
+    """Returns the settings that an earlier run wrote. Any other or edited file is the user's, and is refused."""
     if not os.path.lexists(path):
         return {}
     with suppress(OSError, ValueError):

@@ -1,4 +1,4 @@
-"""What `tune` tried and found."""
+"""Defines the results of `tune`: the candidates that it tried, and the best one."""
 
 from pathlib import Path
 from typing import Any, Literal

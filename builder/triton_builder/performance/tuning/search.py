@@ -1,4 +1,4 @@
-"""Coordinate descent: each group of settings in turn, starting from the best so far, the weightiest first."""
+"""Searches by coordinate descent: each group of settings in turn, the most influential first, from the best so far."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -44,7 +44,10 @@ class Space:
             yield {"instances": {"count": count}} | ({"threads": cores() // count} if splits_cores else {})
 
     def batching(self, largest: int, settings: Settings) -> Iterator[Settings]:
-        """The preferred size, not the largest: a lower limit would turn away requests that clients send today."""
+        """Yields batching settings that vary the preferred size.
+
+        Lowering the maximum size instead would reject requests that clients send today.
+        """
         if largest < 2 or self.concurrency < 2:
             return
         per_instance = self.concurrency // settings.get("instances", {}).get("count", self.model.instances.count)
@@ -62,7 +65,7 @@ class Space:
 
 
 def search(space: Space, trials: Trials, deadline: float) -> Tuned:
-    """No candidate starts after the deadline, except the spec as it stands."""
+    """Searches for a model's best settings. Only the unchanged spec may start after the deadline."""
     tried, own = [trials.run({})], space.model.model_dump()
     # The spec is measured for comparison even where --formats or --precisions rule it out.
     nothing, finished = Candidate(settings={}, outcome="refused"), True
@@ -105,7 +108,7 @@ def _differing(settings: Settings, own: Settings) -> Settings:
 
 
 def _beats(new: Candidate, best: Candidate, percentile: Percentile) -> bool:
-    """Until one meets the budget, the search goes toward the lowest latency."""
+    """Whether `new` is better than `best`. Until a candidate meets the budget, lower latency wins."""
     if new.result is None or best.result is None:
         return new.result is not None
     if new.outcome != best.outcome:

@@ -1,4 +1,4 @@
-"""One candidate: built and checked as any model is, validated on a live Triton, and only then measured."""
+"""Tries one candidate: builds and checks it like any model, validates it on a live Triton, then measures it."""
 
 import json
 import logging

@@ -1,1 +1,1 @@
-"""From a built repository to production: versions in a place that servers poll, and Kubernetes objects."""
+"""Deploys a built repository as numbered versions to a place that servers poll."""

@@ -1,4 +1,4 @@
-"""A repository that Triton polls.
+"""Reads and writes the repository that Triton polls.
 
 A model's config names the versions to serve, so all other files arrive unseen, and writing it is the one step that
 changes anything.
@@ -72,7 +72,7 @@ class Destination:
                     self.remote.remove(path)
 
     def survey(self, names: Collection[str]) -> dict[str, Live]:
-        """The models that this tool has deployed, once it is clear that `names` are free or among them."""
+        """Returns the models that this tool has deployed. Refuses any of `names` that something else put there."""
         live = {}
         for name in self.remote.names(""):
             content = self.remote.read(f"{name}/{CONFIG}") or b""
@@ -105,7 +105,7 @@ class Destination:
         return found
 
     def versions(self, name: str) -> list[Version]:
-        """All that this tool has uploaded, whole or in part."""
+        """Returns every version of a model that this tool has uploaded, whole or in part."""
         numbers = {int(found[0]) for entry in self.remote.names(name) if (found := NUMBER.search(entry))}
         return [version for number in sorted(numbers) if (version := self.find(name, number))]
 
@@ -128,7 +128,7 @@ class Destination:
         return new.number
 
     def renumber(self, name: str, number: int) -> int:
-        """A copy under the next number."""
+        """Copies a version to the next free number, and returns that number."""
         old = self.version(name, number)
         new = Version(old.manifest, self._next_version(name))
         log.info("%s: copying version %d to %d", name, number, new.number)
@@ -137,14 +137,17 @@ class Destination:
         return new.number
 
     def _begin(self, version: Version) -> dict[str, str]:
-        """Returns the files to write. The manifest goes first, so that `prune` knows an upload that broke off."""
+        """Writes the manifest and returns the files still to write.
+
+        The manifest goes first so that `prune` recognizes an interrupted upload.
+        """
         self.remote.write(version.manifest_path, version.manifest.as_json())
         shared = (path for file, path in version.paths.items() if file.startswith(f"{WARMUP}/"))
         present = {path for path in shared if self.remote.size(path) is not None}
         return {file: path for file, path in version.paths.items() if path not in present}
 
     def remove_version(self, version: Version, *, keep: Collection[str]) -> None:
-        """Deletes its own files and no others. The manifest goes last, so that the next `prune` can finish."""
+        """Deletes only this version's files. The manifest goes last, so that the next `prune` can finish."""
         own = [*(path for path in version.paths.values() if path not in keep), version.manifest_path]
         for path in own:
             self.remote.remove(path)
@@ -154,7 +157,7 @@ class Destination:
                 self.remote.remove(folder)
 
     def config_for(self, name: str, versions: Mapping[str, int], beside: Collection[int]) -> pb.ModelConfig:
-        """To serve its entry of `versions`, and those `beside` it. An ensemble names its steps' exact versions."""
+        """Returns a config that serves `versions[name]` and those `beside` it. An ensemble pins its steps' versions."""
         paths = self.version(name, versions[name]).paths
         config = self._parsed(paths[CONFIG], self._required(paths[CONFIG]))
         config.ClearField("version_policy")
@@ -171,7 +174,7 @@ class Destination:
         self.remote.write(f"{config.name}/{CONFIG}", HEADER + text.encode())
 
     def _next_version(self, name: str) -> int:
-        """No number is used twice, not even that of an upload which broke off, or of a model that was deleted."""
+        """Returns a version number never used before, even by an interrupted upload or a deleted model."""
         present = (int(entry) for entry in self.remote.names(name) if entry.isdecimal())
         return 1 + max([self._history.highest_version(name), *present])
 

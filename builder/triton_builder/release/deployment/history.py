@@ -1,4 +1,4 @@
-"""deployments.json, at the top of a destination: which version of each model every deployment served."""
+"""Keeps deployments.json at the top of a destination, which records the model versions of every deployment."""
 
 import json
 from datetime import UTC, datetime
@@ -48,12 +48,15 @@ class History(Frozen):
         return max((deployment.versions.get(name, 0) for deployment in self.deployments), default=0)
 
     def begin(self, remote: Remote, restores: int | None = None) -> None:
-        """If the change breaks off, `rollback` undoes a deployment, and finishes a rollback."""
+        """Marks a change as started. If it is interrupted, `rollback` undoes a deployment or finishes a rollback."""
         if self.deployments:
             self._write(remote, self.deployments, restores or self.deployments[-1].number)
 
     def record(self, remote: Remote, versions: Versions, restores: int | None = None) -> int:
-        """Returns the deployment's number. One that changes nothing, and goes no further back, gets no new one."""
+        """Records a deployment and returns its number.
+
+        One that changes nothing, and rolls back no further, keeps the last number.
+        """
         now = datetime.now(UTC).replace(microsecond=0)
         last = self.deployments[-1] if self.deployments else Deployment(number=0, time=now, versions={})
         is_same = last.versions == versions and restores in (None, last.restores or last.number)
@@ -66,7 +69,7 @@ class History(Frozen):
         remote.write(HISTORY, history.model_dump_json(indent=2).encode())
 
     def reachable(self, steps: int) -> list[Deployment]:
-        """Today's deployment, and those that so many rollbacks in a row would restore."""
+        """Returns the current deployment, and those that `steps` rollbacks in a row would restore."""
         known = {deployment.number: deployment for deployment in self.deployments}
         found = self.deployments[-1:]
         number = self._previous()
@@ -82,12 +85,15 @@ class History(Frozen):
         return self.fall_back_to or (last.restores or last.number) - 1
 
     def to_restore(self, number: int | None) -> Deployment:
-        """By default the one before today's, so that a second rollback goes further back and not forth again."""
+        """Returns the deployment that a rollback restores.
+
+        The default is the one before the current one, so that a second rollback goes further back.
+        """
         known = {deployment.number: deployment for deployment in self.deployments}
         number = self._previous() if number is None else number
         if number not in known:
             wanted = f"deployment {number}" if number else "earlier deployment"
             lines = [str(deployment) for deployment in self.deployments[-10:]]
-            fix = "\n  ".join(["Choose one with --to NUMBER. The newest is last:", *lines]) * bool(lines)
+            fix = "\n  ".join(["Choose one with --to NUMBER. The newest is last:", *lines]) if lines else ""
             raise InputError(f"there is no {wanted} to go back to", fix)
         return known[known[number].restores or number]

@@ -1,4 +1,4 @@
-"""Moves a destination from one set of versions to another, with a right answer to every request on the way."""
+"""Switches a destination from one set of versions to another, so that every request meanwhile gets a right answer."""
 
 import logging
 import time
@@ -15,12 +15,15 @@ CLOCK_TICK = 1.1
 
 
 def pinned_versions(live: Mapping[str, Live], name: str) -> set[int]:
-    """Those that the served ensembles use. They stay loaded, since Triton may see a step's new config first."""
+    """Returns the versions that served ensembles use. They stay loaded: Triton may see a step's new config first."""
     return {model.pins[name] for model in live.values() if name in model.pins}
 
 
 def require_seamless(live: Mapping[str, Live], coming: Mapping[str, Manifest], *, force: bool) -> list[str]:
-    """With `force`, the faults become notes. An ensemble that would stay broken is refused all the same."""
+    """Refuses a switch that would fail some requests, or with `force` returns notes about it.
+
+    A switch that would leave an ensemble broken is refused even with `force`.
+    """
     faults = list(_faults(live, coming))
     for name, manifest in coming.items():
         left = [other for other, model in live.items() if name in model.pins and other not in coming]
@@ -37,7 +40,7 @@ def require_seamless(live: Mapping[str, Live], coming: Mapping[str, Manifest], *
 def switch(
     destination: Destination, live: Mapping[str, Live], coming: Mapping[str, Manifest], versions: Mapping[str, int]
 ) -> None:
-    """Each model's config is written after those of the models that it needs."""
+    """Writes each changed model's config, after those of the models that it needs."""
     configs = []
     for name, manifest in sorted(coming.items(), key=lambda item: _depth(item[0], coming)):
         old = live.get(name)
@@ -66,7 +69,7 @@ def _faults(live: Mapping[str, Live], coming: Mapping[str, Manifest]) -> Iterato
 
 
 def _losses(old: Manifest, new: Manifest) -> Iterator[str]:
-    """The requests that the new one would turn away, and the outputs that it would not give."""
+    """Describes the requests that the new version would reject, and the outputs that it would lack."""
     before, after = old.contract, new.contract
     changed = (set(before.inputs) ^ set(after.inputs)) | (set(before.outputs) - set(after.outputs))
     for name in sorted(tensor.name for tensor in changed):
@@ -80,7 +83,7 @@ def _losses(old: Manifest, new: Manifest) -> Iterator[str]:
 
 
 def _share_a_config(old: Manifest, new: Manifest) -> bool:
-    """All the loaded versions of a model have one config, and one warm-up."""
+    """Whether both versions can be loaded together. All loaded versions share one config and one warm-up."""
     keys = ("platform", "contract", "max_batch_size", "python_config")
     one, other = ([(plan.file, plan.profiles) for plan in model.plans] for model in (old, new))
     return one == other and all(getattr(old, key) == getattr(new, key) for key in keys)

@@ -1,4 +1,4 @@
-"""Where the files of one deployed version lie.
+"""Defines the file layout of a deployed version.
 
     NAME/7/...                    the files that Triton loads
     NAME/7/triton-builder/        the config and the manifest as they were built, for a rollback
@@ -33,7 +33,7 @@ class Version:
 
     @property
     def paths(self) -> dict[str, str]:
-        """At the destination, by the file's name in the built model."""
+        """Maps each file's name in the built model to its path at the destination."""
         return {file: f"{self.manifest.name}/{self._inside(file)}" for file in served_files(self.manifest)}
 
     def _inside(self, file: str) -> str:

@@ -1,1 +1,4 @@
-"""Checkpoints: each format is read as flat keys, and the module's weights are found among them. None runs code."""
+"""Reads each checkpoint format as flat keys, and finds the module's weights among them.
+
+No reader runs the checkpoint's code unless `allow_pickle` is set.
+"""

@@ -1,4 +1,4 @@
-"""What every format is read into."""
+"""Defines the common form that every checkpoint format is read into."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -29,4 +29,4 @@ class Checkpoint:
     layout: str
     tensors: dict[str, Stored]  # the keys of nested dicts are joined with dots
     read: Callable[[Sequence[str]], dict[str, Any]]
-    not_run: list[str] = field(default_factory=list)  # the classes and functions that its pickle asked for in vain
+    not_run: list[str] = field(default_factory=list)  # the classes and functions of its pickle that were not loaded

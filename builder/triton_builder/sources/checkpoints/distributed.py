@@ -1,4 +1,4 @@
-"""A PyTorch distributed checkpoint, written by any number of ranks and read by this one process."""
+"""Reads a PyTorch distributed checkpoint in one process, however many ranks wrote it."""
 
 import io
 import math
@@ -32,7 +32,7 @@ RECORDS = (
 
 
 class _Reader(dcp.FileSystemReader):
-    """torch's own reader would unpickle the metadata with no restriction."""
+    """A reader that is given its metadata, since torch's own would unpickle it with no restriction."""
 
     def __init__(self, metadata: schema.Metadata) -> None:
         super().__init__("/")
@@ -64,7 +64,7 @@ def read(located: Located, *, allow_pickle: bool) -> Checkpoint:
         return require_plain(key, torch.load(content, "cpu", pickle_module=unpickling, weights_only=False))
 
     def load(keys: Sequence[str]) -> dict[str, Any]:
-        # In their stored dtypes: torch would cast to any other without a word.
+        # In their stored dtypes: torch would cast to any other silently.
         wanted = {key: tensors[key] for key in keys if key in tensors}
         state = {key: torch.empty(entry.size, dtype=entry.properties.dtype) for key, entry in wanted.items()}
         try:
@@ -81,7 +81,7 @@ def read(located: Located, *, allow_pickle: bool) -> Checkpoint:
     }
     stored |= {key: Stored.of(None) for key in entries if key not in tensors and key.endswith(EXTRA_STATE)}
     ranks = len({name.removeprefix("__").partition("_")[0] for name in located.files if name != located.main})
-    return Checkpoint(f"distributed, from {ranks} rank{'s' * (ranks != 1)}", stored, load)
+    return Checkpoint(f"distributed, from {ranks} rank{'' if ranks == 1 else 's'}", stored, load)
 
 
 def _point_at_files(metadata: schema.Metadata, located: Located) -> None:
@@ -96,7 +96,7 @@ def _point_at_files(metadata: schema.Metadata, located: Located) -> None:
 
 
 def _require_whole(tensors: dict[str, schema.TensorStorageMetadata]) -> None:
-    """torch would leave the rest of such a tensor uninitialised."""
+    """Refuses a tensor that its chunks do not cover, since torch would leave the rest uninitialised."""
     for key, entry in tensors.items():
         if sum(math.prod(chunk.sizes) for chunk in entry.chunks) < math.prod(entry.size):
             raise InputError(

@@ -1,4 +1,4 @@
-"""What the names in a checkpoint say: which parts are wrappers, which belong to training, and which are an EMA."""
+"""Classifies the parts of a checkpoint's keys as wrappers, training state or EMA weights."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -14,12 +14,15 @@ EMA_WORD = re.compile(r"(?<![A-Za-z])(ema|EMA|Ema|swa)(?![a-z])|(?<=[a-z])(EMA|E
 
 
 def plain(key: str) -> str:
-    """Without wrappers. Dashes count as dots: a buffer's name cannot hold a dot, so EMA twins are spelled with them."""
+    """Returns a key without its wrappers.
+
+    Dashes count as dots: a buffer's name cannot hold a dot, so EMA copies use dashes.
+    """
     return ".".join(part for part in re.split(r"[.-]", key) if part not in WRAPPERS)
 
 
 def splits(key: str) -> Iterator[tuple[str, str]]:
-    """Every way to read a key as a prefix and a rest."""
+    """Yields every way to split a key into a prefix and the rest."""
     for end in (0, *(found.end() for found in re.finditer(r"[.-]", key))):
         yield key[:end], key[end:]
 
@@ -29,7 +32,7 @@ def is_training_state(key: str) -> bool:
 
 
 def is_ema(prefix: str, keys: Collection[str]) -> bool:
-    """By its name, or by the counter that AveragedModel keeps beside it."""
+    """Whether a prefix holds EMA weights, judged by its name or by the counter that AveragedModel keeps beside it."""
     if prefix.startswith("state_dict.") and "averaging_state.n_averaged" in keys:
         return True  # Lightning's WeightAveraging, which moves the regular weights to current_model_state
     if "ema_state_dict.steps" in keys:
@@ -41,7 +44,7 @@ def is_ema(prefix: str, keys: Collection[str]) -> bool:
 
 
 def ema_prefixes(keys: Collection[str]) -> list[str]:
-    """Found with no module at hand. A layer that is merely called `ema` has no twin, and so does not count."""
+    """Finds the EMA prefixes without a module. A layer merely called `ema` has no regular copy, so does not count."""
     groups: dict[str, list[str]] = {}
     for key in keys:
         found = next(((prefix, rest) for prefix, rest in splits(key) if is_ema(prefix, keys)), None)
@@ -58,7 +61,7 @@ def ema_prefixes(keys: Collection[str]) -> list[str]:
 
 
 def renamed(keys: Collection[str], rules: Mapping[str, str]) -> dict[str, str]:
-    """Each key under its new name. A rule replaces whole parts wherever they stand; `*` is any one part."""
+    """Maps each key's new name to the key. A rule replaces whole parts at any position; `*` is any one part."""
     patterns = {
         old: re.compile(r"(?<![^.-])" + "[.-]".join(_part(part) for part in old.split(".")) + r"(?![^.-])")
         for old in sorted(rules, key=len, reverse=True)

@@ -1,4 +1,4 @@
-"""Which files make up the checkpoint at a path. Only those are downloaded, and only those decide a rebuild."""
+"""Finds the files that make up the checkpoint at a path. Only those are downloaded, and only those cause a rebuild."""
 
 import json
 import logging
@@ -32,7 +32,7 @@ MOST_STEPS = 8
 
 
 def locate(store: Store, path: str, digests: Digests, *, beside: Sequence[str] = ()) -> Located:
-    """`beside` names further files to take from the checkpoint's folder, if they are there."""
+    """Fetches and digests a checkpoint's files. `beside` names further files to take from its folder, if present."""
     main, file = _main_file(store, path)
     folder, name = posixpath.split(main)
     origin = store.origin(folder if name == METADATA else main)
@@ -63,14 +63,14 @@ def _main_file(store: Store, path: str) -> tuple[str, Path]:
             folder, name = posixpath.split(path)
             others = [other.rstrip("/") for other in store.names(folder)]
             hint = f"; {suggest(name, others, limit=8)}" if others else ""
-            fix = "For a model on the Hub, write hf://ORG/NAME." * (path.count("/") == 1 and not others)
+            fix = "For a model on the Hub, write hf://ORG/NAME." if path.count("/") == 1 and not others else ""
             raise InputError(f"{store.origin(path)} does not exist{hint}", fix)
         path = posixpath.join(path, _step_into(store, path, names).rstrip("/"))
     raise InputError(f"{store.origin(path)}: its {LATEST} leads in a circle")
 
 
 def _step_into(store: Store, folder: str, names: list[str]) -> str:
-    """From a run's folder to an iteration's, from there to the model's, and from there to its main file."""
+    """Returns the next entry on the way from a run's folder to an iteration's, the model's, and its main file."""
     if METADATA in names:
         return METADATA
     if any(name.endswith(".distcp") for name in names):
@@ -92,7 +92,7 @@ def _step_into(store: Store, folder: str, names: list[str]) -> str:
 
 
 def _choices(names: list[str], files: list[str]) -> list[str]:
-    """All that could be meant. A guess between them could publish an early checkpoint."""
+    """Returns every entry that could be the checkpoint. Guessing between them could publish an early checkpoint."""
     if usual := next((name for name in HUB_NAMES if name in names), None):
         return [usual, *(name for name in files if EMA_WORD.search(name))]
     if parts := [name for name in MODEL_FOLDERS if name in names]:
@@ -103,7 +103,7 @@ def _choices(names: list[str], files: list[str]) -> list[str]:
 
 
 def final_folder(store: Store, path: str) -> str:
-    """The folder that holds the weights, found without downloading them."""
+    """Returns the folder that holds the weights, without downloading them."""
     for _ in range(MOST_STEPS):
         if not (names := store.names(path)) or not (step := _step_into(store, path, names)).endswith("/"):
             break
@@ -119,7 +119,7 @@ def _refuse_lone_shard(store: Store, path: str) -> None:
 
 
 def _parts(store: Store, folder: str, name: str, file: Path) -> list[str]:
-    """The files that the main one leads to."""
+    """Returns the shards or external data files that belong to the main file."""
     if name == METADATA:
         return [other for other in store.names(folder) if other.endswith(".distcp")]
     if name.endswith(".onnx"):
@@ -136,7 +136,7 @@ def _parts(store: Store, folder: str, name: str, file: Path) -> list[str]:
 
 
 def read_index(origin: str, file: Path) -> dict[str, str]:
-    """The shard of each key."""
+    """Reads an index of shards, and maps each key to its shard."""
     try:
         return {key: str(shard) for key, shard in json.loads(file.read_bytes())["weight_map"].items()}
     except (ValueError, KeyError, TypeError, AttributeError) as error:

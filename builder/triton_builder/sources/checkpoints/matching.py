@@ -1,4 +1,4 @@
-"""Strict loading: every weight of the module comes from the checkpoint, and nothing beside them is left over."""
+"""Loads weights strictly: every weight of the module comes from the checkpoint, and no key beside them is left over."""
 
 import collections
 import difflib
@@ -81,7 +81,7 @@ def load_strictly(module: torch.nn.Module, checkpoint: Checkpoint, source: Sourc
 
 
 def _spare_keys(names: Collection[str], selection: Selection) -> dict[str, str]:
-    """What else stands under the prefixes in use, by the name that it would have in the module."""
+    """Returns the unmatched keys under the prefixes in use, by the name that each would have in the module."""
     copies = [copy for copy in (selection.base, selection.chosen) if copy]
     taken = {name for copy in (*copies, *selection.others) for name in copy.keys.values()}
     spare = {}
@@ -108,7 +108,7 @@ def _misfits(wanted: Mapping[str, Any], stored: Mapping[str, Any]) -> Iterable[t
 
 
 def _matching(keys: Iterable[str], patterns: Sequence[str]) -> list[str]:
-    """A pattern that names a sub-module covers all its keys."""
+    """Returns the keys that match a pattern. A pattern that names a sub-module covers all its keys."""
     forms = [form for pattern in patterns for form in (pattern, f"{pattern}.*")]
     return [key for key in keys if any(fnmatch.fnmatchcase(key, form) for form in forms)]
 
@@ -132,7 +132,10 @@ def _tied_keys(state: Mapping[str, object]) -> list[list[str]]:
 def _reconcile(
     tied: Sequence[list[str]], wanted: Mapping[str, Any], state: Mapping[str, Any], chosen: Collection[str]
 ) -> list[str]:
-    """An EMA has a tied weight under one name, and the regular one must not overwrite it under another."""
+    """Loads each tied weight from the chosen copy, and returns those that conflict.
+
+    An EMA has a tied weight under one name, and the regular one must not overwrite it under another.
+    """
     conflicts = []
     for keys in tied:
         given = [key for key in keys if key in state]
@@ -150,7 +153,8 @@ def _notes(
     unasked = source.weights is None and source.prefix is None
     if chosen.is_ema:
         if unasked:
-            other = " Set weights: regular for the others." * any(not copy.is_ema for copy in selection.others)
+            has_regular = any(not copy.is_ema for copy in selection.others)
+            other = " Set weights: regular for the others." if has_regular else ""
             notes.append(f"Took the checkpoint's EMA weights, under {chosen}.{other}")
         averaged = {*chosen.keys, *(key for keys in tied if not chosen.keys.keys().isdisjoint(keys) for key in keys)}
         if selection.base and (rest := [key for key, _ in module.named_parameters() if key not in averaged]):

@@ -1,4 +1,4 @@
-"""An ONNX file. Its weights can be listed, but exporters rename and transpose them, so no module can take them."""
+"""Lists an ONNX file's weights. No module can load them, since exporters rename and transpose them."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +12,7 @@ from triton_builder.sources.checkpoints.contents import COPY_AGAIN, Checkpoint, 
 
 
 def load_graph(path: Path) -> onnx.ModelProto:
-    """Without its external data."""
+    """Loads an ONNX model without its external data."""
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except DecodeError as error:

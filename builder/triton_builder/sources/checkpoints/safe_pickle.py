@@ -13,7 +13,7 @@ import torch
 
 
 class StandIn:
-    """Takes whatever a pickle gives an object, and does nothing with it."""
+    """An inert object that accepts whatever state, items and calls a pickle gives it."""
 
     name: str
     state: Any
@@ -40,7 +40,7 @@ class StandIn:
 
 
 class _Sealed:
-    """A pickle can set attributes on whatever it is handed, so it gets no function itself."""
+    """Wraps a function for a pickle to call, since a pickle can set attributes on any object that it gets."""
 
     __slots__ = ("_function",)
 
@@ -55,7 +55,7 @@ class _Sealed:
 
 
 def _tensor_of_type(rebuild: Any, kind: Any, arguments: Any, state: object) -> object:
-    """A tensor with Python attributes is plain data. A subclass may mean anything by its numbers."""
+    """Rebuilds a plain tensor that has Python attributes. A subclass stays inert: its values may mean anything."""
     return rebuild(*arguments) if getattr(kind, "name", "") in ("torch.Tensor", "torch.nn.parameter.Buffer") else kind()
 
 
@@ -78,7 +78,7 @@ DATA["torch.storage.UntypedStorage"] = types.SimpleNamespace(dtype=torch.uint8)
 
 
 def restricted(not_run: list[str], also: Mapping[str, object] | None = None) -> Any:
-    """A `pickle_module` for torch.load. It adds to `not_run` the name of each thing that it stands in for."""
+    """Returns a `pickle_module` for torch.load that adds the name of each replaced class or function to `not_run`."""
     known = DATA | dict(also or {})
 
     class Unpickler(pickle.Unpickler):

@@ -1,4 +1,4 @@
-"""A .safetensors file."""
+"""Reads a .safetensors file."""
 
 import re
 from collections.abc import Sequence

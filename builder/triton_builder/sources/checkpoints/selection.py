@@ -17,7 +17,7 @@ class Copy:
 
     prefix: str
     is_ema: bool
-    keys: dict[str, str] = field(default_factory=dict)  # the checkpoint's, by the module's
+    keys: dict[str, str] = field(default_factory=dict)  # maps the module's keys to the checkpoint's
 
     def __str__(self) -> str:
         return f"'{self.prefix}'" if self.prefix else "'' (no prefix)"
@@ -76,7 +76,11 @@ def _copies(stored: Collection[str], wanted: Collection[str]) -> list[Copy]:
 
 
 def _fullest(copies: Sequence[Copy]) -> list[Copy]:
-    """Prefixes that differ by a wrapper lead to the same keys. The shortest is kept: it has the most siblings."""
+    """Returns the distinct copies with the most keys.
+
+    Prefixes that differ by a wrapper lead to the same keys. The shortest is kept, since it covers the most keys beside
+    them.
+    """
     most = max((len(copy.keys) for copy in copies), default=0)
     distinct: dict[frozenset[tuple[str, str]], Copy] = {}
     for copy in sorted(copies, key=lambda copy: len(copy.prefix)):
@@ -86,8 +90,8 @@ def _fullest(copies: Sequence[Copy]) -> list[Copy]:
 
 
 def _named(copies: Sequence[Copy], prefix: str, stored: Collection[str]) -> Copy:
-    """In full, or without the dicts around it."""
-    prefix += "." * (prefix[-1:] not in ("", ".", "-"))
+    """Returns the copy under a prefix, which may be given in full or without its enclosing dicts."""
+    prefix += "" if prefix[-1:] in ("", ".", "-") else "."
     found = [copy for copy in copies if copy.prefix == prefix]
     found = found or _fullest([copy for copy in copies if prefix and copy.prefix.endswith(f".{prefix}")])
     if found:

@@ -1,4 +1,4 @@
-"""A checkpoint's keys, grouped by prefix for a person to read."""
+"""Groups a checkpoint's keys by prefix for display."""
 
 import collections
 import math
@@ -33,7 +33,7 @@ def groups_of(tensors: Mapping[str, Stored], ema: list[str]) -> list[Group]:
 
 
 def _split(prefix: str, keys: list[str], ema: list[str], levels: int) -> Iterator[tuple[str, list[str]]]:
-    """Down a few forks, and as far as it takes to set each EMA apart."""
+    """Groups keys by prefix, down to `levels` branch points, and deeper where that separates an EMA."""
     branches = collections.defaultdict(list)
     for key in keys:
         part, dot, _ = key.removeprefix(prefix).partition(".")

@@ -1,4 +1,4 @@
-"""What torch.save and torch.jit.save write: state dicts at any depth, and whole modules."""
+"""Reads the files of torch.save and torch.jit.save: state dicts at any depth, and whole modules."""
 
 import pickle
 import zipfile
@@ -107,9 +107,9 @@ def _children(value: object) -> Iterator[tuple[object, object]]:
             yield from state.items()
         # A whole pickled module gives its state dict without being built.
         for part in ("_parameters", "_buffers", "_modules"):
-            fleeting = state.get("_non_persistent_buffers_set")
+            non_persistent = state.get("_non_persistent_buffers_set")
             for key, child in _children(state.get(part)):
-                if not (isinstance(fleeting, set) and key in fleeting):
+                if not (isinstance(non_persistent, set) and key in non_persistent):
                     yield key, child
 
 

@@ -1,1 +1,1 @@
-"""The first spec for a model, as `triton-builder init` writes it."""
+"""Drafts the spec that `triton-builder init` writes for a model."""

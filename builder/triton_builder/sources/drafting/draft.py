@@ -1,4 +1,4 @@
-"""A spec with comments, and its text."""
+"""Holds a draft spec with its comments, and renders it as YAML."""
 
 import re
 import typing
@@ -20,7 +20,7 @@ class Noted:
 
 
 class Block(dict[str, Any]):
-    """A mapping with a line for each key. Any other value stays on its key's line."""
+    """A mapping that is written with one line for each key. Any other value is written on its key's line."""
 
 
 @dataclass

@@ -59,12 +59,12 @@ def _fields(guess: Guess) -> dict[str, Any]:
 
 
 def _outputs(module: torch.nn.Module, inputs: Inputs, sizes: Sizes) -> list[str]:
-    """Their names, or none if it does not run."""
+    """Runs the module and returns the names of its outputs, or no names if it fails."""
     try:
         arrays = {key: synthetic(key, Input(**_fields(guess)), sizes, 0, 0) for key, guess in inputs.items()}
         with torch.no_grad():
             results = name_outputs(module(*to_tensors(arrays, "cpu").values()), None)
-    except Exception as error:  # that is how a model says no
+    except Exception as error:  # a model may reject an input with any exception
         log.debug("%s at %s: %s", dict(inputs), sizes, error)
         return []
     return list(results)

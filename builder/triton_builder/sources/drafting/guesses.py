@@ -1,4 +1,4 @@
-"""What each input of a module might be, most likely first. An ONNX graph declares its own; layers only hint."""
+"""Guesses each input of a module from its layers, most likely first. An ONNX graph declares its own inputs."""
 
 import inspect
 import re
@@ -36,7 +36,7 @@ def guesses_for(module: torch.nn.Module) -> dict[str, list[Guess]]:
 
 
 def _parameters(module: torch.nn.Module) -> list[str]:
-    """Those that must be given."""
+    """Returns the names of the required parameters of the module's forward."""
     if isinstance(module.forward, torch.ScriptMethod):
         names = [argument.name for argument in module.forward.schema.arguments[1:] if not argument.has_default_value()]
         return [identifier(name) for name in names]

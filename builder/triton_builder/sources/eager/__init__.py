@@ -1,1 +1,1 @@
-"""The user's model in eager PyTorch: the truth that every artifact is compared with."""
+"""Runs the user's model in eager PyTorch, as the reference that every artifact is compared with."""

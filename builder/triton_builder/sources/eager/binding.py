@@ -1,4 +1,4 @@
-"""How a model's flat inputs and constants become the arguments of its method."""
+"""Binds a model's flat inputs and constants to the parameters of its method."""
 
 import inspect
 from collections.abc import Mapping

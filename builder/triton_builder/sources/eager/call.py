@@ -1,4 +1,4 @@
-"""A model of the spec as a function from named tensors to named tensors, and as a module ready for export."""
+"""Wraps a model of the spec as a function from named tensors to named tensors, and as a module ready for export."""
 
 import copy
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ from triton_builder.spec.schema import Model
 
 
 class Call:
-    """Its tensors are laid out as they are served: with the batch first, wherever `batch_axis` says it is inside."""
+    """Calls a model on named tensors in their served layout: batch first, whatever `batch_axis` the module uses."""
 
     def __init__(self, module: torch.nn.Module, model: Model) -> None:
         self.module = module
@@ -27,12 +27,12 @@ class Call:
         self._dtype = torch.float32
 
     def __call__(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Runs it in the form that is exported."""
+        """Runs the model in the form that is exported."""
         with unfused_transformers():
             return self.unchanged(inputs)
 
     def unchanged(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Runs it as the user's own inference does, with PyTorch's defaults."""
+        """Runs the model as the user's own inference does, with PyTorch's defaults."""
         axes = self._model.batch_axis
         moved = {name: _move(tensor, 0, axes.get(name, 0)) for name, tensor in inputs.items()}
         positional, keywords = self.binding.arguments(cast(moved, self._dtype))
@@ -45,7 +45,7 @@ class Call:
         return {name: _move(tensor, axes.get(name, 0), 0) for name, tensor in outputs.items()}
 
     def in_precision(self, *, hooks: bool = True) -> Self:
-        """In the spec's precision."""
+        """Returns a copy that computes in the spec's precision."""
         twin = copy.copy(self)
         twin._dtype = COMPUTE_TYPE[self._model.precision]
         if twin._dtype != torch.float32:
@@ -53,7 +53,7 @@ class Call:
         return twin
 
     def scripted(self) -> Self:
-        """Compiled from its source, which keeps the branches and loops that a trace would freeze."""
+        """Returns a copy compiled by TorchScript, which keeps the branches and loops that a trace would freeze."""
         twin, method = self.in_precision(hooks=False), self._model.method  # hooks do not compile
         if not isinstance(twin.module, torch.jit.ScriptModule):
             compiler, root = torch.jit._recursive, twin.module
@@ -68,7 +68,10 @@ class Call:
 
 
 class Boundary(torch.nn.Module):
-    """What gets exported: the contract's tensors in and out, in its order and dtypes, whatever the precision."""
+    """The module that is exported.
+
+    It takes and returns the contract's tensors and dtypes in order, at any precision.
+    """
 
     def __init__(self, call: Call, contract: Contract) -> None:
         super().__init__()
@@ -92,7 +95,7 @@ class Boundary(torch.nn.Module):
 
 
 def has_compiled_parts(module: torch.nn.Module) -> bool:
-    """These can be traced only as the children of a module that torch.jit.trace is given."""
+    """Whether it has TorchScript sub-modules, which trace only as children of the module given to torch.jit.trace."""
     return any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
 
 
@@ -103,4 +106,4 @@ def _move(tensor: torch.Tensor, source: int, destination: int) -> torch.Tensor:
         raise InputError(f"batch_axis: a tensor of rank {tensor.dim()} has no axis {max(source, destination)}")
     order = [axis for axis in range(tensor.dim()) if axis != source]
     order.insert(destination, source)
-    return tensor.permute(order).contiguous()  # cuDNN's recurrent kernels insist
+    return tensor.permute(order).contiguous()  # cuDNN's recurrent kernels need contiguous tensors

@@ -1,4 +1,4 @@
-"""PyTorch's settings and state on a GPU."""
+"""Manages PyTorch's settings and state on a GPU."""
 
 import gc
 from collections.abc import Iterator
@@ -10,7 +10,10 @@ from triton_builder.core.errors import BuilderError
 
 
 class DeviceLost(BuilderError):
-    """CUDA fails every call after a device-side assert, so no other route or input may be tried in this process."""
+    """Raised after a device-side assert.
+
+    CUDA then fails every call, so this process may try no other route or input.
+    """
 
 
 def use_exact_fp32() -> None:
@@ -29,7 +32,7 @@ def cudnn_tf32(*, allowed: bool) -> Iterator[None]:
 
 
 def require_working_device(failure: str) -> None:
-    """Called after a failure, to tell an ordinary one from one that has left the GPU unusable."""
+    """Raises DeviceLost if the failure that just happened has left the GPU unusable."""
     try:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
@@ -41,7 +44,7 @@ def require_working_device(failure: str) -> None:
 
 
 def release_gpu_memory() -> None:
-    """PyTorch keeps the blocks that it has freed, and TensorRT or ONNX Runtime would lack them."""
+    """Releases the GPU memory that PyTorch has cached, so that TensorRT or ONNX Runtime can use it."""
     if torch.cuda.is_initialized():
         gc.collect()
         torch.cuda.empty_cache()

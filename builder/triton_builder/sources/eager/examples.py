@@ -1,4 +1,4 @@
-"""Where a model's example inputs come from: random numbers, the user's function, or the user's files."""
+"""Makes a model's example inputs from random numbers, the user's function, or the user's files."""
 
 import inspect
 import zlib
@@ -21,7 +21,7 @@ FIRST_STRING_DRAW = 2  # each draw from here on starts with the next of a string
 
 
 class Examples:
-    """Random values for every input that is not linked. Subclasses supply real ones for some or all."""
+    """Makes random values for every input that is not linked. Subclasses supply real values for some or all."""
 
     def __init__(self, project: Project, name: str) -> None:
         self._seed = project.spec.seed
@@ -32,7 +32,7 @@ class Examples:
         return []
 
     def nearest(self, sizes: Sizes) -> Sizes:
-        """The closest sizes at which there is an example."""
+        """Returns the closest sizes at which there is an example."""
         return sizes
 
     def make(self, sizes: Sizes, draw: int) -> Arrays:
@@ -90,7 +90,7 @@ class FromFunction(Examples):
 
 
 class FromFiles(Examples):
-    """Each file is one example. Its rows make a batch of any size; every other dim has only the files' sizes."""
+    """Reads one example from each file. Its rows make a batch of any size; other dims have only the files' sizes."""
 
     def __init__(self, project: Project, name: str, files: list[str]) -> None:
         super().__init__(project, name)
@@ -174,7 +174,7 @@ def synthetic(name: str, declared: Input, sizes: Sizes, seed: int, draw: int) ->
 
 
 def _strings(name: str, declared: Input, sizes: Sizes, draw: int) -> Array:
-    """In turn rather than at random, so that a batch's rows differ."""
+    """Fills an array with the input's `values` in turn, not at random, so that a batch's rows differ."""
     if not declared.values:
         raise InputError(f"'{name}' is a string, and neither 'values' nor 'examples' supplies it")
     shape = declared.shape_at(sizes)
@@ -182,7 +182,7 @@ def _strings(name: str, declared: Input, sizes: Sizes, draw: int) -> Array:
 
 
 def _mask(declared: Input, sizes: Sizes, seed: int, draw: int) -> Array:
-    """No sequence is empty, and masks of one shape agree, in every model."""
+    """Makes a random sequence mask. No sequence is empty, and masks of one shape are equal in every model."""
     *rows, length = shape = declared.shape_at(sizes)
     generator = np.random.default_rng([seed, draw, *shape])
     # Models skip the mask when nothing is padded, so that must come up too, though never in what is exported.

@@ -1,4 +1,4 @@
-"""nn.TransformerEncoder's fast path, in operations that can be exported.
+"""Reproduces nn.TransformerEncoder's fast path in operations that can be exported.
 
 In eval mode PyTorch runs fused kernels on nested tensors, which no exporter takes. That path also gives zeros for
 padded steps, where the ordinary one gives other numbers, so switching it off alone would change the model's answers.

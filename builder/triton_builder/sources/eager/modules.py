@@ -16,7 +16,7 @@ from triton_builder.spec.sources import file_of
 
 
 def seed_generators(seed: int) -> None:
-    """All that the user's code is likely to draw from."""
+    """Seeds the random number generators that the user's code is likely to use."""
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
@@ -30,7 +30,7 @@ def ready(module: torch.nn.Module) -> torch.nn.Module:
 
 
 def select_module(root: torch.nn.Module, path: str | None) -> torch.nn.Module:
-    """Follow an attribute path such as `model.encoder` or `encoder_jit()`."""
+    """Returns the sub-module at an attribute path such as `model.encoder` or `encoder_jit()`."""
     module: Any = root
     for part in path.split(".") if path else ():
         module = attribute(module, part.removesuffix("()"))

@@ -1,4 +1,4 @@
-"""An ONNX file as a source. ONNX Runtime's answers from the untouched file take the place of PyTorch's."""
+"""Runs an ONNX file as a source. ONNX Runtime's answers from the unchanged file take the place of PyTorch's."""
 
 import inspect
 import keyword
@@ -18,7 +18,7 @@ from triton_builder.system.storage.located import Located
 
 
 class OnnxProgram(torch.nn.Module):
-    """Its tensors go by the graph's names, made fit for a spec: `input.1` is `input_1`."""
+    """Wraps an ONNX file as a module. The graph's tensor names become identifiers: `input.1` is `input_1`."""
 
     def __init__(self, located: Located) -> None:
         super().__init__()

@@ -34,7 +34,7 @@ def name_outputs(result: object, wanted: Wanted) -> dict[str, torch.Tensor]:
 
 
 def _leaves(value: object, path: tuple[object, ...]) -> Iterator[tuple[str, object]]:
-    """Each value other than None, with a key such as `hidden` or `states.1`."""
+    """Yields each nested value other than None, with a key such as `hidden` or `states.1`."""
     if isinstance(value, Mapping):
         children = list(value.items())
     elif dataclasses.is_dataclass(value):

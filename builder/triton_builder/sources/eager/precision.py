@@ -1,4 +1,4 @@
-"""A copy of a module that computes in reduced precision."""
+"""Makes a copy of a module that computes in reduced precision."""
 
 import copy
 import fnmatch
@@ -18,7 +18,7 @@ PRODUCTS = re.compile(r"linear|conv(_transpose)?\dd|_*matmul_*|b?mm|einsum|scale
 
 
 def cast(values: Any, dtype: torch.dtype) -> Any:
-    """Floats take the dtype, except that fp32 leaves a double-precision model's inputs alone."""
+    """Casts floating-point tensors to the dtype. A cast to fp32 leaves a double-precision model's inputs alone."""
 
     def one(tensor: torch.Tensor) -> torch.Tensor:
         stays = tensor.dtype == dtype or (tensor.dtype, dtype) == (torch.float64, torch.float32)
@@ -28,7 +28,7 @@ def cast(values: Any, dtype: torch.dtype) -> Any:
 
 
 class MatchedOperands(TorchFunctionMode):
-    """Code such as F.linear(x.float(), weight) meets an fp32 tensor with a narrow one, which torch would refuse."""
+    """Casts fp32 operands down in mixed products such as F.linear(x.float(), weight), which torch would refuse."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
@@ -84,7 +84,7 @@ def require_used(module: torch.nn.Module, keep_fp32: Sequence[str], runs: Iterab
 
 
 class _Usage(TorchFunctionMode):
-    """Notes the operands of every operation: code may read a layer's weight without calling the layer."""
+    """Records the operands of every operation, since code may read a layer's weight without calling the layer."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -99,7 +99,7 @@ class _Usage(TorchFunctionMode):
 
 
 def _matching(module: torch.nn.Module, patterns: Sequence[str]) -> list[torch.nn.Module]:
-    """The outermost sub-modules that the patterns name."""
+    """Returns the outermost sub-modules that the patterns name."""
     layers, names = sub_modules(module), set()
     for pattern in patterns:
         if not (found := fnmatch.filter(layers, pattern)):
@@ -110,7 +110,7 @@ def _matching(module: torch.nn.Module, patterns: Sequence[str]) -> list[torch.nn
 
 
 def _callable_parts(layer: torch.nn.Module) -> list[torch.nn.Module]:
-    """A list of layers is never called itself, so hooks on it would not run."""
+    """Expands a ModuleList or ModuleDict into its layers. It is never called itself, so hooks on it would not run."""
     if isinstance(layer, torch.nn.ModuleList | torch.nn.ModuleDict):
         return [part for child in layer.children() for part in _callable_parts(child)]
     return [layer]

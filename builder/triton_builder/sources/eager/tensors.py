@@ -11,11 +11,11 @@ Key = TypeVar("Key")
 
 
 def to_tensors(arrays: Arrays, device: str) -> dict[str, torch.Tensor]:
-    """Copies, because a model may write to its inputs."""
+    """Converts arrays to tensors. It copies them, because a model may write to its inputs."""
     return {name: torch.from_numpy(array.copy()).to(device) for name, array in arrays.items()}
 
 
 def to_arrays(tensors: Mapping[Key, torch.Tensor]) -> dict[Key, Array]:
-    """Copies, because a model may reuse the memory of its outputs."""
+    """Converts tensors to arrays. It copies them, because a model may reuse the memory of its outputs."""
     widened = {name: tensor.float() if tensor.dtype == torch.bfloat16 else tensor for name, tensor in tensors.items()}
     return {name: tensor.detach().cpu().numpy().copy() for name, tensor in widened.items()}

@@ -28,7 +28,7 @@ def is_library(path: str) -> bool:
 
 
 class SourceOnlyLoader(importlib.machinery.SourceFileLoader):
-    """Python trusts a .pyc of the same size and second as its source, and so can miss a quick edit."""
+    """Ignores bytecode. Python trusts a .pyc if the source's size and second match, so it can miss a quick edit."""
 
     def get_code(self, fullname: str) -> CodeType:
         return self.source_to_code(self.get_data(self.path), self.path)
@@ -51,12 +51,12 @@ def ignore_users_bytecode() -> None:
 
 def import_file(path: Path) -> ModuleType:
     """Import a file as if it were run from its own folder, even if another folder has modules of the same names."""
-    _forget_namesakes(path.parent)
+    _unload_shadowed_modules(path.parent)
     sys.path.insert(0, str(path.parent))
     packages = list(itertools.takewhile(lambda folder: (folder / "__init__.py").exists(), path.parents))
     if packages and re.search(r"^\s*from \.", path.read_text(errors="replace"), re.MULTILINE):
         root = packages[-1].parent  # relative imports work only as a part of the package
-        _forget_namesakes(root)
+        _unload_shadowed_modules(root)
         sys.path.insert(0, str(root))
         return importlib.import_module(".".join(path.relative_to(root).with_suffix("").parts))
     known = sys.modules.get(path.stem)
@@ -71,7 +71,7 @@ def import_file(path: Path) -> ModuleType:
     return module
 
 
-def _forget_namesakes(folder: Path) -> None:
+def _unload_shadowed_modules(folder: Path) -> None:
     for package in [name for name in sys.modules if "." not in name]:
         own = next(
             (path for path in (folder / package / "__init__.py", folder / f"{package}.py") if path.exists()), None

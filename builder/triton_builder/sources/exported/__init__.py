@@ -1,4 +1,4 @@
-"""A TorchScript or ONNX file, which holds a model's code as well as its weights."""
+"""The source for a TorchScript or ONNX file, which holds a model's code as well as its weights."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING

@@ -17,7 +17,7 @@ def load_program(located: Located, device: str = "cpu") -> torch.nn.Module:
         if located.main.endswith(".nemo"):
             raise InputError("it is a NeMo model", "Name it with the key 'nemo'.")
         if not is_program(located):
-            open_checkpoint(located)  # if it is damaged, that is the news
+            open_checkpoint(located)  # a damaged file is reported as damaged
             raise InputError(
                 "it holds weights only, not a TorchScript or ONNX model",
                 "Name the model's code too: 'factory' in a spec, or init FILE.py:NAME --checkpoint PATH.",
@@ -33,7 +33,7 @@ def load_program(located: Located, device: str = "cpu") -> torch.nn.Module:
 
 
 def _refuse_training_mode(module: Any) -> None:
-    """A trace holds the mode as a constant, which eval() cannot change."""
+    """Refuses a module traced in training mode. The trace holds the mode as a constant that eval() cannot change."""
     for method in module._c._method_names():
         graph = module._c._get_method(method).inlined_graph
         for operator, flag in TRAINING_FLAGS.items():

@@ -1,4 +1,4 @@
-"""A transformers model, from the Hub, a folder or a URL."""
+"""The source for a transformers model from the Hub, a folder or a URL."""
 
 import posixpath
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Reads a transformers model's tensors and sizes off its configuration files. The weights are not downloaded."""
+"""Drafts a spec for a transformers model from its configuration files, without downloading the weights."""
 
 import inspect
 import json
@@ -129,7 +129,7 @@ def _halves(name: str, form: str, config: Any, inputs: dict[str, Any], dims: Blo
 
 
 def _pooling(files: _Files) -> dict[str, Any]:
-    """What sentence-transformers would do after the encoder. Leaving out a step would give other vectors."""
+    """Returns the args for sentence-transformers' steps after the encoder. Omitting one would give other vectors."""
     args: dict[str, Any] = {}
     for step in files.read("modules.json")[1:] if files.read("modules.json") else ():
         kind = step["type"].rpartition(".")[2]

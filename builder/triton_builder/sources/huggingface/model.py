@@ -1,4 +1,4 @@
-"""A transformers model, behind methods that take and return tensors only."""
+"""Loads a transformers model, and wraps it in methods that take and return tensors only."""
 
 import inspect
 import tempfile
@@ -37,7 +37,7 @@ def read_config(folder: Path) -> Any:
 
 
 def model_class(config: Any, architecture: str | None = None) -> Any:
-    """The class that it was saved from."""
+    """Returns the class that `architecture` names, or else the one that the model was saved from."""
     saved = next((name for name in config.architectures or () if not name.endswith(PRETRAINING_HEADS)), None)
     if architecture or (saved and hasattr(transformers, saved)):
         name = str(architecture or saved)
@@ -56,7 +56,7 @@ def load(
     normalize: bool = False,
     **options: Any,
 ) -> torch.nn.Module:
-    """`overwritten` says that a checkpoint follows, which supplies whatever weights these files lack."""
+    """Loads and wraps the model. With `overwritten`, its files may lack weights, since a checkpoint is loaded next."""
     if pooling is not None and pooling not in POOLINGS:
         raise InputError(f"there is no pooling '{pooling}'; {suggest(str(pooling), POOLINGS)}")
     with tempfile.TemporaryDirectory() as scratch:
@@ -97,14 +97,14 @@ class Encoder(torch.nn.Module):
 
 
 class EncoderDecoder(Encoder):
-    """The two halves that a decoding loop calls. There is no key-value cache: each step takes all tokens so far."""
+    """Exposes the encoder and decoder to a decoding loop. With no key-value cache, a step takes all tokens so far."""
 
     def encode(self, **inputs: Any) -> Tensor:
         states: Tensor = _call(self.model.get_encoder(), inputs).last_hidden_state
         return states
 
     def next_token(self, decoder_input_ids: Tensor, encoder_hidden_states: Tensor, **inputs: Any) -> Tensor:
-        """The logits of the token that follows."""
+        """Returns the logits of the next token."""
         encoded = transformers.modeling_outputs.BaseModelOutput(last_hidden_state=encoder_hidden_states)
         inputs |= {"decoder_input_ids": decoder_input_ids, "encoder_outputs": encoded, "use_cache": False}
         if "decoder_attention_mask" in inspect.signature(self.model.forward).parameters:
@@ -119,7 +119,7 @@ class EncoderDecoder(Encoder):
 
 
 def _call(model: Any, inputs: dict[str, Any]) -> Any:
-    """transformers' models swallow a misspelt keyword."""
+    """Calls the model after checking the keywords, since transformers' models ignore a misspelt one."""
     known = [name for name in inspect.signature(model.forward).parameters if name != "kwargs"]
     for name in inputs.keys() - {*known, "use_cache", "output_hidden_states", "output_attentions"}:
         raise InputError(f"{type(model).__name__} takes no '{name}'; {suggest(name, known)}")

@@ -1,4 +1,4 @@
-"""A .nemo file."""
+"""The source for a .nemo file."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Reads a NeMo model's subnets, tensors and sizes off its neural types and its own input examples."""
+"""Drafts a spec for a NeMo model's subnets from its neural types and its own input examples."""
 
 from typing import Any
 

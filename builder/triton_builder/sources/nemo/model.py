@@ -1,4 +1,4 @@
-"""A .nemo file, as the subnets that NeMo itself exports, with its names for their tensors."""
+"""Loads a .nemo file as the subnets that NeMo itself exports, with NeMo's tensor names."""
 
 import tarfile
 from collections.abc import Mapping
@@ -19,7 +19,10 @@ SWITCHES = {"true": True, "false": False}
 
 
 def load(located: Located, export_config: Mapping[str, Any]) -> "Subnets":
-    """From version 3 on, NeMo builds only layers of its own and of torch's from a file, and reads weights as data."""
+    """Restores a .nemo file.
+
+    From version 3 on, NeMo builds only its own and torch's layers, and reads weights as data.
+    """
     nemo_logging.setLevel(nemo_logging.ERROR)
     _require_archive(located.path)
     model = ModelPT.restore_from(str(located.path), map_location=torch.device("cpu")).eval()
@@ -69,7 +72,7 @@ class Subnet(torch.nn.Module):
 
 
 class Subnets(torch.nn.Module):
-    """Each is an attribute, such as `encoder` or `decoder_joint`. A model in one piece is this module itself."""
+    """Holds each subnet as an attribute, such as `encoder` or `decoder_joint`. A one-piece model is called directly."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()

@@ -1,1 +1,1 @@
-"""The build cache. An entry is found by its key, and holds while the facts seen during its build still do."""
+"""The build cache. An entry is found by its key, and is valid while the facts recorded in its build are unchanged."""

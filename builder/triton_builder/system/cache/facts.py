@@ -1,4 +1,4 @@
-"""Facts are what a build saw of its machine, as `kind:name -> value`. This module looks up their values today.
+"""Looks up the current values of facts: what a build observed of its machine, as `kind:name -> value`.
 
 module:torch/nn/init.py   digest of the file that an import would find
 file:../data/mean.json    digest of a file, relative to the spec; None if it is absent
@@ -33,7 +33,7 @@ NATIVE_FORMATS = (".arrow", ".db", ".gguf", ".h5", ".hdf5", ".model", ".onnx", "
 
 
 class MachineState:
-    """Looks up today's value of each fact."""
+    """Looks up the current value of each fact."""
 
     def __init__(
         self, folder: Path, import_path: Sequence[str], digests: Digests, variables: Mapping[str, str] | None = None
@@ -46,11 +46,11 @@ class MachineState:
         self._roots: dict[str, list[str]] = {}
 
     def first_change(self, facts: Facts) -> str | None:
-        """The name of something that is no longer as it was."""
+        """Names the first fact whose value has changed, or returns None."""
         return next((_label(fact) for fact, value in facts.items() if self.value(fact) != value), None)
 
     def unset_elsewhere(self, facts: Facts) -> list[str]:
-        """The variables that are set here, and that a build in a container or on a node read and did not find."""
+        """Returns the variables that are set here, but were unset when a container or node build read them."""
         unset = (fact for fact, value in facts.items() if fact.startswith(VARIABLE) and value is None)
         return [fact.removeprefix(VARIABLE) for fact in unset if self.value(fact)]
 
@@ -60,7 +60,7 @@ class MachineState:
         return self._values[fact]
 
     def is_users(self, fact: str) -> bool:
-        """Whether it is about the project, as opposed to what is installed on the machine."""
+        """Whether a fact is about the project, as opposed to what is installed on the machine."""
         kind, _, name = fact.partition(":")
         if kind != "module":
             return kind != "interpreter"
@@ -68,7 +68,7 @@ class MachineState:
         return any(os.path.isfile(path) for path in places if not path.startswith(installed_folders()))
 
     def has(self, fact: str) -> bool:
-        """Whether what it is about exists here."""
+        """Whether the file, folder or variable that a fact is about exists here."""
         kind, _, name = fact.partition(":")
         return os.path.isdir(self.folder / name) if kind in ("listing", "natives") else self.value(fact) is not None
 
@@ -102,7 +102,7 @@ class MachineState:
 
 
 class HostState(MachineState):
-    """Judges the entries of a container from its host, which shares only the project's files with it."""
+    """Checks a container's cache entries from its host, which shares only the project's files with it."""
 
     def first_change(self, facts: Facts) -> str | None:
         return super().first_change({fact: value for fact, value in facts.items() if self._is_shared(fact)})
@@ -158,5 +158,5 @@ def _hub_commit(name: str) -> str | None:
 
 
 def variable_digests() -> dict[str, str]:
-    """This process's environment variables. A value may be a secret, so only its digest is ever kept."""
+    """Returns a digest of each environment variable. The value may be a secret, so it is never stored."""
     return {name: digest_of([name, value]) for name, value in os.environ.items()}

@@ -1,4 +1,4 @@
-"""The cache that machines share, at TRITON_BUILDER_REMOTE_CACHE.
+"""Reads and writes the cache that machines share, at TRITON_BUILDER_REMOTE_CACHE.
 
 v1/files/SHA256                  artifacts, cases, lists of libraries, and what travels to Ray's nodes
 v1/entries/KEY/TIME-ID.json      an entry's record and facts, written once its files are there
@@ -47,7 +47,7 @@ class Listing(Frozen):
 
 
 class SharedCache:
-    """Its methods raise when it fails. A job that can do without it calls them under `optional`."""
+    """The shared cache. Its methods raise on failure; a job that can do without it calls them under `optional`."""
 
     def __init__(self, url: str, local: Cache, *, read_only: bool = False) -> None:
         self.read_only = read_only
@@ -77,9 +77,8 @@ class SharedCache:
             yield
         except BuilderError as error:
             if not self._failure:
-                log.warning(
-                    "going on without %sthe shared cache: %s. %s", "writing " * writing, error.message, error.fix
-                )
+                action = "writing " if writing else ""
+                log.warning("going on without %sthe shared cache: %s. %s", action, error.message, error.fix)
             if writing:
                 self.read_only = True  # a full disk, or credentials that only read, still serve for restoring
             else:
@@ -88,10 +87,13 @@ class SharedCache:
     def restore(
         self, key: str, state: MachineState, fits: Callable[[Evidence], bool], *, download: bool = True
     ) -> Entry[Evidence] | str | None:
-        """The newest entry that fits and holds here, now in the local cache. Otherwise why the nearest does not."""
+        """Copies the newest entry that fits and is valid here into the local cache, and returns it.
+
+        Otherwise it returns why the nearest entry is not valid, or None if there is none.
+        """
         changes = []
         for path, listing in self._listings(key):
-            with self._surviving_damage(path):
+            with self._skipping_damaged(path):
                 if not fits(listing.record):
                     continue
                 if changed := state.first_change(listing.own_facts):
@@ -103,18 +105,18 @@ class SharedCache:
         return f"the shared cache has a build, but {changes[0]} differs here" if changes else None
 
     def restore_for_container(self, key: str, state: MachineState) -> None:
-        """Only a container can judge its own system, so it gets the newest entry for each set of libraries."""
+        """Downloads the newest entry for each set of libraries, since only the container can check its own system."""
         seen = set()
         for path, listing in self._listings(key):
             if listing.libraries not in seen and not state.first_change(listing.own_facts):
-                with self._surviving_damage(path):
+                with self._skipping_damaged(path):
                     self._download(path, listing)
                     seen.add(listing.libraries)
 
     def take(self, key: str, identity: str) -> Entry[Evidence]:
-        """An entry that a node has just vouched for."""
+        """Downloads the entry that a Ray node has just built or found valid."""
         for path, listing in self._listings(key, identity):
-            with self._surviving_damage(path):
+            with self._skipping_damaged(path):
                 return self._download(path, listing)
         raise MachineError(
             f"a node has put its result into {self.remote}, and this machine does not find it there",
@@ -162,7 +164,7 @@ class SharedCache:
         names = [name for name in self.remote.names(f"{ENTRIES}/{key}") if identity in (None, _identity(name))]
         for name in sorted(filter(_identity, names), reverse=True)[:MOST_CANDIDATES]:
             path, listing = f"{ENTRIES}/{key}/{name}", None
-            with self._surviving_damage(path):
+            with self._skipping_damaged(path):
                 listing = _parsed(self.remote.read(path), key)
             if listing:
                 yield path, listing
@@ -190,7 +192,7 @@ class SharedCache:
         return Entry(self._local.models.folder / listing.key / _identity(path), listing.record)
 
     @contextmanager
-    def _surviving_damage(self, path: str) -> Iterator[None]:
+    def _skipping_damaged(self, path: str) -> Iterator[None]:
         try:
             yield
         except Damaged as damage:
@@ -199,7 +201,7 @@ class SharedCache:
             self._discard(path)
 
     def _discard(self, path: str) -> None:
-        """So that the next build can put a sound one in its place."""
+        """Removes a damaged file, so that the next build can replace it."""
         if not self.read_only:
             with suppress(BuilderError):
                 self.remote.remove(path)
@@ -217,7 +219,7 @@ def _place_of(digest: str) -> str:
 
 
 def _parsed(content: bytes | None, key: str) -> Listing | None:
-    """None if another machine has just removed it."""
+    """Parses and validates a listing. Returns None if another machine has just removed it."""
     try:
         listing = None if content is None else Listing.model_validate_json(content)
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""Cache entries on disk: `PART/KEY/ID/` holds a step's files, its record and its facts."""
+"""Stores cache entries on disk: `PART/KEY/ID/` holds a step's files, its record and its facts."""
 
 import functools
 import json
@@ -31,7 +31,7 @@ def cache_folder() -> Path:
 
 
 def package_files() -> dict[str, Path]:
-    """Those that are the same in a checkout, a wheel and an image."""
+    """Returns this package's files that are the same in a checkout, a wheel and an image: all but the Dockerfiles."""
     files = files_under(PACKAGE, without="__pycache__")
     return {name: file for name, file in files.items() if not name.startswith("system/containers/dockerfiles/")}
 
@@ -63,7 +63,7 @@ class EntryStore(Generic[Record]):
         return Entry(folder, self._kind.model_validate_json((folder / "record.json").read_bytes()))
 
     def find(self, key: str, state: MachineState, fits: Callable[[Record], bool]) -> Entry[Record] | str | None:
-        """The newest entry that fits and holds today. Otherwise why the nearest does not hold, if there is one."""
+        """Returns the newest entry that fits and is still valid, or else why the nearest is not, or else None."""
         reasons = []
         for folder in sorted((self.folder / key).glob("*"), key=os.path.getmtime, reverse=True):
             try:
@@ -117,7 +117,7 @@ class Cache:
         self.downloads = folder / "downloads"
 
     def code_digest(self, *parts: str) -> str:
-        """Of this package's files under these paths. A version number would miss an install from a branch."""
+        """Digests this package's files under these paths. A version number would miss an install from a branch."""
         return digest_of({name: digest for name, digest in self._code.items() if name.startswith(parts)})
 
     @functools.cached_property
@@ -126,7 +126,7 @@ class Cache:
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
-        """A temporary folder from which `store` can move a result."""
+        """Yields a temporary folder from which `EntryStore.store` can move a result."""
         (self.folder / "scratch").mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self.folder / "scratch", ignore_cleanup_errors=True) as folder:
             yield Path(folder)

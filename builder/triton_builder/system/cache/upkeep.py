@@ -1,4 +1,4 @@
-"""What the cache holds, and making it smaller."""
+"""Lists and prunes the contents of the cache."""
 
 import os
 import shutil
@@ -31,7 +31,7 @@ class Item(Frozen):
 
 
 def items_in(cache: Cache) -> list[Item]:
-    """The most recently used first."""
+    """Lists the cache's items, the most recently used first."""
     items = []
     for part, pattern in PARTS.items():
         for path in cache.folder.glob(pattern):
@@ -44,7 +44,7 @@ def items_in(cache: Cache) -> list[Item]:
 
 
 def prune(cache: Cache, *, older_than_days: float, max_bytes: int | None = None) -> list[Item]:
-    """Returns what was removed."""
+    """Removes items that are too old or over the size limit, and returns them."""
     removed, total = [], 0
     for item in items_in(cache):
         if item.part == "server":

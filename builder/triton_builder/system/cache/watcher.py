@@ -43,7 +43,7 @@ EXISTENCE_TESTS = {os.path: ("exists", "lexists", "isfile", "isdir"), Path: ("ex
 
 
 class Watcher:
-    """An audit hook cannot be removed, so this belongs in a process that ends with the build."""
+    """Records what a build reads. Use it in a process that ends with the build: an audit hook cannot be removed."""
 
     def __init__(
         self,
@@ -129,7 +129,7 @@ class Watcher:
             _add(self._listed, "." if arguments[0] is None else arguments[0])
 
     def _user_is_asking(self) -> bool:
-        """Imports and libraries look into the user's folders too, in search of their own things."""
+        """Whether the user's code made this call. Imports and libraries search the user's folders too."""
         for frame, _ in traceback.walk_stack(sys._getframe(2)):
             file = frame.f_code.co_filename
             if "importlib" in file or file.startswith((*self._installed, *self._package)):
@@ -165,7 +165,7 @@ class Watcher:
         return noted
 
     def _read_for_user(self) -> bool:
-        """Whether the user's code asks, itself or through a library such as OmegaConf."""
+        """Whether the user's code reads the variable, directly or through a library such as OmegaConf."""
         for frame, _ in traceback.walk_stack(sys._getframe(2)):
             file, package = frame.f_code.co_filename, str(frame.f_globals.get("__name__")).partition(".")[0]
             is_library = file.startswith(("<", *self._package, *self._installed, *self._standard_library))
@@ -176,7 +176,10 @@ class Watcher:
         return False
 
     def _relevant(self, paths: Iterable[str], hub: HubReads) -> list[str]:
-        """A project may lie anywhere, even inside a folder that is otherwise ignored: the innermost decides."""
+        """Returns the paths that need a fact.
+
+        A project may lie inside an ignored folder, so the innermost folder decides.
+        """
         ignored, code = (*self._ignored, *as_prefixes(hub.own_paths)), as_prefixes(self._code_folders)
 
         def matters(path: str) -> bool:
@@ -198,7 +201,10 @@ class Watcher:
         return f"file:{os.path.relpath(path, state.folder)}"
 
     def _settled_value(self, state: MachineState, name: str, paths: Iterable[str | Path]) -> str | None:
-        """A file saved during the build may not be the one that was read, so its fact must never hold."""
+        """Returns a fact's value, or one that never matches if a file changed during the build.
+
+        Such a file may no longer be the one that was read.
+        """
         value = state.value(name)
         touched = (
             os.path.exists(path) and max(os.stat(path).st_ctime_ns, os.lstat(path).st_ctime_ns) >= self._started_ns
@@ -213,11 +219,11 @@ def _add(paths: set[str], path: object) -> None:
 
 
 def _absolute(path: object) -> str | None:
-    """None for a descriptor or a stream."""
+    """Returns the absolute path, or None for a descriptor or a stream."""
     return os.path.abspath(os.fsdecode(path)) if isinstance(path, str | bytes | os.PathLike) else None
 
 
 def _module_files() -> list[str]:
-    # Asking for __file__ itself would wake lazy modules.
+    # Asking for __file__ itself would load lazy modules.
     files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
     return [file for file in files if isinstance(file, str) and os.path.isfile(file)]

@@ -1,1 +1,1 @@
-"""Docker Engine and Podman, through the docker SDK."""
+"""Drives Docker Engine and Podman through the docker SDK."""

@@ -1,4 +1,4 @@
-"""Tar archives that depend on nothing but the names and contents of their files."""
+"""Writes reproducible tar archives, which depend only on the names and contents of their files."""
 
 import io
 import os
@@ -36,7 +36,7 @@ def archived(members: Members) -> Iterator[IO[bytes]]:
 
 
 def members_of(root: Path) -> dict[str, Path | None]:
-    """A folder's whole tree, with what its links lead to."""
+    """Returns a folder's whole tree as archive members, following symbolic links."""
     members: dict[str, Path | None] = {}
     for parent, folders, files in os.walk(root, followlinks=True):
         for path in (Path(parent, name) for name in (*folders, *files)):

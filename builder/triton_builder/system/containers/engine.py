@@ -1,4 +1,4 @@
-"""Finds a container engine, and turns its failures into ours."""
+"""Finds a container engine, and turns its failures into this package's errors."""
 
 import os
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ class Engine:
 
 
 def connect() -> Engine:
-    """The engine of DOCKER_HOST or the Docker context. With neither set, Docker's socket and then Podman's."""
+    """Connects to the engine of DOCKER_HOST or the Docker context, or else to Docker's socket and then Podman's."""
     candidates: list[str | None] = [None]
     if not (os.environ.get("DOCKER_HOST") or os.environ.get("DOCKER_CONTEXT")):
         sockets = (Path(folder, "podman/podman.sock") for folder in (os.environ.get("XDG_RUNTIME_DIR", "/run"), "/run"))

@@ -1,4 +1,4 @@
-"""Pulling, building and pushing. The engine reports a failure of these inside its stream, not as an exception."""
+"""Pulls, builds and pushes images. The engine reports their failures inside its stream, not as exceptions."""
 
 import collections
 import logging
@@ -21,7 +21,8 @@ LOG_IN = "Check the name, and that Docker's config has credentials for that regi
 
 
 def require_name(name: str, *, digest_allowed: bool = True) -> None:
-    if not re.fullmatch(NAME + r"(@sha256:[0-9a-f]{64})?" * digest_allowed, name, re.ASCII):
+    digest = r"(@sha256:[0-9a-f]{64})?" if digest_allowed else ""
+    if not re.fullmatch(NAME + digest, name, re.ASCII):
         raise InputError(f"'{name}' is not a name for an image", "Write [REGISTRY/]NAME[:TAG], the name in lower case.")
 
 
@@ -69,7 +70,10 @@ def build_image(
 
 
 def push_image(engine: Engine, name: str) -> str:
-    """Returns the digest. The SDK takes the credentials from Docker's config, and sends them to the engine alone."""
+    """Pushes an image and returns its digest.
+
+    The SDK takes the credentials from Docker's config, and sends them to the engine alone.
+    """
     repository, tag = qualified(name)
     with asking_engine(f"push {name}", f"{LOG_IN} The image has passed, so `docker push` can finish the job."):
         last = _transfer(f"pushing {name}", engine.api.push(repository, tag, stream=True, decode=True))
@@ -79,7 +83,7 @@ def push_image(engine: Engine, name: str) -> str:
 
 
 def qualified(name: str) -> tuple[str, str]:
-    """The repository with its registry, and the tag. Podman would take `a:1` for any image whose name ends so."""
+    """Returns the repository with its registry, and the tag. Podman would match `a:1` to any name that ends in it."""
     repository, tag = docker.utils.parse_repository_tag(name)
     registry, path = docker.auth.resolve_repository_name(repository)
     if registry == docker.auth.INDEX_NAME and "/" not in path:

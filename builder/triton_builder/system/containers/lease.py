@@ -1,4 +1,4 @@
-"""Containers, volumes and unproven images that never outlive the job that made them."""
+"""Ties containers, volumes and unvalidated images to the job that made them, so that they never outlive it."""
 
 import logging
 import subprocess
@@ -39,7 +39,7 @@ class Container:
         return "ran out of memory" if state.get("OOMKilled") else f"exited with status {state['ExitCode']}"
 
     def lines(self) -> Iterator[str]:
-        """Its output as it comes, until it ends or is removed."""
+        """Yields the container's output as it comes, until the container ends or is removed."""
         pending = b""
         with suppress(docker.errors.DockerException, requests.RequestException):
             for chunk in self.engine.api.logs(self.id, stream=True, follow=True):
@@ -91,7 +91,10 @@ class Lease:
         return Container(self._engine, made["Id"])
 
     def _ulimits(self, image: str) -> list[Ulimit]:
-        """An engine without root may not raise them. A trial has no ports: Podman keeps those of a failed start."""
+        """Returns the ulimits if a trial container starts with them, since a rootless engine may not raise them.
+
+        The trial has no ports, because Podman keeps those of a failed start.
+        """
         api = self._engine.api
         config = api.create_host_config(ulimits=ULIMITS, network_mode="none")
         trial = api.create_container(image, entrypoint=["true"], host_config=config, labels=self._labels)
@@ -103,7 +106,7 @@ class Lease:
         return ULIMITS
 
     def read_only_copy(self, image: str, members: Members, target: str) -> Mount:
-        """Files go through the engine's API into a volume, so it need not see this machine's disk."""
+        """Copies files into a read-only volume through the engine's API, so the engine need not see this disk."""
         api = self._engine.api
         with archived(members) as archive, asking_engine("take a copy of the repository"):
             volume = api.create_volume(f"triton-builder-{uuid.uuid4().hex}", labels=self._labels)["Name"]
@@ -115,7 +118,7 @@ class Lease:
 
 
 def gpu_request(chosen: Sequence[str] | None, *, is_podman: bool) -> DeviceRequest:
-    """For these GPUs, or for all if `chosen` is None."""
+    """Returns the device request for these GPUs, or for all if `chosen` is None."""
     if chosen is not None and not chosen:
         raise MachineError("CUDA_VISIBLE_DEVICES hides every GPU", "Unset it, or name a GPU in it.")
     if is_podman:
@@ -126,7 +129,7 @@ def gpu_request(chosen: Sequence[str] | None, *, is_podman: bool) -> DeviceReque
 @contextmanager
 def leased(engine: Engine) -> Iterator[Lease]:
     token = uuid.uuid4().hex
-    # If this process dies without a word, even by kill -9, the watchdog's stdin closes and it cleans up.
+    # If this process dies without cleaning up, even by kill -9, the watchdog's stdin closes and it does so.
     command = ["sh", "-c", 'read _ || exec "$@"', "sh", sys.executable, "-P", "-m", __name__, token]
     quiet = subprocess.DEVNULL
     with subprocess.Popen(

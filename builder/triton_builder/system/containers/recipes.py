@@ -1,4 +1,4 @@
-"""The images that this tool makes on the way, from the Dockerfiles in docker/."""
+"""Builds this tool's intermediate images from the Dockerfiles in docker/."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -29,7 +29,7 @@ def image_with_packages(engine: Engine, base: str, requirements: Sequence[str]) 
 
 
 def _made(engine: Engine, kind: str, base: str, arguments: Mapping[str, str], files: Mapping[str, bytes]) -> str:
-    """The image's tag is a digest of what it is made from, so one that exists is current."""
+    """Builds an image unless it exists, and returns its name. The tag digests its inputs, so it is never stale."""
     code = {f"builder/triton_builder/{name}": path.read_bytes() for name, path in package_files().items()}
     dockerfile = (DOCKERFILES / f"{kind}.Dockerfile").read_bytes()
     context = {"Dockerfile": dockerfile, **files, **(code if b"COPY builder/" in dockerfile else {})}

@@ -20,7 +20,10 @@ RELAY = 'read; exec 3<>"/dev/tcp/127.0.0.1/$0" || exit; cat <&3 & cat >&3 <&0 & 
 
 @contextmanager
 def reachable(container: Container, port: int, address: tuple[str, int]) -> Iterator[None]:
-    """The engine has published `port` at `address`. If that address is still free here, it did so somewhere else."""
+    """Relays `address` to the container's `port` if needed.
+
+    The engine has published the port at `address`. If that is still free here, it did so on another machine.
+    """
     try:
         listener = socket.create_server(address)
     except OSError:
@@ -70,6 +73,6 @@ def _send(client: socket.socket, raw: Any) -> None:
 
 
 def _hang_up(connection: Any) -> None:
-    """Unlike closing, this wakes a thread that is blocked on the socket."""
+    """Shuts a socket down. Unlike closing it, this wakes a thread that is blocked on it."""
     with suppress(OSError):
         connection.shutdown(socket.SHUT_RDWR)

@@ -1,1 +1,1 @@
-"""Where checkpoints live: on disk, on the Hugging Face Hub or on S3. Finds the files of one and makes them local."""
+"""Accesses files on disk, on the Hugging Face Hub, on S3 and at fsspec URLs: checkpoints, caches and deployments."""

@@ -1,4 +1,4 @@
-"""hf://ORG/NAME[@REVISION][/PATH], downloaded by huggingface_hub into its own cache, which other tools share."""
+"""Fetches hf://ORG/NAME[@REVISION][/PATH] into huggingface_hub's own cache, which other tools share."""
 
 import json
 import logging
@@ -105,7 +105,7 @@ class Hub(Store):
         return file
 
     def _is_intact(self, path: str, file: Path) -> bool:
-        """A large file's ETag is its SHA-256. A file whose ETag cannot be had is taken as it is."""
+        """Checks a file against its ETag, which for a large file is its SHA-256. A file with no such ETag passes."""
         memo = self._memo(self._commit, f"{digest_of(path)[:32]}.etag")
         if not memo.exists() and self._freshness != "offline":
             with suppress(MachineError):

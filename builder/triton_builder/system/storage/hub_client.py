@@ -1,4 +1,4 @@
-"""huggingface_hub's public calls, with their failures turned into this package's errors."""
+"""Wraps huggingface_hub's public calls, and turns their failures into this package's errors."""
 
 import os
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ class HubClient:
         return is_set or bool(huggingface_hub.is_offline_mode())
 
     def look_up(self, revision: str) -> tuple[str, list[str]]:
-        """The revision's commit, and its files."""
+        """Returns the revision's commit and the names of its files."""
         with self._reporting(revision):
             info = self._api.repo_info(
                 self._repository, revision=revision, repo_type=self._kind, timeout=SECONDS_TO_ANSWER
@@ -47,7 +47,7 @@ class HubClient:
             )
 
     def remember(self, revision: str) -> None:
-        """Has the library note the revision's commit, for use offline."""
+        """Records the revision's commit in huggingface_hub's cache, for use offline."""
         with self._reporting(revision):
             self._api.resolve_revision(self._repository, revision=revision, **self._where)
 

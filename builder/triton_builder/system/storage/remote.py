@@ -1,4 +1,4 @@
-"""A place that several machines read and write: the shared cache, or the repository that a server polls."""
+"""Defines storage that several machines read and write: the shared cache, or the repository that a server polls."""
 
 import re
 from abc import ABC, abstractmethod
@@ -8,17 +8,17 @@ SECRETS = re.compile(r"(?<=://)(?:[^/@]*:.*|[^/]*)@|\?.*")  # a password may hav
 
 
 class Remote(ABC):
-    """Paths are relative to its URL. A file appears whole or not at all. Any failure is a BuilderError."""
+    """Shared storage, with paths relative to its URL. Writes are atomic, and any failure is a BuilderError."""
 
     def __init__(self, url: str) -> None:
         self.url = url
 
     def __str__(self) -> str:
-        """Without the password or the token that a URL may hold."""
+        """Returns the URL without the password or token that it may hold."""
         return SECRETS.sub("", self.url)
 
     def masked(self, message: str) -> str:
-        """A library may quote any piece of a URL that it cannot parse."""
+        """Masks the URL's secrets in a message, since a library may quote any piece of a URL that it cannot parse."""
         message = message.replace(self.url, str(self))
         for secret in SECRETS.findall(self.url):
             for piece in re.findall(r"[^/:@?&=]{4,}", secret):
@@ -27,11 +27,11 @@ class Remote(ABC):
 
     @abstractmethod
     def names(self, folder: str) -> list[str]:
-        """Of the files and folders in it. Nothing if there is no such folder."""
+        """Returns the names of the files and folders in a folder, or none if it does not exist."""
 
     @abstractmethod
     def size(self, path: str) -> int | None:
-        """None if there is no such file."""
+        """Returns a file's size in bytes, or None if there is no such file."""
 
     @abstractmethod
     def read(self, path: str) -> bytes | None: ...
@@ -50,8 +50,8 @@ class Remote(ABC):
 
     @abstractmethod
     def claim(self, path: str) -> bool:
-        """Make an empty file, unless there is one. Of several who try at once, one succeeds."""
+        """Creates an empty file unless it exists, and returns whether it did. Of concurrent callers, one succeeds."""
 
     @abstractmethod
     def remove(self, path: str) -> None:
-        """A file, or a folder with all that it holds. It need not exist."""
+        """Removes a file, or a folder with all that it holds. It need not exist."""

@@ -1,4 +1,4 @@
-"""A folder, or any URL that fsspec knows."""
+"""Implements `Remote` for a folder, or for any URL that fsspec knows."""
 
 import posixpath
 import shutil
@@ -16,7 +16,7 @@ CHUNK = 2**22
 
 
 class FsspecRemote(Remote):
-    """It keeps to fsspec's calls for one file: the others take brackets and stars in a path for patterns."""
+    """A remote that uses only fsspec's single-file calls, since the others read brackets and stars as patterns."""
 
     def __init__(self, url: str) -> None:
         super().__init__(url)
@@ -79,7 +79,10 @@ class FsspecRemote(Remote):
 
     @contextmanager
     def _appearing(self, path: str) -> Iterator[str]:
-        """The partial file is at the top, where Triton ignores files."""
+        """Yields a temporary path, then moves that file to `path`.
+
+        It is at the top level, where Triton ignores files.
+        """
         partial = self._at(f".partial-{uuid.uuid4().hex}")
         with self._reporting():
             self._fs.makedirs(self._root, exist_ok=True)
@@ -98,6 +101,6 @@ class FsspecRemote(Remote):
             yield
         except MachineError:
             raise
-        except Exception as error:  # each of fsspec's back ends has its own family
+        except Exception as error:  # each of fsspec's back ends has its own exceptions
             cause = self.masked(str(error))
             raise MachineError(f"{self} cannot be used: {type(error).__name__}: {cause}") from error

@@ -1,4 +1,4 @@
-"""s3://BUCKET/PREFIX, for checkpoints, the shared cache and deployments. An object appears only once it is whole."""
+"""Accesses s3://BUCKET/PREFIX for checkpoints, the shared cache and deployments. An object appears only when whole."""
 
 import posixpath
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ class S3Remote(Remote):
         return posixpath.join(self._prefix, path).rstrip("/")
 
     def _call(self, method: str, path: str, *, expected: tuple[int, ...] = (), **arguments: object) -> Any:
-        """None if the answer has an `expected` status."""
+        """Calls a method of the S3 client on an object. Returns None if it fails with an `expected` status."""
         with reporting(self._client, f"{self}/{path}"):
             try:
                 answer = getattr(self._client, method)(Bucket=self._bucket, Key=self._key(path), **arguments)
@@ -41,7 +41,7 @@ class S3Remote(Remote):
         return None
 
     def listing(self, folder: str) -> list[str]:
-        """Like `names`, with a slash after each sub-folder."""
+        """Lists a folder like `names`, but with a slash after each sub-folder."""
         key = self._key(folder)
         with reporting(self._client, f"{self}/{folder}".rstrip("/")):
             pages = self._client.get_paginator("list_objects_v2").paginate(
@@ -53,14 +53,14 @@ class S3Remote(Remote):
         return [name.rstrip("/") for name in self.listing(folder)]
 
     def head(self, path: str, **arguments: Any) -> Any:
-        """An object's metadata, or None if there is no such object."""
+        """Returns an object's metadata, or None if there is no such object."""
         return self._call("head_object", path, expected=(404,), **arguments)
 
     def size(self, path: str) -> int | None:
         return None if (head := self.head(path)) is None else int(head["ContentLength"])
 
     def chunks(self, path: str, start: int, etag: str) -> Iterator[bytes]:
-        """One version of an object, from a byte on."""
+        """Streams the version of an object that has this ETag, from byte `start` on."""
         with reporting(self._client, f"{self}/{path}"):
             answer = self._client.get_object(
                 Bucket=self._bucket, Key=self._key(path), Range=f"bytes={start}-", IfMatch=etag
@@ -97,7 +97,7 @@ class S3Remote(Remote):
 
     @contextmanager
     def _transfers(self) -> Iterator[Any]:
-        """Large files go in parts, several at a time."""
+        """Yields a transfer manager, which moves large files in several parts at a time."""
         try:
             with reporting(self._client, str(self)), TransferManager(self._client) as transfers:
                 yield transfers

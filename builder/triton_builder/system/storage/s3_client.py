@@ -1,4 +1,4 @@
-"""Connects to S3, or to a server that speaks its protocol, and words its failures."""
+"""Connects to S3, or to a server that speaks its protocol, and turns its failures into this package's errors."""
 
 import json
 import urllib.parse
@@ -29,7 +29,7 @@ class Unreachable(MachineError):
 
 
 def connect(settings: S3, base: Path) -> Any:
-    """Whatever the settings leave open comes from AWS's usual variables and files."""
+    """Returns an S3 client. Whatever the settings leave open comes from AWS's usual variables and files."""
     session = botocore.session.Session(profile=settings.profile)
     options: dict[str, str] | None = None
     if settings.credentials:
@@ -55,7 +55,7 @@ def connect(settings: S3, base: Path) -> Any:
 
 
 def _json_credentials(written: str, file: Path) -> dict[str, str] | None:
-    """None for a file in AWS's own format. No message quotes the file, which holds secrets."""
+    """Reads JSON credentials, or returns None for AWS's own format. No message quotes the file: it holds secrets."""
     try:
         content = file.read_bytes()
     except OSError as error:
@@ -72,7 +72,7 @@ def _json_credentials(written: str, file: Path) -> dict[str, str] | None:
 
 
 def bucket_and_key(url: str) -> tuple[str, str]:
-    """The errors do not quote the URL, which may hold a secret."""
+    """Splits an s3:// URL into bucket and key. The errors do not quote the URL, which may hold a secret."""
     bucket, _, key = url.removeprefix("s3:/").removeprefix("/").partition("/")
     if not bucket:
         raise InputError("an s3:// URL names no bucket", "Write s3://BUCKET/KEY.")

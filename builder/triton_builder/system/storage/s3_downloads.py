@@ -1,4 +1,4 @@
-"""s3://BUCKET/KEY, through `downloads/` in the cache: one folder per URL, with the server's last answer about it."""
+"""Fetches s3://BUCKET/KEY into the cache's `downloads/`: one folder per URL, with the server's last answer about it."""
 
 import hashlib
 import json
@@ -65,7 +65,7 @@ class Bucket(Store):
         return self._downloads.folder / digest_of([self._s3.endpoint, self._s3.url.removeprefix("s3://"), path])[:32]
 
     def _ask(self, path: str, memory: str, question: Callable[[], Any]) -> Any:
-        """The server's answer, or without a server the one that it gave last."""
+        """Returns the server's answer and saves it. Offline or with no server in reach, returns the saved answer."""
         kept = self._folder(path) / memory
         if not self._offline:
             try:
@@ -140,7 +140,7 @@ class Bucket(Store):
                 log.info("downloading %s: %d%%", url, 100 * stream.tell() // head["size"], extra={"update": True})
 
     def _matches(self, path: str, head: dict[str, Any], file: Path) -> bool:
-        """An ETag is the object's MD5, or after an upload in N parts the MD5 of theirs and -N."""
+        """Checks a file's size and ETag. An ETag is the object's MD5, or for N parts the MD5 of their MD5s and -N."""
         if file.stat().st_size != head["size"]:
             return False
         etag = re.fullmatch(r'"?([0-9a-f]{32})(?:-(\d+))?"?', head["etag"])

@@ -1,4 +1,4 @@
-"""What every place that holds checkpoints can do, and the simplest of them, this machine's disk."""
+"""Defines the interface of a store of checkpoints, and implements it for the local disk."""
 
 import os
 from abc import ABC, abstractmethod
@@ -15,7 +15,7 @@ Freshness = Literal["check", "refresh", "offline"]
 
 @dataclass(frozen=True)
 class Downloads:
-    """Where downloads are kept, and when they are made again."""
+    """The folder where downloads are kept, and the policy for downloading them again."""
 
     folder: Path
     digests: Digests
@@ -23,19 +23,19 @@ class Downloads:
 
 
 class Store(ABC):
-    """Paths are POSIX paths, with no slash at the end."""
+    """A place that holds checkpoints. Its paths are POSIX paths, with no slash at the end."""
 
     @abstractmethod
     def fetch(self, path: str) -> Path | None:
-        """A local copy, or None if there is no such file."""
+        """Returns a local copy of a file, or None if there is no such file."""
 
     @abstractmethod
     def names(self, folder: str) -> list[str]:
-        """What a folder holds, sub-folders with a slash at the end. Nothing if there is no such folder."""
+        """Lists a folder, with a slash after each sub-folder. Returns no names if it does not exist."""
 
     @abstractmethod
     def origin(self, path: str) -> str:
-        """The path as messages and manifests give it."""
+        """Returns the path as messages and manifests show it."""
 
     def commits(self) -> dict[str, str]:
         return {}
@@ -51,14 +51,14 @@ class Disk(Store):
 
     def names(self, folder: str) -> list[str]:
         entries = (self._base / folder).iterdir() if (self._base / folder).is_dir() else ()
-        return sorted(entry.name + "/" * entry.is_dir() for entry in entries)
+        return sorted(f"{entry.name}/" if entry.is_dir() else entry.name for entry in entries)
 
     def origin(self, path: str) -> str:
         return os.path.relpath(path, self._private) if self._private else os.path.normpath(path)
 
 
 def names_in(folder: str, files: Iterable[str]) -> list[str]:
-    """One level of a flat list of paths."""
+    """Returns the direct entries of a folder, given a flat list of paths."""
     prefix = f"{folder}/" if folder else ""
     parts = (file.removeprefix(prefix).partition("/") for file in files if file.startswith(prefix))
     return sorted({name + slash for name, slash, _ in parts if name})

@@ -1,4 +1,4 @@
-"""Opens a shared place by its URL."""
+"""Opens the `Remote` for a URL or a folder."""
 
 import os
 import re
