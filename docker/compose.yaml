@@ -4,6 +4,7 @@ services:
   triton:
     image: ${TRITON_IMAGE:-nvcr.io/nvidia/tritonserver:26.08-py3}
     environment:
+      AOTI_RUNTIME_CHECK_INPUTS: "1"
       TORCH_ALLOW_TF32_CUBLAS_OVERRIDE: "0"
     command:
       - sh

@@ -283,3 +283,9 @@ class Halves(nn.Module):
 
     def forward(self, x):
         return self.decode(self.encode(x))
+
+
+class Scorer(Tied):
+    def forward(self, ids, gain):
+        logits = super().forward(ids) * gain[:, None, None]
+        return logits, logits.amax((1, 2))

@@ -13,7 +13,7 @@ import pytest
 
 import triton_builder
 from containers.services import PASSWORD
-from helpers import COMMAND, run, running, wait_for
+from helpers import COMMAND, run, running, wait_for, write_spec
 from triton_builder import CheckError
 from triton_builder.serving.launchers.container import FinishedImage
 from triton_builder.serving.replay import replay_on_launched
@@ -152,3 +152,10 @@ def test_a_python_model_gets_its_packages_and_numpy_1(engine, triton_image, tmp_
     report = triton_builder.image(built.repository, f"localhost/{name}:1", runtime="triton", base=triton_image)
     assert [model.served.server for model in (*built.models, *report.models)] == ["docker", "docker"]
     assert "NVIDIA_TF32_OVERRIDE=0" in engine.api.inspect_image(report.image_id)["Config"]["Env"]
+
+
+def test_an_aoti_package_is_served_by_the_slim_image(engine, triton_image, tmp_path, name):
+    spec = write_spec(tmp_path, models={"m": {"format": "aoti"}})
+    built = triton_builder.build(spec, image=triton_image)
+    report = triton_builder.image(built.repository, f"localhost/{name}:1", runtime="triton", base=triton_image)
+    assert [(model.name, model.served.server) for model in (*built.models, *report.models)] == [("m", "docker")] * 2

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict
 BATCH = "batch"
 
 DType = Literal["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "string"]
-ExportFormatName = Literal["torchscript", "onnx", "tensorrt"]
+ExportFormatName = Literal["torchscript", "onnx", "tensorrt", "aoti"]
 FormatName = Literal[ExportFormatName, "python"]
 Precision = Literal["fp32", "fp16", "bf16", "int8"]
 Sizes = dict[str, int]

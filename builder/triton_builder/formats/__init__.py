@@ -6,6 +6,7 @@ from pathlib import Path
 from triton_builder.core.errors import InputError
 from triton_builder.core.manifest import Manifest
 from triton_builder.core.runtime import Conflict, Runtime
+from triton_builder.formats.aoti import Aoti
 from triton_builder.formats.base import ExportFormat, Format
 from triton_builder.formats.onnx import Onnx
 from triton_builder.formats.python import Python
@@ -15,7 +16,7 @@ from triton_builder.spec.project import Project
 from triton_builder.spec.reader import read_project
 
 # In the order in which `tune` tries them.
-EXPORT_FORMATS: dict[str, ExportFormat] = {one.name: one for one in (TensorRt(), Onnx(), TorchScript())}
+EXPORT_FORMATS: dict[str, ExportFormat] = {one.name: one for one in (TensorRt(), Onnx(), TorchScript(), Aoti())}
 FORMATS: dict[str, Format] = {**EXPORT_FORMATS, Python.name: Python()}
 
 

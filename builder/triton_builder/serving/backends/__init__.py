@@ -1,7 +1,7 @@
-"""The embedded server's `pytorch` and `onnxruntime` back ends, which run inside Triton's Python stub.
+"""The embedded server's back ends, which run inside Triton's Python stub.
 
 They bind tensors and refuse models as NVIDIA's native ones do. A lenient stand-in would make validation a lie.
 They import nothing else of this package: the slim image has none of its other dependencies.
 """
 
-BACKENDS = {"pytorch": "torchscript", "onnxruntime": "onnx"}  # by Triton's name, the module here
+BACKENDS = {"pytorch": "torchscript", "onnxruntime": "onnx", "torch_aoti": "aoti"}  # by Triton's name, the module here

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,9 +15,7 @@ class TritonPythonModel(Backend):
     default_filename = "model.pt"
 
     def load(self, path: Path, config: Config) -> None:
-        for tensor in (*config["input"], *config["output"]):
-            if tensor["data_type"] not in DATA_TYPES:
-                raise Refusal(f"unsupported datatype {tensor['data_type']} for '{tensor['name']}'")
+        require_supported_types(config)
         if threads := parameter(config, "INTRA_OP_THREAD_COUNT"):
             torch.set_num_threads(int(threads))
         self._inference_mode = _switch(config, "INFERENCE_MODE", default=True)
@@ -56,13 +55,22 @@ class TritonPythonModel(Backend):
         for name, position in self._outputs.items():
             if position >= len(results):
                 raise Refusal(f"output '{name}' refers to index {position}, which does not exist")
-            tensor = results[position]
-            if (actual := data_type_of(str(tensor.dtype))) != self._output_types[name]:
-                raise Refusal(f"configuration expects {self._output_types[name]} for '{name}', model provides {actual}")
-            if tensor.dim() == 0:
-                raise Refusal(f"output '{name}' is a scalar, which is not supported")
-            outputs[name] = tensor.detach().numpy()
+            outputs[name] = checked_output(name, results[position], self._output_types[name])
         return outputs
+
+
+def require_supported_types(config: Config) -> None:
+    for tensor in (*config["input"], *config["output"]):
+        if tensor["data_type"] not in DATA_TYPES:
+            raise Refusal(f"unsupported datatype {tensor['data_type']} for '{tensor['name']}'")
+
+
+def checked_output(name: str, tensor: torch.Tensor, data_type: str) -> Any:
+    if (actual := data_type_of(str(tensor.dtype))) != data_type:
+        raise Refusal(f"configuration expects {data_type} for '{name}', model provides {actual}")
+    if tensor.dim() == 0:
+        raise Refusal(f"output '{name}' is a scalar, which is not supported")
+    return tensor.detach().numpy()
 
 
 def _positions(names: Sequence[str]) -> dict[str, int]:

@@ -21,8 +21,8 @@ def write_backends(folder: Path) -> None:
 def adapted_configs(repository: Path) -> dict[str, bytes]:
     """Returns, by model, the configs that this server needs in another form.
 
-    It is older than some platforms, and refuses those for a back end that it knows. It takes any platform for a back end
-    that it does not know, so such a platform is served by a back end of the same name.
+    It is older than some platforms, and refuses those for a back end that it knows. It takes any platform for a
+    back end that it does not know, so such a platform is served by a back end of the same name.
     """
     adapted = {}
     for file in repository.glob("*/config.pbtxt"):

@@ -156,6 +156,7 @@ def _notes(evidence: Evidence, model: Model, serving: Serving) -> list[str]:
     if evidence.unbatchable and BATCH in contract.dims:
         notes.append(f"Batching is off: {evidence.unbatchable}.")
     elif evidence.unbatchable and model.batching.enabled:
-        if firsts := [axis for tensor in contract.inputs for axis in tensor.shape[:1] if axis in contract.dims]:
+        firsts = [axis for tensor in contract.inputs for axis in tensor.shape[:1] if axis in contract.dims]
+        if firsts:
             notes.append(f"Batching is off: only a dim named '{BATCH}' is Triton's batch, and '{firsts[0]}' is not.")
     return notes

@@ -1,0 +1,91 @@
+"""AOTInductor packages, for the `torch_aoti` platform of Triton's PyTorch back end."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from triton_builder.core.contract import Dim, Precision
+from triton_builder.core.errors import InputError
+from triton_builder.core.evidence import Artifact, Evidence
+from triton_builder.core.manifest import Manifest
+from triton_builder.core.releases import Release
+from triton_builder.core.runtime import IN_CONTAINER, Conflict, Runtime, numbers
+from triton_builder.formats.base import ExportFormat, Route, Serving
+from triton_builder.spec.schema import Model
+
+if TYPE_CHECKING:
+    from triton_builder.core.runner import Runner
+    from triton_builder.formats.request import ExportRequest
+
+FIRST_RELEASE = "26.03"
+FIRST_WITH_ANY_INPUTS = "26.05"  # before that, the back end loads only models with two inputs
+FIRST_THAT_BATCHES = "26.07"  # before that, it merges requests and does not split their outputs
+
+
+class Aoti(ExportFormat):
+    name = "aoti"
+    has_threads = False  # the back end reads no parameters
+    # Without it, a package computes on inputs outside its dims, and may read past its buffers.
+    server_environment = {"AOTI_RUNTIME_CHECK_INPUTS": "1"}
+
+    def wrong_settings(self, model: Model, release: Release) -> Iterator[tuple[str, str]]:
+        yield from super().wrong_settings(model, release)
+        if release.tag < FIRST_RELEASE:
+            yield "format", f"Triton {release.tag} cannot load aoti packages; set 'triton' to {FIRST_RELEASE} or later"
+        if len(model.instances.gpus) > 1:
+            yield "instances", "all instances of a package share one loader, so it runs on one GPU"
+
+    def export_settings(self, model: Model, dims: dict[str, Dim], release: Release) -> dict[str, object]:
+        """A package is compiled for the whole range of each dim."""
+        return {"format": self.name, "dims": dims, "tf32": model.tf32}
+
+    def routes(self, request: "ExportRequest") -> dict[str, Route]:
+        from triton_builder.formats.aoti.export import routes
+
+        return routes(request)
+
+    def load(self, request: "ExportRequest", artifact: Artifact, folder: Path) -> list["Runner"]:
+        from triton_builder.formats.aoti.export import PackageRunner
+
+        with request.exporting():
+            return [PackageRunner(folder / "model.pt2", request.contract, request.target.device)]
+
+    def serving(self, evidence: Evidence, model: Model, release: Release) -> Serving:
+        # The back end never compares an instance's device with the package's.
+        built_for, asked = "gpu" if evidence.gpu else "cpu", "gpu" if model.instances.gpus else model.instances.kind
+        if asked not in ("auto", built_for):
+            raise InputError(
+                f"instances: a package built for the {built_for} cannot run on a {asked}",
+                f"Build with --target {asked}.",
+            )
+        instances = {"kind": "KIND_GPU", "gpus": model.instances.gpus or [0]} if evidence.gpu else {"kind": "KIND_CPU"}
+        sides = {"INPUT": evidence.contract.inputs, "OUTPUT": evidence.contract.outputs}
+        can_batch = release.tag >= FIRST_THAT_BATCHES
+        return Serving(
+            {"backend": "pytorch", "platform": evidence.platform},
+            instances,
+            unbatchable=None if can_batch else f"Triton batches aoti packages from {FIRST_THAT_BATCHES} on",
+            names={
+                one.name: f"{side}__{index}" for side, tensors in sides.items() for index, one in enumerate(tensors)
+            },
+            notes=["The back end reads no parameters, so 'threads' has no effect."] if model.threads else [],
+        )
+
+    def runtime_package(self, manifest: Manifest) -> str:
+        return "torch"
+
+    def conflicts(self, manifest: Manifest, runtime: Runtime) -> Iterator[Conflict]:
+        built_by, served_by = manifest.tools["torch"], numbers(runtime.torch)[:2]
+        if served_by and numbers(built_by)[:2] != served_by:
+            problem = f"torch {built_by} compiled it, so torch {runtime.torch} in {runtime.name} may not load it"
+            yield Conflict(problem, IN_CONTAINER, certain=False)
+        if manifest.triton < FIRST_WITH_ANY_INPUTS and len(manifest.contract.inputs) != 2:
+            problem = f"by its source, Triton {manifest.triton} loads only packages with two inputs"
+            yield Conflict(problem, f"Set 'triton' to {FIRST_WITH_ANY_INPUTS} or later.", certain=False)
+        if manifest.gpu and runtime.gpus and not any(map(manifest.gpu.is_like, runtime.gpus)):
+            problem = f"it is compiled for {manifest.gpu}, and the server has {runtime.gpus[0]}"
+            yield Conflict(problem, "Build on the server's type of GPU.", certain=True)
+
+    def tuned_precisions(self, *, on_gpu: bool, asked_for: bool) -> Sequence[Precision]:
+        """Only on request: each candidate takes minutes to compile, and a winner is tied to this torch."""
+        return () if not asked_for else self.precisions if on_gpu else ("fp32", "bf16")

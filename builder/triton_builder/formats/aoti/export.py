@@ -1,0 +1,102 @@
+"""Captures a module with torch.export, compiles it with AOTInductor, and runs the package."""
+
+import functools
+import os
+import platform
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._inductor
+
+from triton_builder.core.cases import Arrays
+from triton_builder.core.contract import Contract, Dim
+from triton_builder.core.errors import MachineError
+from triton_builder.core.evidence import Artifact
+from triton_builder.core.runner import Runner
+from triton_builder.formats.aoti import Aoti
+from triton_builder.formats.base import Route
+from triton_builder.formats.request import ExportRequest
+from triton_builder.sources.eager.tensors import to_arrays, to_tensors
+from triton_builder.system.digests import digest_of
+
+# By architecture: the compiler's target, its vector width, and its name in a note. The default, this very processor,
+# would end in SIGILL on an older one.
+PROCESSORS = {
+    "x86_64": ("x86-64-v3", 256, "an x86-64 processor with AVX2"),
+    "aarch64": ("armv8-a", 128, "a 64-bit Arm processor"),
+}
+INDEXING = re.compile(r"embedding|index|gather|scatter|take|one_hot")
+
+
+def routes(request: ExportRequest) -> dict[str, Route]:
+    """The first proves that the graph holds for every size. The second relies on the checks for that."""
+    if not shutil.which(compiler := os.environ.get("CXX", "g++")):
+        raise MachineError(
+            f"format aoti needs a C++20 compiler, and there is no {compiler}", "Install g++, or set CXX."
+        )
+    if platform.machine() not in PROCESSORS:
+        raise MachineError(f"format aoti is built on {' and '.join(PROCESSORS)}, and this is {platform.machine()}")
+    return {
+        "export": functools.partial(_export, whole_range=True),
+        "export with guards": functools.partial(_export, whole_range=False),
+    }
+
+
+def _export(request: ExportRequest, folder: Path, *, whole_range: bool) -> Artifact:
+    dims = {name: _symbol(name, dim) for name, dim in request.contract.dims.items()} if whole_range else {}
+    shapes = tuple(
+        {axis: dims.get(name, torch.export.Dim.AUTO) for axis, name in tensor.dynamic_axes.items()}
+        for tensor in request.contract.inputs
+    )
+    # Inductor keeps compiled code between builds. There, the cache does not take it for one of the model's files.
+    inductor_cache = {"TORCHINDUCTOR_CACHE_DIR": str(request.target.timings / digest_of(torch.__version__)[:32])}
+    with request.exporting(), mock.patch.dict(os.environ, inductor_cache):
+        program = torch.export.export(request.module, request.example_tensors(), dynamic_shapes=(shapes,), strict=False)
+        torch._inductor.aoti_compile_and_package(
+            program, package_path=str(folder / "model.pt2"), inductor_configs=_settings(program)
+        )
+    gpu = f" and {request.target.gpu}" if request.target.gpu else ""
+    version = ".".join(torch.__version__.split(".")[:2])
+    note = f"The package is compiled code: it needs torch {version}, Linux, {PROCESSORS[platform.machine()][2]}{gpu}."
+    uses_cudnn = any(re.search("conv|lstm|gru|rnn", str(node.target)) for node in program.graph.nodes)
+    return Artifact(
+        platform="torch_aoti", tf32="server" if uses_cudnn and not request.model.tf32 else None, notes=[note]
+    )
+
+
+def _symbol(name: str, dim: Dim) -> Any:
+    if dim.min == dim.max:
+        return torch.export.Dim.STATIC
+    index = torch.export.Dim(f"dim_{name}", min=dim.min // dim.step, max=dim.max // dim.step)
+    return index if dim.step == 1 else dim.step * index + dim.min % dim.step
+
+
+def _settings(program: torch.export.ExportedProgram) -> dict[str, object]:
+    march, width, _ = PROCESSORS[platform.machine()]
+    settings: dict[str, object] = {
+        "cpp.march": march,
+        "cpp.simdlen": width,
+        "aot_inductor.check_lowerbound": False,  # it takes 2 for the lowest size of every dim
+        "aot_inductor.precompile_headers": False,  # they would be kept outside the cache
+    }
+    # An index out of bounds raises an exception, and one inside a parallel loop would abort the whole server. Matrix
+    # products are library calls, and stay parallel.
+    indexes = any(INDEXING.search(str(node.target)) for node in program.graph.nodes if node.op == "call_function")
+    return settings | ({"cpp.threads": 1} if indexes else {"cpp.dynamic_threads": True})
+
+
+class PackageRunner(Runner):
+    def __init__(self, path: Path, contract: Contract, device: str) -> None:
+        os.environ.update(Aoti.server_environment)
+        # The loader that Triton uses. Python's own wrapper first spends seconds probing the compiler.
+        self._loader = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, -1)
+        self._contract, self._device = contract, device
+
+    def infer(self, inputs: Arrays) -> Arrays:
+        tensors = to_tensors(inputs, self._device)
+        results = self._loader.run([tensors[tensor.name] for tensor in self._contract.inputs])
+        return to_arrays({tensor.name: result for tensor, result in zip(self._contract.outputs, results, strict=True)})
