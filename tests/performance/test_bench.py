@@ -139,7 +139,7 @@ def test_budgets_and_baselines(bench, tmp_path):
         document["results"][0]["latency_ms"]["p95"], document["results"][0]["throughput"] = latency, throughput
         saved.write_text(json.dumps(document))
         failures = measure(baseline=saved, save=saved).failures
-        assert [said in failure for failure in failures] == [True] * bool(said)
+        assert [said in failure for failure in failures] == ([True] if said else [])
         assert (json.loads(saved.read_text()) == document) == bool(said)
 
 

@@ -1,4 +1,4 @@
-"""The `triton-builder` command: arguments in, one job, a report out."""
+"""The `triton-builder` command line. Each command parses its arguments, runs one job and prints a report."""
 
 from collections.abc import Callable
 from typing import Annotated

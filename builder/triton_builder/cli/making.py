@@ -1,4 +1,4 @@
-"""The commands that lead from a model to its files."""
+"""The commands init, inspect, build, export and replay."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""The commands that measure."""
+"""The commands bench, tune and report."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -42,7 +42,7 @@ def _numbers(flag: str, texts: list[str] | None, kind: Callable[[str], Number]) 
 
 
 def _words(texts: list[str] | None) -> list[Any]:
-    """A list comes with commas, or by repeating its flag."""
+    """Returns the items of a list option, given with commas or by repeating the flag."""
     return [word.strip() for text in texts or () for word in text.split(",")]
 
 
@@ -68,7 +68,7 @@ def _showing_partial(display: progress.StepDisplay, show: Callable[..., None], a
 def _header(text: str) -> tuple[str, str]:
     name, colon, value = text.partition(":")
     if not colon:
-        raise InputError("a header is NAME: VALUE")  # which is not quoted: it may be a secret
+        raise InputError("a header is NAME: VALUE")  # the text is not echoed: it may be a secret
     return name.strip(), value.strip()
 
 

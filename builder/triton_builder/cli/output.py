@@ -1,4 +1,4 @@
-"""Results, on stdout."""
+"""Prints the commands' results on stdout."""
 
 import json
 import shlex
@@ -79,7 +79,7 @@ def show_plan(plan: BuildPlan, *, as_json: bool) -> None:
 
 
 def _proofs(models: Sequence[ModelReport]) -> Iterator[str]:
-    """Each statement once, after the names of the models that it is true of."""
+    """Returns each validation result and note once, prefixed with the models that it applies to."""
     statements: dict[str, list[str]] = {}
     for model in models:
         said = list(model.notes)
@@ -150,7 +150,8 @@ def show_draft(report: "InitReport", *, as_json: bool) -> None:
     if as_json:
         print_json(report.model_dump(mode="json"))
         return
-    command = shlex.join(["triton-builder", "build", *[str(report.spec)] * (report.spec != Path("builder.yaml"))])
+    arguments = [] if report.spec == Path("builder.yaml") else [str(report.spec)]
+    command = shlex.join(["triton-builder", "build", *arguments])
     for line in (f"Wrote {report.spec}, with {', '.join(report.models)}.", *report.notes, f"Next: {command}"):
         make_console().print(line, soft_wrap=True)
 
@@ -159,7 +160,7 @@ def show_inspection(found: "Inspection", *, every_key: bool, as_json: bool) -> N
     if as_json:
         print_json(found.model_dump(mode="json"))
         return
-    console, files = make_console(), f" in {found.files} files" * (found.files > 1)
+    console, files = make_console(), f" in {found.files} files" if found.files > 1 else ""
     console.print(f"{found.checkpoint}: {found.layout}; {filesize.decimal(found.bytes)}{files}", soft_wrap=True)
     if every_key:
         table = make_table("key", "shape", "dtype")
@@ -169,7 +170,7 @@ def show_inspection(found: "Inspection", *, every_key: bool, as_json: bool) -> N
         table = make_table("prefix", "tensors", "elements", "dtypes", "")
         for group in found.groups:
             counts = f"{group.tensors:,}", f"{group.elements:,}"
-            table.add_row(group.prefix or "(none)", *counts, ", ".join(group.dtypes), "EMA" * group.ema)
+            table.add_row(group.prefix or "(none)", *counts, ", ".join(group.dtypes), "EMA" if group.ema else "")
     console.print(table)
     where = ", ".join(repr(prefix) for prefix in found.ema)
     console.print(f"EMA: yes, under {where}" if found.ema else "EMA: no", soft_wrap=True)

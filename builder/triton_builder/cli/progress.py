@@ -1,4 +1,4 @@
-"""Progress and errors, on stderr."""
+"""Prints progress and errors on stderr."""
 
 import functools
 import logging
@@ -23,7 +23,7 @@ SECONDS_BETWEEN_UPDATES = 10
 
 
 class StepDisplay(logging.Handler):
-    """On a terminal the running step has a spinner, and stays with its duration. Elsewhere each step is a line."""
+    """Shows progress. A terminal gets a spinner, then the step's duration; elsewhere each step is one line."""
 
     def __init__(self, console: Console) -> None:
         super().__init__()
@@ -57,7 +57,7 @@ class StepDisplay(logging.Handler):
             self._print_step(message)
 
     def _update(self, message: str) -> None:
-        """News of the running step, which may come many times a second."""
+        """Updates the running step's text. This may be called many times a second."""
         self._spinner.update(self._task, description=message)
         if not self._console.is_interactive and time.monotonic() - self._printed > SECONDS_BETWEEN_UPDATES:
             self._print_step(message)
@@ -85,7 +85,7 @@ def running(*, as_json: bool, verbose: bool, until_stopped: bool = False) -> Ite
     display, logger = StepDisplay(console), logging.getLogger("triton_builder")
     logger.setLevel(logging.DEBUG if verbose else logging.INFO)
     logger.addHandler(display)
-    # Each of these unwinds like Ctrl-C, so that servers stop and staged files go. nohup keeps its say.
+    # Treat these like Ctrl-C, so that servers stop and staged files are removed. Under nohup, SIGHUP stays ignored.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
@@ -107,7 +107,7 @@ def running(*, as_json: bool, verbose: bool, until_stopped: bool = False) -> Ite
 
 
 def exit_on(failures: Sequence[str], status: int = BuilderError.exit_status) -> None:
-    """For a job that has results to show even when it fails."""
+    """Prints the failures and exits, if there are any. For jobs that show results even when they fail."""
     for failure in failures:
         make_console(stderr=True).print(Text.assemble(("error: ", "bold red"), failure), soft_wrap=True)
     if failures:

@@ -1,4 +1,4 @@
-"""The commands that put a repository on Triton."""
+"""The commands validate, serve and image."""
 
 from typing import Annotated
 

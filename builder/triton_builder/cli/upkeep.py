@@ -1,4 +1,4 @@
-"""The commands about the tool itself."""
+"""The commands doctor, cache and schema."""
 
 import json
 from typing import Annotated

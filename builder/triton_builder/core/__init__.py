@@ -1,1 +1,1 @@
-"""The nouns that every layer shares: contracts, cases, evidence, manifests and errors."""
+"""The types that every layer shares: contracts, cases, evidence, manifests and errors."""

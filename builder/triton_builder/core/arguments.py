@@ -15,7 +15,7 @@ ManifestKind = typing.Literal["deployment", "kserve"]
 
 
 def as_list(values: Sequence[str]) -> list[str]:
-    """A string is a sequence too, of letters."""
+    """Returns the values as a list. A single string becomes one item, not a list of letters."""
     return [values] if isinstance(values, str) else list(values)
 
 
@@ -31,7 +31,7 @@ def require_positive(**arguments: Sequence[float]) -> None:
 
 
 def split_url(url: str, *schemes: str) -> tuple[str, str]:
-    """The scheme, if it has one, and HOST:PORT."""
+    """Returns the URL's scheme ("" if it has none) and its HOST:PORT."""
     found = re.fullmatch(rf"(?:({'|'.join(schemes)})://)?([\w.\-]+:\d{{1,5}}|\[[\da-fA-F:]+\]:\d{{1,5}})/?", url)
     if not found or int(found[2].rpartition(":")[2]) > 65535:
         raise InputError(f"'{url}' is not the address of a server", "Write HOST:PORT, such as localhost:8001.")
@@ -39,7 +39,7 @@ def split_url(url: str, *schemes: str) -> tuple[str, str]:
 
 
 def require_file_name(path: Path, suffix: str) -> None:
-    """The suffix keeps a slip from overwriting another kind of file."""
+    """Requires a file name with this suffix, so that a typo cannot overwrite another kind of file."""
     if path.is_dir() or path.suffix.lower() != suffix:
         raise InputError(
             f"{path} is {'a folder' if path.is_dir() else f'not a {suffix} file'}", f"Name a {suffix} file."

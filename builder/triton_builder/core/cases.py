@@ -13,7 +13,7 @@ Array = npt.NDArray[Any]
 Arrays = dict[str, Array]
 
 RECORDING_LIMIT = 32 * 2**20
-SWEEP, OTHER_VALUES, STRING = "sweep", "other values", "string"  # the values of `Case.why` that later steps go by
+SWEEP, OTHER_VALUES, STRING = "sweep", "other values", "string"  # values of `Case.why` that later steps test for
 
 
 @dataclass(frozen=True)
@@ -21,14 +21,14 @@ class Case:
     sizes: Sizes
     inputs: Arrays
     outputs: Arrays
-    why: str = ""  # it was chosen
+    why: str = ""  # why this case was chosen
 
     @property
     def bytes(self) -> int:
         return sum(array.nbytes for array in (*self.inputs.values(), *self.outputs.values()))
 
     def served(self) -> "Case":
-        """As an artifact takes it: Triton has no rank 0."""
+        """Returns the case with scalars reshaped to [1], since Triton has no rank-0 tensors."""
         return Case(self.sizes, at_least_1d(self.inputs), at_least_1d(self.outputs), self.why)
 
 
@@ -37,7 +37,7 @@ def at_least_1d(arrays: Arrays) -> Arrays:
 
 
 def as_bytes(texts: object) -> Array:
-    """Strings as Triton has them: an array of bytes objects."""
+    """Returns the strings as Triton represents them: an array of bytes objects."""
     given = np.asarray(texts, object)
     encoded = (text if isinstance(text, bytes) else str(text).encode() for text in given.flat)
     return np.fromiter(encoded, object).reshape(given.shape)
@@ -56,7 +56,7 @@ def largest_request(cases: Sequence[Case]) -> int:
 
 
 def within_limit(cases: Sequence[Case], limit: int = RECORDING_LIMIT) -> list[Case]:
-    """The cases that fit, earlier ones first. If none does, the smallest: validation needs one."""
+    """Returns the cases that fit in `limit` bytes, in order. If none fits, the smallest: validation needs one."""
     kept = []
     for case in cases:
         if case.bytes <= limit:

@@ -13,7 +13,7 @@ ExportFormatName = Literal["torchscript", "onnx", "tensorrt", "aoti"]
 FormatName = Literal[ExportFormatName, "python"]
 Precision = Literal["fp32", "fp16", "bf16", "int8"]
 Sizes = dict[str, int]
-Profile = dict[str, list[list[int]]]  # of a TensorRT plan: the min, opt and max shapes of each input
+Profile = dict[str, list[list[int]]]  # a TensorRT profile: the min, opt and max shapes of each input
 
 
 class Frozen(BaseModel):
@@ -57,7 +57,7 @@ class Contract(Frozen):
 
 
 def corners(dims: Mapping[str, Dim]) -> tuple[Sizes, Sizes, Sizes]:
-    """Every dim at its min, at its opt and at its max."""
+    """Returns three sets of sizes: every dim at its min, at its opt and at its max."""
     return (
         {name: dim.min for name, dim in dims.items()},
         {name: dim.opt for name, dim in dims.items()},
@@ -66,7 +66,7 @@ def corners(dims: Mapping[str, Dim]) -> tuple[Sizes, Sizes, Sizes]:
 
 
 def item_size(dtype: str) -> int:
-    """In bytes. A bool and a string count as one."""
+    """Returns the size of one element in bytes. A bool and a string count as one byte."""
     return int(re.sub(r"\D", "", dtype) or 8) // 8
 
 

@@ -10,7 +10,7 @@ DISTRIBUTIONS = {"PIL": "pillow", "cv2": "opencv-python", "skimage": "scikit-ima
 
 
 class BuilderError(Exception):
-    """A failure that the user can act on: `message` gives the place and the cause, `fix` the way out."""
+    """A failure that the user can act on. `message` says where and why, and `fix` says what to do."""
 
     exit_status = 1
 
@@ -48,7 +48,7 @@ class Bug(Exception):
 
 
 def combined(failures: Mapping[str, BuilderError], total: int) -> BuilderError:
-    """One error for several models, of the kind with the highest exit status. A shared cause is given once."""
+    """Merges several models' errors into one with the highest exit status. Identical messages appear once."""
     texts = dict.fromkeys(
         f"{error.message}\n  fix: {error.fix}" if error.fix else error.message for error in failures.values()
     )
@@ -66,7 +66,7 @@ def unexpected(error: BaseException) -> BuilderError:
 
 @contextmanager
 def at(place: str) -> Iterator[None]:
-    """Start the message of any failure inside with the place where it happened."""
+    """Prefixes the message of any BuilderError raised in the block with `place`."""
     try:
         yield
     except BuilderError as error:
@@ -76,7 +76,7 @@ def at(place: str) -> Iterator[None]:
 
 @contextmanager
 def needs_extra(extra: str, who: str) -> Iterator[None]:
-    """Around the import of a library that is not installed by default."""
+    """Turns an ImportError in the block into a MachineError that names the pip extra to install."""
     try:
         yield
     except ImportError as error:
@@ -86,10 +86,10 @@ def needs_extra(extra: str, who: str) -> Iterator[None]:
 
 
 def install_hint(error: BaseException) -> str | None:
-    """How to get the package whose lack caused the error, if one did."""
+    """Returns an install hint if a missing package caused the error, else None."""
     if not isinstance(error, ImportError):
         return None
-    if advice := re.search(r"pip3? install (?:-\S+ )*['\"]?(\w[\w.\[\]-]*[\w\]])", str(error)):  # a library's own
+    if advice := re.search(r"pip3? install (?:-\S+ )*['\"]?(\w[\w.\[\]-]*[\w\]])", str(error)):  # library's hint
         return f"pip install {shlex.quote(advice[1])}"
     if isinstance(error, ModuleNotFoundError) and error.name and "." not in error.name:
         package = DISTRIBUTIONS.get(error.name, error.name)
@@ -114,13 +114,13 @@ def machine_errors() -> Iterator[None]:
 
 
 def _machine_and(kind: type[OSError]) -> type[MachineError]:
-    """So that `except PermissionError` catches it too."""
+    """Returns a MachineError class that is also an OSError of this kind, so `except PermissionError` works."""
     builtin = next(base for base in kind.__mro__ if base.__module__ == "builtins" and issubclass(base, OSError))
     return type("MachineError", (MachineError, builtin), {"__module__": __name__})
 
 
 def suggest(wrong: str, available: Iterable[str], limit: int = 40) -> str:
-    """The likely meaning of a wrong name, or else the names to choose from."""
+    """Returns a "did you mean" hint for a wrong name, or else lists the names to choose from."""
     names = list(available)
     if close := difflib.get_close_matches(wrong, names, n=1):
         return f"did you mean '{close[0]}'?"

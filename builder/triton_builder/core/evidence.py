@@ -1,4 +1,4 @@
-"""What a build produced, and the evidence that it is right. The cache stores these."""
+"""The records of a build's artifacts and checks, as the cache stores them."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -18,8 +18,8 @@ class Check(Frozen):
     sizes: Sizes
     why: str
     errors: dict[str, float]  # by output
-    profile: int | None = None  # of a TensorRT plan
-    gpu_type: str | None = None  # whose plan it was, if the spec lists types
+    profile: int | None = None  # the index of the TensorRT profile that ran it
+    gpu_type: str | None = None  # the GPU type of the checked plan, if the spec lists types
 
 
 class Plan(Frozen):
@@ -28,7 +28,7 @@ class Plan(Frozen):
     library_version: str
     level: Level
     gpu_type: str | None = None  # as the spec lists it
-    gpu: Gpu | None = None  # that built and checked it
+    gpu: Gpu | None = None  # the GPU that built and checked it
     version_compatible: bool = False
     hardware_compatibility: str = "none"
     profiles: list[Profile]
@@ -56,9 +56,9 @@ class Step(Frozen):
 class Artifact(Frozen):
     """The files that an export or a compilation wrote, or the reason why it wrote none."""
 
-    platform: str = ""  # Triton's name for what it will load
+    platform: str = ""  # Triton's platform name
     tools: dict[str, str] = {}
-    tf32: Tf32 | None = None  # if it is not as the spec says
+    tf32: Tf32 | None = None  # set only if it differs from the spec
     plan: Plan | None = None
     notes: list[str] = []
     failure: str | None = None
@@ -72,15 +72,15 @@ class Evidence(Frozen):
     format: FormatName | Literal["ensemble"]
     precision: Precision | None = None
     tf32: Tf32 | None = None
-    platform: str  # Triton's name for what it will load
+    platform: str  # Triton's platform name
     level: Level
     contract: Contract
     unbatchable: str | None = None  # why Triton must not batch this model
     largest_request: int = 0  # the bytes of the inputs of the largest case
     tolerance: float
-    # From the first up to but not including the second, a tolerance gives every check the same outcome.
+    # The range [low, high) of tolerances for which every check has the same outcome.
     tolerances: tuple[float, float] = (0, 1)
-    scales: dict[str, float] = {}  # the usual size of each output that may have too few elements to show its own
+    scales: dict[str, float] = {}  # the typical magnitude of each output that may be too small to estimate it from
     route: str | None = None
     checks: list[Check] = []
     plans: list[Plan] = []  # one for each type of GPU
@@ -102,5 +102,5 @@ class Evidence(Frozen):
 
 
 def has_stand_in(plans: Sequence[Plan]) -> bool:
-    """Whether an ONNX graph is served in the place of these plans, because they were built without a GPU."""
+    """Returns whether the plans were built without a GPU, so that their ONNX graph is served instead."""
     return any(plan.level == "compiled" for plan in plans)

@@ -20,7 +20,7 @@ def matching(pattern: str, expected: str) -> AfterValidator:
 
 
 def _path(written: str) -> str:
-    """Backslashes, as typed on Windows, separate folders. In a URL they are a part of the name."""
+    """Validates a path and converts Windows backslashes to slashes. A URL keeps its backslashes."""
     if re.search(r"[\0-\x1f]", written):
         raise ValueError(f"{written!r} holds a control character, as a backslash in double quotes makes; write /")
     if re.match(r"[A-Za-z]:[\\/](?!/)", written):

@@ -6,7 +6,7 @@ from triton_builder.core.contract import Frozen
 
 Target = Literal["auto", "gpu", "cpu"]
 AMPERE = 8  # the major compute capability from which a plan can be made to load on later GPUs
-# By the names that Ray gives them.
+# Keyed by Ray's accelerator type names.
 COMPUTE_CAPABILITIES = {
     "V100": "7.0",
     "T4": "7.5",
@@ -25,7 +25,7 @@ class Gpu(Frozen):
     compute_capability: str
 
     def is_like(self, other: "Gpu | None") -> bool:
-        """Triton chooses among plans by compute capability alone."""
+        """Returns whether the compute capabilities match, which is all that Triton chooses a plan by."""
         return other is not None and other.compute_capability == self.compute_capability
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""manifest.json, in each model's folder: what the model is, and how far it was proven."""
+"""The schema of manifest.json, which describes a model and the checks that it passed."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -10,7 +10,7 @@ from triton_builder.core.evidence import PLAN_PLATFORM, Check, Level, Plan, Step
 from triton_builder.core.gpu import Gpu
 
 MANIFEST = "manifest.json"
-HISTORY = "deployments.json"  # at the top of a place that `deploy` writes
+HISTORY = "deployments.json"  # at the root of a `deploy` destination
 FORMAT_VERSION = 1
 
 
@@ -54,15 +54,15 @@ class Manifest(Frozen):
     files: dict[str, str] = {}
     triton: str
     target: Literal["gpu", "cpu"]
-    fell_back: bool = False  # a plan became an ONNX graph because no GPU was found, not because that was asked for
+    fell_back: bool = False  # a plan fell back to its ONNX graph because no GPU was found
     max_batch_size: int
     dynamic_batching: bool
     needs_gpu: bool
     needs_python: bool = False  # it is a Python model, or needs one
     python_config: str | None = None  # the digest of a Python model's `config`, which can change its answers
     served: Served | None = None
-    fingerprint: str  # of all that decides this folder's files
-    part_of: str | None = None  # the model that clients call, if this one has its back end's tensor names
+    fingerprint: str  # a digest of every input that determines this folder's files
+    part_of: str | None = None  # the wrapping ensemble that clients call, if the back end dictates tensor names
     built_from: dict[str, str] = {}  # a short digest of each setting, to tell a later build what has changed
 
     @property
@@ -72,7 +72,7 @@ class Manifest(Frozen):
 
     @property
     def part(self) -> str | None:
-        """The model that holds its artifact, if it is only the ensemble in front of that."""
+        """The inner model that holds the artifact, if this model is only an ensemble that wraps it."""
         return self.steps[0].model if self.steps and self.format != "ensemble" else None
 
     @property
@@ -91,7 +91,7 @@ class Manifest(Frozen):
 
     @property
     def compute_capabilities(self) -> set[str] | None:
-        """That Triton finds a plan for. None for a plan that loads on Ampere and all later GPUs."""
+        """The compute capabilities that have a plan. None if the plan loads on Ampere and all later GPUs."""
         if any(plan.hardware_compatibility == "ampere_plus" and not plan.gpu_type for plan in self.plans):
             return None
         return {plan.gpu.compute_capability for plan in self.plans if plan.gpu}
@@ -114,5 +114,5 @@ class Manifest(Frozen):
 
 
 def called_by_clients(manifests: Mapping[str, Manifest]) -> dict[str, Manifest]:
-    """Without the models that stand behind another."""
+    """Returns the manifests without the inner models that an ensemble wraps."""
     return {name: manifest for name, manifest in manifests.items() if not manifest.part_of}

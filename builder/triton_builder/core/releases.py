@@ -1,4 +1,4 @@
-"""What each release of NVIDIA's Triton container holds."""
+"""The library versions in each release of NVIDIA's Triton container."""
 
 import functools
 import re

@@ -18,5 +18,5 @@ class Runner:
         """Raises CheckError if Triton would refuse to load it, although its answers are right."""
 
     def notes(self) -> list[str]:
-        """What running it has shown that the user should know."""
+        """Returns notes for the user about what running the artifact revealed."""
         return []

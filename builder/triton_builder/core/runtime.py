@@ -16,7 +16,8 @@ class Runtime:
     name: str
     tensorrt: str | None = None
     torch: str | None = None
-    tensorrt_is_reported: bool = False  # by the image itself; the release table has some versions at second hand
+    # True if the image reports it; some versions in the release table are second-hand.
+    tensorrt_is_reported: bool = False
     gpus: list[Gpu] = field(default_factory=list)
 
     @classmethod
@@ -49,7 +50,7 @@ def _variables(config: Mapping[str, Any]) -> dict[str, str]:
 class Conflict:
     problem: str
     fix: str
-    certain: bool  # if not, the model may load all the same
+    certain: bool  # False if the model may still load
 
 
 def numbers(version: str | None) -> tuple[int, ...]:

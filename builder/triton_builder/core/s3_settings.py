@@ -1,4 +1,4 @@
-"""The settings with which a source, a cache or a destination reaches S3."""
+"""The S3 connection settings of a source, a cache or a destination."""
 
 from collections.abc import Mapping
 from typing import Annotated

@@ -26,7 +26,7 @@ def load_project(path: Path, overrides: Sequence[str] = ()) -> Project:
 
 
 def export_format(project: Project, name: str) -> ExportFormat | None:
-    """None for an ensemble or a Python model."""
+    """Returns a model's export format, or None for an ensemble or a Python model."""
     return EXPORT_FORMATS.get(project.spec.models[name].format) if name in project.spec.models else None
 
 

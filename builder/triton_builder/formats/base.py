@@ -1,4 +1,4 @@
-"""The interface of a format. Importing a format imports no runtime, since a build with nothing to do asks them all."""
+"""The interface of a format. Importing a format imports no runtime, since even a no-op build uses them all."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -29,9 +29,9 @@ class Serving:
 
     config: dict[str, Any]  # fields of Triton's ModelConfig
     instances: dict[str, Any] = field(default_factory=dict)  # fields of its instance group
-    needs_gpu: bool = False  # whatever its instances say
+    needs_gpu: bool = False  # regardless of the instance kind
     unbatchable: str | None = None  # why the back end must not batch it
-    # By the user's name for a tensor, the one that the back end dictates. An ensemble in front then keeps the user's.
+    # Maps the user's tensor names to those that the back end requires. A wrapping ensemble exposes the user's.
     names: Mapping[str, str] = field(default_factory=dict)
     notes: Sequence[str] = ()
 
@@ -51,16 +51,16 @@ class Format(FormatRules, Protocol):
     name: str
     requirements: Sequence[Requirement] = ()
     server_environment: Mapping[str, str] = {}
-    builds_plans: bool = False  # one for each of the spec's `gpus`
+    builds_plans: bool = False  # whether it builds a plan for each of the spec's `gpus`
 
     def serving(self, evidence: Evidence, model: Model, release: Release) -> Serving: ...
 
     def runtime_package(self, manifest: Manifest) -> str | None:
-        """What the embedded server imports to serve it."""
+        """Returns the package that the embedded server imports to serve the model."""
         return None
 
     def conflicts(self, manifest: Manifest, runtime: Runtime) -> Iterable[Conflict]:
-        """What may keep it from loading in a server with other versions or GPUs."""
+        """Returns the version and GPU conflicts that may keep the model from loading on a server."""
         return ()
 
 
@@ -84,31 +84,31 @@ class ExportFormat(Format, Protocol):
             yield "inputs", f"'{strings[0]}' is a string, which only format: python takes"
 
     def profiles(self, model: Model, dims: dict[str, Dim]) -> list[dict[str, Dim]]:
-        """The parts of the dims that get their own checks and warm-up."""
+        """Returns the ranges of the dims that each get their own checks and warm-up."""
         return [dims]
 
     def export_settings(self, model: Model, dims: dict[str, Dim], release: Release) -> Mapping[str, object]:
-        """What decides the export beside the module, its inputs and its precision. These go into its cache key."""
+        """Returns the settings for the export's cache key, other than the module, its inputs and its precision."""
 
     def routes(self, request: "ExportRequest") -> dict[str, Route]:
-        """The ways to export, by name, the best first."""
+        """Returns the export routes by name, in order of preference."""
 
     def compile_settings(self, model: Model) -> Mapping[str, object] | None:
-        """What decides the compilation beside the export. None for a format with no such step."""
+        """Returns the settings for the compile step's cache key, or None if the format has no such step."""
         return None
 
     def compile(self, request: "ExportRequest", exported: Path, artifact: Artifact, folder: Path) -> Artifact:
-        """Makes the files that are served out of those that were exported."""
+        """Compiles the exported files into the files that are served."""
         raise Bug(f"format {self.name} has settings for a compile step, and no such step")
 
     def load(self, request: "ExportRequest", artifact: Artifact, folder: Path) -> Sequence["Runner"]:
         """Loads the final files as Triton's back end would: one runner, or one for each profile."""
 
     def tuned_precisions(self, *, on_gpu: bool, asked_for: bool) -> Sequence[Precision]:
-        """Those that `tune` tries. `asked_for` says that the spec or --formats names this format."""
+        """Returns the precisions that `tune` tries. `asked_for` means that the spec or --formats names the format."""
 
     def tuned_settings(self, *, on_gpu: bool) -> Sequence[dict[str, Any]]:
-        """Further keys of a model that `tune` tries last."""
+        """Returns further model settings, which `tune` tries last."""
         return ()
 
 

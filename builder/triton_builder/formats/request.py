@@ -21,10 +21,10 @@ from triton_builder.spec.schema import Model
 @dataclass(frozen=True)
 class Target:
     release: Release
-    gpu: Gpu | None  # the card at hand
-    gpu_type: Gpu | None  # the one of the spec's `gpus` that is being built for
+    gpu: Gpu | None  # this machine's GPU
+    gpu_type: Gpu | None  # the entry of the spec's `gpus` to build for
     scratch: Path
-    timings: Path  # where compilers keep what they have learnt about this machine
+    timings: Path  # the folder for compilers' timing and code caches
 
     @property
     def device(self) -> str:
@@ -48,20 +48,20 @@ class ExportRequest:
             return Boundary(self.call.in_precision(), self.contract)
 
     def scripted(self) -> torch.nn.Module:
-        """The same, with the user's module compiled by TorchScript."""
+        """Like `module`, but with the user's module compiled by torch.jit.script."""
         with self.exporting():
             return Boundary(self.call.scripted(), self.contract)
 
     @property
     def can_script(self) -> bool:
-        """keep_fp32 works through hooks, which do not compile."""
+        """False if keep_fp32 is in effect, since its hooks cannot be scripted."""
         return self.model.precision == "fp32" or not self.model.keep_fp32
 
     def example_tensors(self) -> tuple[torch.Tensor, ...]:
         return tuple(to_tensors(self.example.served().inputs, self.target.device).values())
 
     def exporting(self) -> AbstractContextManager[None]:
-        """Around each call into an exporter or a runtime. A failure anywhere else is a bug, and fails no route."""
+        """Reports an exporter's or runtime's error as a failed route. An error outside this context is a bug."""
         advice = "Try another format" if self.model.precision == "fp32" else "Try precision: fp32 or another format"
         return reported_as(
             CheckError, f"the {self.model.precision} export failed", f"{advice}. --verbose shows the traceback."

@@ -84,7 +84,10 @@ def bench(
     client_cert: PathLike | None = None,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> BenchReport:
-    """A missed budget, a regression, a failed request or a wrong answer does not raise: it is among the `failures`."""
+    """Measures a repository's models.
+
+    A missed budget, a regression, a failed request or a wrong answer does not raise: it is listed in `failures`.
+    """
     require_choice("server", server, ServerChoice)
     require_choice("protocol", protocol or "grpc", Protocol)
     require_choice("percentile", percentile, Percentile)
@@ -115,7 +118,7 @@ def bench(
     require_known_dims(chosen, sweeps)
     workloads = [(one, payloads) for one in chosen for payloads in _workloads(published.root, one, sweeps, mixed=mixed)]
     base = Load(shared_memory=shared_memory, window=window, max_seconds=max_seconds)
-    loads = [dataclasses.replace(base, concurrency=count) for count in concurrency or [1] * (not request_rate)]
+    loads = [dataclasses.replace(base, concurrency=count) for count in concurrency or ([] if request_rate else [1])]
     loads += [dataclasses.replace(base, request_rate=rate) for rate in request_rate]
     loads = list(dict.fromkeys(loads))
     needed = with_needs(manifests, [one.name for one in chosen])
@@ -168,7 +171,7 @@ def bench(
 def _sweep(
     client: Client, workloads: Sequence[tuple[Manifest, list[Payload]]], loads: Sequence[Load]
 ) -> Iterator[Result]:
-    """Ends early if the server is gone, so that what was measured is kept."""
+    """Yields a result for each workload and load. It stops early if the server is gone, keeping the results so far."""
     numbers = itertools.count(1)
     for manifest, payloads in workloads:
         measurement = Measurement(client, as_served(manifest, client), payloads)
@@ -195,7 +198,7 @@ def _workloads(
     if mixed and sweeps.keys() <= {BATCH}:
         sizes = recorded_sizes(manifest, cases, sweeps.get(BATCH, ()))
     each = [payloads_at(manifest, cases, one) for one in sizes]
-    # Each size equally often, however many different rows it has.
+    # Send each size equally often, however many payloads it has.
     return [[some[turn % len(some)] for some in each for turn in range(max(map(len, each)))]] if mixed else each
 
 

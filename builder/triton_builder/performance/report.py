@@ -27,7 +27,7 @@ def report(
     bench: Sequence[PathLike] = (),
     tune: Sequence[PathLike] = (),
 ) -> Path:
-    """One self-contained HTML page. `bench` and `tune` are files that those commands saved."""
+    """Writes one self-contained HTML page. `bench` and `tune` are files that those commands saved."""
     published, page = Repository(Path(repository)), Path(output)
     require_file_name(page, ".html")
     published.open()

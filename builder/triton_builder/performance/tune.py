@@ -1,4 +1,4 @@
-"""Finds the settings under which each model has its best throughput, and is still right and quick enough."""
+"""Finds each model's highest-throughput settings within its tolerance and the latency budget."""
 
 import dataclasses
 import logging
@@ -54,7 +54,7 @@ def tune(
     image: str | None = None,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> TuneReport:
-    """Publishes nothing. A model that no candidate serves within the budget is among the `failures`."""
+    """Tunes a spec's models, and publishes nothing. A model with no candidate in budget is listed in `failures`."""
     deadline = time.monotonic() + time_limit
     require_choice("server", server, ServerChoice)
     require_choice("target", target or "auto", Target)
@@ -98,7 +98,7 @@ def tune(
             )
             try:
                 tuned.append(search(space, trials, turn_ends))
-            except KeyboardInterrupt:  # before this model's first figure
+            except KeyboardInterrupt:  # before this model's first measurement
                 if not tuned:
                     raise
                 interrupted = True
@@ -163,7 +163,7 @@ def _remark(tuned: Tuned, percentile: Percentile) -> str:
 
 @contextmanager
 def _only_candidates_logged() -> Iterator[None]:
-    """The steps of each candidate's build become news of that candidate."""
+    """Shows each candidate's build steps as updates of its progress line, not as steps of their own."""
 
     def demote(record: logging.LogRecord) -> bool:
         if record.levelno == logging.INFO and not record.name.startswith("triton_builder.tuning"):

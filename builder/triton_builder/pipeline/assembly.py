@@ -8,7 +8,7 @@ from triton_builder.system.cache.store import ARTIFACT, Entry
 
 
 def assemble(name: str, entries: Sequence[Entry[Evidence]]) -> Entry[Evidence]:
-    """The first type supplies all but the other types' plans and checks."""
+    """Merges the entries of all GPU types. The first is the base; the others add their plans and checks."""
     first, records = entries[0], [entry.record for entry in entries]
     if len(entries) == 1:
         return first

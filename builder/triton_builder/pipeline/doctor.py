@@ -1,4 +1,4 @@
-"""What this machine can do, and how to get the rest."""
+"""Reports which tools and hardware this machine has, and how to get the missing ones."""
 
 import os
 import shutil
@@ -26,7 +26,7 @@ class Finding(Frozen):
 
 @machine_errors()
 def doctor() -> list[Finding]:
-    """Looks only: nothing is downloaded or changed."""
+    """Returns the findings about this machine. Nothing is downloaded or changed."""
     return [
         *(
             _library(one.purpose, one.module, one.fix)
@@ -95,7 +95,8 @@ def _shared_cache() -> list[Finding]:
     if (shared := SharedCache.from_environment(Cache(cache_folder()))) is None:
         return []
     try:
-        detail = f"{shared.remote}{', read-only' * shared.read_only}{'' if shared.remote.names('') else ', empty'}"
+        access = ", read-only" if shared.read_only else ""
+        detail = f"{shared.remote}{access}{'' if shared.remote.names('') else ', empty'}"
     except BuilderError as error:
         return [Finding(name="shared cache", ok=False, detail=error.message, fix=error.fix or f"Check {URL}")]
     return [Finding(name="shared cache", ok=True, detail=detail)]

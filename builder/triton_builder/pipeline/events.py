@@ -20,7 +20,7 @@ MARK = "triton-builder-event "
 
 
 class Sender(logging.Handler):
-    """Also sends the package's log records, as progress."""
+    """Sends outcomes to the parent process, and the package's log records as progress."""
 
     def __init__(self, stream: TextIO, names: Sequence[str]) -> None:
         super().__init__()
@@ -99,7 +99,7 @@ class Receiver:
         return Outcome(name, self._cache.models.read(Path(event["folder"])), tuple(event["steps"]))
 
     def crash(self, ending: str, output: Sequence[str] = ()) -> Outcome:
-        """Of the model that the child was working on when it ended."""
+        """Returns a failed outcome for the model that the child was building when it died."""
         lines = [f"the build process {ending} at this step: {self._doing}", *(output[-5:] or self._last_lines)]
         fix = "SIGKILL usually means that memory ran out: lower the dims' max. --verbose shows all its output."
         return Outcome(self.unreported.pop(0), errors.CheckError("\n".join(lines), fix))

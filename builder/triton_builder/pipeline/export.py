@@ -54,7 +54,7 @@ def export(
     offline: bool = False,
     refresh: bool = False,
 ) -> ExportReport:
-    """If any model fails its checks, this raises a BuilderError and writes nothing."""
+    """Exports and checks a spec's models. If any fails, this raises a BuilderError and writes nothing."""
     require_choice("target", target or "auto", Target)
     freshness = freshness_of(offline=offline, refresh=refresh)
     project, folder, store = load_project(Path(spec), as_list(overrides)), Path(output), Cache(cache_folder())
@@ -74,7 +74,7 @@ def export(
             if shared := sorted(own.keys() & files.keys()):
                 raise InputError(f"{name} and another model would both be {shared[0]}", "Change export_as.")
             files |= own
-            notes = [*record.notes, *[PLAN_NOT_RUN] * record.has_stand_in]
+            notes = [*record.notes, *([PLAN_NOT_RUN] if record.has_stand_in else [])]
             fields = record.model_dump(include={"format", "precision", "tolerance"})
             error = max(error for check in record.checks for error in check.errors.values())
             models.append(
@@ -91,7 +91,7 @@ def export(
 
 
 def _require_room(folder: Path, files: dict[str, Path], inputs: set[Path], digests: Digests, *, force: bool) -> None:
-    """A training run may have left files of these very names."""
+    """Raises if the export would overwrite other files, such as those that a training run left."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is not a folder", "Choose another --output.")
     for name, new in files.items():

@@ -35,7 +35,7 @@ class Keys:
 
 
 def keys_of(project: Project, name: str, gpu: Gpu | None, cache: Cache) -> Keys:
-    """The tolerance is in no key: an entry says for which tolerances it holds."""
+    """Returns a model's cache keys. None includes the tolerance: an entry records the tolerances that it holds for."""
     dims, parts = project.dims(name), dict[str, str]()
 
     def chained(before: str | None, inputs: Mapping[str, object]) -> str:
@@ -65,12 +65,12 @@ def keys_of(project: Project, name: str, gpu: Gpu | None, cache: Cache) -> Keys:
 
 
 def _eager(project: Project, name: str, cache: Cache) -> dict[str, object]:
-    """What decides a model's answers in PyTorch. A decoder depends on this much of its encoder, and no more."""
+    """Returns the inputs that determine a model's PyTorch outputs. Models that it feeds depend only on these."""
     model = project.spec.models[name]
     what: dict[str, object] = model.model_dump(include=EAGER_KEYS)
     what |= _source(project, model.source, cache) if model.source else {}
     what["a model that feeds it"] = [_eager(project, producer, cache) for producer, _ in model.links.values()]
-    if model.has_own_code:  # which sees all of these
+    if model.has_own_code:  # a Python model's code can see all of these
         what["its code"] = [name, {file: cache.digests.file(path) for file, path in files_of(project, name).items()}]
         what["config"] = model.config
         what["batching"] = [project.spec.models[other].batching.enabled for other in (name, *model.calls)]
@@ -94,6 +94,6 @@ def _source(project: Project, name: str, cache: Cache) -> dict[str, object]:
 
 
 def changed_parts(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
-    """Another format has other parts, so those are not compared."""
+    """Returns the names of the key parts that changed. If the format did, only that: formats have different parts."""
     changed = [part for part, digest in new.items() if old.get(part, digest) != digest]
     return ["format"] if "format" in changed else changed

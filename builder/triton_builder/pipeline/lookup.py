@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def search_path(project: Project, sources: tuple[str, ...]) -> list[str]:
-    """Where a worker for these sources finds modules."""
+    """Returns the import path of a worker for these sources."""
     return list(dict.fromkeys([*map(os.fspath, project.code_folders(sources)), *import_path()]))
 
 
@@ -35,7 +35,7 @@ class Caches:
     def find(
         self, name: str, keys: Keys, state: MachineState, tolerance: float, *, download: bool = True
     ) -> Entry[Evidence] | str | None:
-        """A checked model that holds today. Otherwise why the nearest does not, if there is one with this key."""
+        """Returns a valid cache entry, else why the closest entry with this key is stale, else None."""
 
         def fits(evidence: Evidence) -> bool:
             return evidence.holds_for(tolerance)
@@ -49,7 +49,7 @@ class Caches:
         return found
 
     def steps_to_run(self, keys: Keys, state: MachineState | None) -> list[StepName]:
-        """For a model that has to be checked. With no `state`, nothing is reused."""
+        """Returns the steps to run for a model whose check is not cached. With no `state`, nothing is reused."""
         before: dict[StepName, str | None] = {"export": keys.export, "compile": keys.compile}
         steps: list[StepName] = []
         for step, key in before.items():
@@ -59,7 +59,7 @@ class Caches:
         return [*steps, "check"]
 
     def share(self, name: str, entry: Entry[Evidence], state: MachineState, *, is_new: bool) -> None:
-        """Old entries too: the shared cache may be newer than they are, or have let them expire."""
+        """Uploads an entry to the shared cache, even an old one: that cache may be newer, or have expired it."""
         if self.shared:
             with self.shared.optional(writing=True):
                 if self.shared.offer(entry, state, is_new=is_new):
@@ -67,7 +67,7 @@ class Caches:
 
 
 def require_variables_seen(name: str, entry: Entry[Evidence], state: MachineState, place: str) -> None:
-    """Code that has a default for a variable would otherwise build another model there than it does here."""
+    """Raises if the model reads a variable that is set here but not in `place`, where a default would change it."""
     if unset := state.unset_elsewhere(entry.facts()):
         raise InputError(
             f"{name} reads the variable {unset[0]}, which is set here and not {place}",

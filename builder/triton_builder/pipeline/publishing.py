@@ -54,7 +54,7 @@ class Publisher:
     validation: Validation
 
     def why_outdated(self, name: str, repository: Mapping[str, Manifest]) -> str | None:
-        """None if the published model can stay as it is."""
+        """Returns why the published model must be replaced, or None if it is up to date."""
         if (published := repository.get(name)) is None or (published.part and published.part not in repository):
             return "it is not in the repository"
         if waiting := [one for one in self.project.select([name]) if self.results[one].entry is None]:
@@ -69,7 +69,7 @@ class Publisher:
 
     def stage(self, names: Sequence[str], published: Mapping[str, Manifest]) -> dict[str, Manifest]:
         """Lays these models out beside the repository, with those that they need, changed or not."""
-        # Imported here: protobuf, gRPC and NumPy would be most of the time of a build with nothing to do.
+        # Imported here: protobuf, gRPC and NumPy would take most of the time of a no-op build.
         from triton_builder.serving.repository.layout import Layout
 
         staged: dict[str, Manifest] = {}
@@ -84,7 +84,7 @@ class Publisher:
         return staged
 
     def validate(self, staged: Mapping[str, Manifest]) -> dict[str, Manifest]:
-        """Returns them all, with the server's verdict on those that it can run."""
+        """Validates the models that the server can run, and returns all manifests with the results added."""
         launcher, timeout = self.validation.launcher, self.validation.timeout
         servable = {name: manifest for name, manifest in staged.items() if not self.validation.obstacle(manifest)}
         if not (launcher and servable):
@@ -137,7 +137,7 @@ class Publisher:
         return Origin(self.hardware.target, fell_back, fingerprint, parts)
 
     def _place(self, source: Path, new: Path, digest: str) -> None:
-        """A published file that is still right is linked: a change of config then copies no weights."""
+        """Copies a cache file, or hard-links an identical published one, so that a config change copies no weights."""
         old = self.repository.root / new.relative_to(self.repository.staged)
         new.parent.mkdir(parents=True, exist_ok=True)
         if not old.is_symlink() and self.cache.digests.file(old) == digest:

@@ -1,4 +1,4 @@
-"""Tries the input that failed a build again, on the code as it is now."""
+"""Reruns the input that failed a build against the current code."""
 
 from pathlib import Path
 

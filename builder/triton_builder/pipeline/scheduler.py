@@ -26,10 +26,10 @@ log = logging.getLogger(__name__)
 class ModelResult:
     """One model over all types of GPU, before or after its steps have run."""
 
-    parts: Mapping[str, str]  # of its keys
+    parts: Mapping[str, str]  # the digests of its cache keys' inputs
     entry: Entry[Evidence] | None = None
     steps: list[StepName] = field(default_factory=list)
-    reason: str | None = None  # why they run
+    reason: str | None = None  # why the steps run
     error: BuilderError | None = None
 
     def as_outcome(self, name: str) -> Outcome:
@@ -44,10 +44,10 @@ class Scheduler:
     caches: Caches
     executor: Executor
     policy: Policy
-    published: Mapping[str, Manifest] = field(default_factory=dict)  # to say what has changed since
+    published: Mapping[str, Manifest] = field(default_factory=dict)  # used to report what has changed
 
     def plan(self, tasks: Sequence[Task]) -> dict[str, ModelResult]:
-        """What `run` would do. An entry of the shared cache is not downloaded, so only its record can be used."""
+        """Returns what `run` would do. For a shared-cache entry it reads only the record, and downloads no files."""
         results: dict[str, ModelResult] = {}
         found = [outcome for task in tasks for outcome in self._look_up(task, results, dry_run=True)]
         for name, result in results.items():
@@ -125,7 +125,7 @@ class Scheduler:
         return "the cache has no build with these settings and this checkpoint"
 
     def _join(self, name: str, result: ModelResult, tasks: Sequence[Task], outcomes: Sequence[Outcome]) -> None:
-        """Makes one entry of those for each type of GPU, with today's tolerance."""
+        """Merges a model's entries for all GPU types into one, with the spec's current tolerance."""
         entries = {one.gpu_type: one.result for one in outcomes if one.name == name and isinstance(one.result, Entry)}
         entry = assemble(name, [entries[task.gpu_type] for task in tasks if name in task.names])
         tolerance = self.files.project.tolerance(name)
@@ -133,7 +133,7 @@ class Scheduler:
 
 
 def worker_groups(project: Project, names: Sequence[str]) -> list[tuple[str, ...]]:
-    """The models that one process builds, with their sources loaded once."""
+    """Groups the models by worker process, so that each group loads its sources once."""
     groups: dict[object, list[str]] = collections.defaultdict(list)
     for name in names:
         # A `prepare` hook may patch a library for the whole process, so no other model shares that.

@@ -29,7 +29,7 @@ class Hardware:
         return "gpu" if self.on_gpu else "cpu"
 
     def tasks(self, project: Project, names: Sequence[str]) -> list[Task]:
-        """A plan is built for every type. Any other model runs on all of them, and is checked on the first."""
+        """Returns a task per GPU type. Plans are built for each type; other models are checked only on the first."""
         if not self.types:
             return [Task(tuple(names), self.here)]
         plans = tuple(name for name in names if builds_plans(project, name))

@@ -18,14 +18,14 @@ class Task:
     """Models to export, compile and check for one kind of hardware."""
 
     names: tuple[str, ...]
-    gpu: Gpu | None  # what checks them
-    gpu_type: Gpu | None = None  # what their plans are for, if the spec lists types
+    gpu: Gpu | None  # the GPU that checks them
+    gpu_type: Gpu | None = None  # the GPU type to build plans for, if the spec lists types
 
 
 @dataclass(frozen=True)
 class Policy:
-    reuse: bool = True  # what the caches hold
-    keep_going: bool = False  # after a model has failed
+    reuse: bool = True  # whether to use cached results
+    keep_going: bool = False  # whether to continue after a model fails
     jobs: int = 1  # worker processes at a time
 
 
@@ -35,18 +35,18 @@ class Outcome:
 
     name: str
     result: Entry[Evidence] | BuilderError
-    steps: tuple[StepName, ...] = ()  # that ran, since no cache had their result
+    steps: tuple[StepName, ...] = ()  # the steps that ran because they were not cached
     gpu_type: Gpu | None = None
 
 
 class Executor(Protocol):
     """Runs the steps that need the user's code."""
 
-    has_own_packages: bool = False  # then only it can tell whether a cache entry holds
+    has_own_packages: bool = False  # if so, only the executor can tell whether a cache entry is valid
 
     def run(self, project: Project, tasks: Sequence[Task], policy: Policy) -> Generator[Outcome, None, None]:
         """Yields each model as it finishes. Closing the generator stops all work."""
 
     def require_can_run(self, project: Project, tasks: Sequence[Task]) -> None:
-        """Refuses what is sure to fail, before any weights are downloaded."""
+        """Raises for tasks that are sure to fail, before any weights are downloaded."""
         return

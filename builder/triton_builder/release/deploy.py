@@ -26,7 +26,7 @@ def deploy(
     force: bool = False,
     s3: Mapping[str, object] | None = None,
 ) -> DeployReport:
-    """Each model that has changed becomes a new version beside the old. Nothing is served until all have arrived."""
+    """Uploads each changed model as a new version beside the old one, and switches once all are uploaded."""
     require_choice("target", target, Target)
     built = Repository(Path(repository))
     built.open()

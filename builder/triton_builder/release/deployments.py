@@ -1,4 +1,4 @@
-"""Lists what has been deployed to a place."""
+"""Lists the deployments to a destination."""
 
 import functools
 import os
@@ -25,7 +25,7 @@ class DeploymentList(Frozen):
 
 @machine_errors()
 def deployments(destination: str | os.PathLike[str], *, s3: Mapping[str, object] | None = None) -> DeploymentList:
-    """Changes nothing, and takes no lock."""
+    """Lists a destination's deployments. It changes nothing and takes no lock."""
     place = Destination(open_remote(os.fspath(destination), s3_settings(s3)))
     place.require_deployed()
     history, live = History.read(place.remote), place.survey(())

@@ -52,7 +52,7 @@ def image(
     labels: Mapping[str, str] | None = None,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> ImageReport:
-    """Build a serving image. An image that fails validation is removed, and `tag` keeps what it had."""
+    """Builds a serving image. An image that fails validation is removed, and `tag` is not moved."""
     require_choice("runtime", runtime, ImageRuntime)
     require_choice("target", target, Target)
     require_name(tag, digest_allowed=False)
@@ -89,7 +89,7 @@ def image(
 
 
 def _slim_server(engine: Engine, base: str, manifests: Mapping[str, Manifest]) -> str:
-    """With the runtimes that these models need, in the versions that they were checked with."""
+    """Returns a slim server image with the runtimes that the models need, in the versions they were checked with."""
 
     def newest(package: str) -> str | None:
         users = [
@@ -122,7 +122,7 @@ def _build(
             config = {f"models/{name}/config.pbtxt": text for name, text in configs.items() if name == manifest.name}
             with path.open("wb") as file:
                 write_archive(file, {**layer_members(root / manifest.name, manifest), **config})
-        # COPY would date each new folder today. An archive brings its own dates, so the layer's digest is the same.
+        # COPY would give new folders the current time. An archive has its own times, so the digest is reproducible.
         added = [f"ADD {file} /" for file in layers]
         dockerfile = "\n".join([(DOCKERFILES / "serving.Dockerfile").read_text(), *added, *settings])
         return build_image(engine, name, {"Dockerfile": dockerfile.encode(), **layers}, {"BASE": server}, labels)

@@ -51,7 +51,7 @@ def manifests(
     gpus: int | None = None,
     output: str | os.PathLike[str] | None = None,
 ) -> list[Object]:
-    """`image` is the one made from this repository, by its digest. No registry and no cluster is asked."""
+    """Returns Kubernetes objects for `image`, this repository's image by digest. It contacts no registry or cluster."""
     require_choice("kind", kind, ManifestKind)
     require_name(image.partition("@")[0])
     if not re.fullmatch(r"sha256:[0-9a-f]{64}", image.partition("@")[2]):
@@ -75,7 +75,7 @@ def manifests(
     _require("replicas", str(replicas), r"\d{1,6}", "a whole number")
     memory = memory or f"{_memory_gib(published.root, models, configs)}Gi"
     count = _gpu_count(gpus, models, configs)
-    # A repository for CPUs may be on either runtime, and its image's own command has the flags that fit.
+    # A CPU repository may use either runtime, and its image's own command already has the right flags.
     flags = server_flags(models.values(), release_of(models.values()).tag) if built_for_gpu(models.values()) else []
     workload = Workload(
         name=name,
@@ -108,12 +108,12 @@ def _gpu_count(asked: int | None, models: Mapping[str, Manifest], configs: Mappi
     indices = [index for config in configs.values() for group in config.instance_group for index in group.gpus]
     fewest = max(indices, default=0) + 1 if any(model.needs_gpu for model in models.values()) else 0
     if asked is not None and asked < fewest:
-        raise InputError(f"the models need {fewest} GPU{'s' * (fewest != 1)}, and --gpus gives them {asked}")
+        raise InputError(f"the models need {fewest} GPU{'' if fewest == 1 else 's'}, and --gpus gives them {asked}")
     return max(fewest, built_for_gpu(models.values())) if asked is None else asked
 
 
 def _memory_gib(root: Path, models: Mapping[str, Manifest], configs: Mapping[str, pb.ModelConfig]) -> int:
-    """A first guess: each instance holds its weights about three times while it loads."""
+    """Estimates a pod's memory in GiB. Each instance holds about three copies of its weights while it loads."""
     total = 0
     for name, model in models.items():
         instances = sum(group.count for group in configs[name].instance_group)

@@ -29,7 +29,7 @@ class PruneReport(Frozen):
 def prune(
     destination: str | os.PathLike[str], *, keep: int = 2, dry_run: bool = False, s3: Mapping[str, object] | None = None
 ) -> PruneReport:
-    """`keep` is the number of rollbacks in a row that must stay possible."""
+    """Deletes unneeded versions. `keep` is the number of consecutive rollbacks that must stay possible."""
     if keep < 1:
         raise InputError(f"keep must be at least 1, not {keep}", "A server may still be on the deployment before.")
     place = Destination(open_remote(os.fspath(destination), s3_settings(s3)))
@@ -37,7 +37,7 @@ def prune(
     models = []
     with place.locked() as history:
         live = place.survey(())
-        # The deployment before today's too: a server that has not polled yet serves it.
+        # Keep the previous deployment too: a server that has not polled yet still serves it.
         wanted = [*history.reachable(keep), *history.deployments[-2:]]
         in_use = [*(deployment.versions for deployment in wanted), *(model.pins for model in live.values())]
         for name, model in live.items():

@@ -10,7 +10,7 @@ from triton_builder.serving.reports import Report
 class ImageReport(Report):
     tag: str
     image_id: str
-    digest: str | None  # the registry's, so only after a push
+    digest: str | None  # the registry's digest; None unless pushed
 
 
 class DeployedModel(Frozen):

@@ -19,7 +19,7 @@ def rollback(
     force: bool = False,
     s3: Mapping[str, object] | None = None,
 ) -> DeployReport:
-    """Needs only the destination. All of a deployment's models go back together, since they were checked together."""
+    """Restores an earlier deployment from the destination alone. Its models go back together, as they were checked."""
     place = Destination(open_remote(os.fspath(destination), s3_settings(s3)))
     place.require_deployed()
     with place.locked() as history:
@@ -37,7 +37,7 @@ def rollback(
         history.begin(place.remote, restores=earlier.number)
         for name, manifest in manifests.items():
             if manifest.files != live[name].manifest.files:
-                # An ensemble keeps today's version loaded, and Triton serves the highest number.
+                # An ensemble keeps the current version loaded, and Triton serves the highest number.
                 old = earlier.versions[name]
                 versions[name] = place.renumber(name, old) if pinned_versions(live, name) else old
         switch(place, live, manifests, versions)

@@ -18,7 +18,7 @@ from triton_builder.core.errors import CheckError, MachineError, at
 from triton_builder.serving.launchers.base import Protocol
 from triton_builder.system.event_loop import wait_for
 
-Placement = Mapping[str, tuple[str, int, int]]  # by tensor: its region of shared memory, its bytes and its offset
+Placement = Mapping[str, tuple[str, int, int]]  # by tensor: shared-memory region, byte size and offset
 
 
 class RequestFailed(CheckError):
@@ -37,7 +37,7 @@ class Endpoint:
 
 @dataclass(frozen=True)
 class Request:
-    """Made once, and sent any number of times."""
+    """An encoded inference request, which can be sent any number of times."""
 
     model: str
     version: str
@@ -46,13 +46,13 @@ class Request:
 
 
 class Client:
-    """May be used from any thread. Only `send` is a coroutine, and belongs on the package's event loop."""
+    """A Triton client that any thread may use. Only `send` is a coroutine; it runs on the package's event loop."""
 
     protocol: Protocol
     _library: Any
     _options: Mapping[str, Any] = {}  # for every call
     _headers: Mapping[str, str] = {}
-    _as_json: Mapping[str, Any] = {}  # for those that return metadata
+    _as_json: Mapping[str, Any] = {}  # for calls that return metadata
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
@@ -87,7 +87,7 @@ class Client:
         return str(self._metadata("get_server_metadata").get("version"))
 
     def newest_version(self, model: str) -> int | None:
-        """The one that a request with no version gets. None if the server does not say: a gateway may not."""
+        """Returns the version that serves unversioned requests, or None if the server (or a gateway) does not say."""
         try:
             return max(map(int, self._metadata("get_model_metadata", model).get("versions", ())), default=None)
         except RequestFailed:
@@ -121,7 +121,7 @@ class Client:
         except InferenceServerException as error:
             status = f"{error.status()} " if str(error.status()).isdecimal() else ""
             raise RequestFailed(f"{status}{error.message()[:2000]}") from error
-        except (TimeoutError, aiohttp.ClientError, OSError, ValueError) as error:  # the last if it is not JSON
+        except (TimeoutError, aiohttp.ClientError, OSError, ValueError) as error:  # ValueError: not JSON
             raise RequestFailed(f"{type(error).__name__}: {str(error) or 'timed out'}") from error
 
 
@@ -164,7 +164,7 @@ CLIENTS: dict[Protocol, type[Client]] = {"grpc": GrpcClient, "http": HttpClient}
 
 
 def connect(endpoint: Endpoint, protocol: str | None) -> Client:
-    """To a server that is running. With no protocol, by whichever it answers."""
+    """Connects to a running server. With no protocol given, it uses the first that the server answers."""
     failures = []
     for name, kind in CLIENTS.items():
         if (protocol or name) == name:

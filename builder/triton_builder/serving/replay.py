@@ -45,7 +45,7 @@ def replay_on_launched(
 
 
 def as_served(manifest: Manifest, client: Client) -> Manifest:
-    """A running server may have it under another number, since `deploy` counts versions itself."""
+    """Returns the manifest with the version that the server has, since `deploy` numbers versions itself."""
     return manifest.model_copy(update={"version": client.newest_version(manifest.name) or manifest.version})
 
 
@@ -127,7 +127,7 @@ def _error(got: Arrays, case: Case, manifest: Manifest, protocol: str) -> float:
 
 
 def recorded_cases(folder: Path, manifest: Manifest) -> list[Case]:
-    """As clients see them: with batching, one value per row travels as [batch, 1]."""
+    """Returns the recorded cases as clients send them: with batching, a [batch] tensor becomes [batch, 1]."""
 
     def widen(arrays: Arrays) -> Arrays:
         return {name: array[:, None] if array.ndim == 1 else array for name, array in arrays.items()}

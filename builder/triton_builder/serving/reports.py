@@ -22,7 +22,7 @@ class ModelReport(Frozen):
     tolerance: float
     served: Served | None
     notes: list[str]
-    steps: list[str] = []  # that this build ran
+    steps: list[str] = []  # the steps that this build ran
 
     @classmethod
     def of(cls, manifest: Manifest, status: Status, obstacle: str | None = None, warnings: Sequence[str] = ()) -> Self:
@@ -49,7 +49,7 @@ class BuildReport(Report):
 
 class PlannedModel(Frozen):
     name: str
-    status: Status  # that it would get
+    status: Status  # the status that a real build would report
     steps: list[str]
     reason: str | None
 
@@ -64,7 +64,7 @@ class BuildPlan(Frozen):
 
 
 def reports_of(manifests: Mapping[str, Manifest], results: Mapping[str, Served]) -> list[ModelReport]:
-    """Of published models that have just been validated again."""
+    """Returns the reports of published models that have just been validated again."""
     return [
         ModelReport.of(manifests[name].model_copy(update={"level": "served", "served": served}), "validated")
         for name, served in results.items()

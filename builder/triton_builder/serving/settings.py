@@ -7,16 +7,16 @@ from triton_builder.core.contract import item_size
 from triton_builder.core.manifest import Manifest
 from triton_builder.formats import FORMATS
 
-# A serving image's. Auto-complete could change the configs that were validated.
+# The command of a serving image. Auto-complete could change the configs that were validated.
 SERVING_COMMAND = ("tritonserver", "--model-repository=/models", "--disable-auto-complete-config")
 HTTP_LIMIT = 64 * 2**20  # Triton's default for one request
 FIRST_RELEASE_WITH_LIMIT = "25.06"  # earlier ones have no limit, and refuse the flag
-LARGEST_REQUEST = 2**31 - 1  # gRPC's
+LARGEST_REQUEST = 2**31 - 1  # gRPC's message size limit
 JSON_FACTOR = 6  # as text, a number takes up to this many times its bytes
 
 
 def server_flags(manifests: Collection[Manifest], release: str | None) -> list[str]:
-    """`release` is that of NVIDIA's container, or None for the embedded server and unknown images."""
+    """Returns tritonserver's flags. `release` is NVIDIA's, or None for the embedded server and unknown images."""
     flags = []
     if any(plan.version_compatible for manifest in manifests for plan in manifest.plans):
         flags.append("--backend-config=tensorrt,version-compatible=true")
@@ -27,18 +27,18 @@ def server_flags(manifests: Collection[Manifest], release: str | None) -> list[s
 
 
 def server_environment(manifests: Collection[Manifest]) -> dict[str, str]:
-    """Among these is TF32 turned off for the whole server, which the PyTorch back end cannot do for one model."""
+    """Returns the server's environment. It turns TF32 off server-wide: the PyTorch back end cannot per model."""
     environment = {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0"}
     for form in {manifest.format for manifest in manifests} & FORMATS.keys():
         environment |= FORMATS[form].server_environment
-    # A plan loads only where this variable is as it was at the build: not set.
+    # A plan loads only if this variable is unset, as it was during the build.
     if not any(manifest.serves_plan or manifest.tf32 == "on" for manifest in manifests):
         environment["NVIDIA_TF32_OVERRIDE"] = "0"
     return environment
 
 
 def notes_on_server(manifests: Collection[Manifest], release: str) -> list[str]:
-    """For a user who starts tritonserver without this tool."""
+    """Returns a note on the flags and variables needed to start tritonserver without this tool."""
     needs = server_flags(manifests, release)
     environment = server_environment(manifests)
     del environment["TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"]  # that is libtorch's default
@@ -49,7 +49,7 @@ def notes_on_server(manifests: Collection[Manifest], release: str) -> list[str]:
 
 
 def _request_bytes(manifest: Manifest) -> int:
-    """Of the largest request. An axis that follows no dim counts as long as the checks found it."""
+    """Returns the size of the largest request. For axes with no dim, it relies on the largest checked request."""
     dims, total = manifest.contract.dims, 0
     for tensor in manifest.contract.inputs:
         sizes = (axis if isinstance(axis, int) else dims[axis].max if axis in dims else 1 for axis in tensor.shape)

@@ -176,7 +176,7 @@ def test_a_cache_out_of_reach_is_one_warning(first, bucket, monkeypatch, caplog,
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
         monkeypatch.setenv(URL, url)
         monkeypatch.setenv("TRITON_BUILDER_CACHE", str(first / "cache"))
-        overrides = ["seed=1"] * url.startswith("s3://bucket")  # one of them has to build
+        overrides = ["seed=1"] if url.startswith("s3://bucket") else []  # one of them has to build
         report = triton_builder.build(first / "project/builder.yaml", overrides, server="none", repository=first / "r")
     assert report.models[0].level == "checked"
     assert ["the shared cache: " in warning for warning in warnings_in(caplog)] == [True]

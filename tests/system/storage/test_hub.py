@@ -38,7 +38,7 @@ class Answer(http.server.BaseHTTPRequestHandler):
         if not found[2]:
             listing = {"id": "org/net", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
             return self.answer(200, json.dumps(listing).encode(), {})
-        self.server.downloads += [found[2]] * (self.command == "GET")
+        self.server.downloads += [found[2]] if self.command == "GET" else []
         headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(files[found[2]]).hexdigest()}
         return self.answer(200, self.server.tamper(files[found[2]]), headers)
 
@@ -49,7 +49,7 @@ class Answer(http.server.BaseHTTPRequestHandler):
         for name, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body * (self.command == "GET"))
+        self.wfile.write(body if self.command == "GET" else b"")
 
     def log_message(self, *arguments):
         pass

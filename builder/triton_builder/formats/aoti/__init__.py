@@ -36,7 +36,7 @@ class Aoti(ExportFormat):
             yield "instances", "all instances of a package share one loader, so it runs on one GPU"
 
     def export_settings(self, model: Model, dims: dict[str, Dim], release: Release) -> dict[str, object]:
-        """A package is compiled for the whole range of each dim."""
+        """Returns the export settings. They include the dims, since a package is compiled for their whole range."""
         return {"format": self.name, "dims": dims, "tf32": model.tf32}
 
     def routes(self, request: "ExportRequest") -> dict[str, Route]:
@@ -87,5 +87,5 @@ class Aoti(ExportFormat):
             yield Conflict(problem, "Build on the server's type of GPU.", certain=True)
 
     def tuned_precisions(self, *, on_gpu: bool, asked_for: bool) -> Sequence[Precision]:
-        """Only on request: each candidate takes minutes to compile, and a winner is tied to this torch."""
+        """Returns none unless aoti was asked for: it takes minutes to compile, and is tied to this torch version."""
         return () if not asked_for else self.precisions if on_gpu else ("fp32", "bf16")

@@ -23,8 +23,8 @@ from triton_builder.formats.request import ExportRequest
 from triton_builder.sources.eager.tensors import to_arrays, to_tensors
 from triton_builder.system.digests import digest_of
 
-# By architecture: the compiler's target, its vector width, and its name in a note. The default, this very processor,
-# would end in SIGILL on an older one.
+# By architecture: -march, the vector width, and a description for the notes. The default, the build machine's own
+# CPU, would cause SIGILL on an older one.
 PROCESSORS = {
     "x86_64": ("x86-64-v3", 256, "an x86-64 processor with AVX2"),
     "aarch64": ("armv8-a", 128, "a 64-bit Arm processor"),
@@ -33,7 +33,7 @@ INDEXING = re.compile(r"embedding|index|gather|scatter|take|one_hot")
 
 
 def routes(request: ExportRequest) -> dict[str, Route]:
-    """The first proves that the graph holds for every size. The second relies on the checks for that."""
+    """Returns two routes. The first proves the graph for every size; the second relies on the checks for that."""
     if not shutil.which(compiler := os.environ.get("CXX", "g++")):
         raise MachineError(
             f"format aoti needs a C++20 compiler, and there is no {compiler}", "Install g++, or set CXX."
@@ -52,7 +52,7 @@ def _export(request: ExportRequest, folder: Path, *, whole_range: bool) -> Artif
         {axis: dims.get(name, torch.export.Dim.AUTO) for axis, name in tensor.dynamic_axes.items()}
         for tensor in request.contract.inputs
     )
-    # Inductor keeps compiled code between builds. There, the cache does not take it for one of the model's files.
+    # Inductor keeps compiled code between builds. In this folder it is not mistaken for a dependency of the model.
     inductor_cache = {"TORCHINDUCTOR_CACHE_DIR": str(request.target.timings / digest_of(torch.__version__)[:32])}
     with request.exporting(), mock.patch.dict(os.environ, inductor_cache):
         program = torch.export.export(request.module, request.example_tensors(), dynamic_shapes=(shapes,), strict=False)
@@ -80,7 +80,7 @@ def _settings(program: torch.export.ExportedProgram) -> dict[str, object]:
     settings: dict[str, object] = {
         "cpp.march": march,
         "cpp.simdlen": width,
-        "aot_inductor.check_lowerbound": False,  # it takes 2 for the lowest size of every dim
+        "aot_inductor.check_lowerbound": False,  # the check assumes that every dim is at least 2
         "aot_inductor.precompile_headers": False,  # they would be kept outside the cache
     }
     # An index out of bounds raises an exception, and one inside a parallel loop would abort the whole server. Matrix

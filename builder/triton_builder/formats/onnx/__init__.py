@@ -1,4 +1,4 @@
-"""ONNX, for Triton's ONNX Runtime back end and as the way into TensorRT."""
+"""ONNX, for Triton's ONNX Runtime back end and as the input to TensorRT."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -35,7 +35,7 @@ class Onnx(ExportFormat):
         from triton_builder.formats.onnx.export import routes
         from triton_builder.formats.onnx.runner import choose_providers
 
-        choose_providers(request.model.precision, request.target.gpu)  # refuses what could not be checked here
+        choose_providers(request.model.precision, request.target.gpu)  # raises if it cannot be checked here
         return routes(request)
 
     def load(self, request: "ExportRequest", artifact: Artifact, folder: Path) -> Sequence["Runner"]:

@@ -1,4 +1,4 @@
-"""The route for a source that is an ONNX file already: its own graph, behind the contract's names and types."""
+"""Copies a source ONNX graph, wrapping it in the contract's tensor names and dtypes."""
 
 import fnmatch
 from pathlib import Path
@@ -14,7 +14,7 @@ from triton_builder.formats.request import ExportRequest
 from triton_builder.sources.eager.onnx_program import OnnxProgram
 from triton_builder.sources.eager.outputs import name_outputs
 
-INNER = "source/"  # keeps the graph's own names clear of the contract's
+INNER = "source/"  # a prefix that keeps the graph's names from colliding with the contract's
 
 
 def copy_graph(request: ExportRequest, path: Path) -> None:
@@ -45,7 +45,7 @@ def copy_graph(request: ExportRequest, path: Path) -> None:
 def _bridge(
     graph: onnx.GraphProto, tensor: Tensor, start: str, end: str, element: int, scalar_shape: list[int]
 ) -> list[onnx.NodeProto]:
-    """Triton has no rank 0, so a scalar is [1] outside the graph and [] inside it."""
+    """Returns the nodes that cast `start` to `end`. They reshape a scalar, which is [1] in Triton and [] inside."""
     if tensor.shape:
         return [helper.make_node("Cast", [start], [end], to=element)]
     cast, shape = f"{end}/cast", f"{end}/shape"

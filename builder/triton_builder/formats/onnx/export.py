@@ -34,7 +34,7 @@ def routes(request: ExportRequest) -> dict[str, Route]:
 
 
 def _exporters(request: ExportRequest) -> dict[str, Exporter]:
-    """Tracing comes first: it is several times faster."""
+    """Returns the exporters that apply. Tracing comes first, since it is several times faster."""
     if request.from_onnx:
         return {"copy": copy_graph}
     opset = request.model.opset

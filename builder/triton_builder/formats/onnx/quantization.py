@@ -1,4 +1,4 @@
-"""int8 for ONNX Runtime on a CPU. Weights are rounded once, and activations row by row as they come."""
+"""Dynamic int8 quantization for ONNX Runtime on a CPU. Activations are quantized per row at run time."""
 
 import fnmatch
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ def quantize(request: ExportRequest, exported: Path) -> None:
             exported,
             op_types_to_quantize=["MatMul"],
             per_channel=True,
-            reduce_range=True,  # or CPUs without VNNI saturate, and give other answers than those with it
+            reduce_range=True,  # otherwise CPUs without VNNI saturate, and their results differ
             weight_type=QuantType.QInt8,
             nodes_to_exclude=[*kept, *(f"{node}_MatMul" for node in kept)],  # it first turns each Gemm into a MatMul
             use_external_data_format=True,
@@ -59,7 +59,10 @@ def _weights_by_node(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
 
 
 def _nodes_of(pattern: str, module: torch.nn.Module, weights: dict[str, onnx.TensorProto]) -> list[str]:
-    """Each exporter names nodes in its own way, so a sub-module's nodes are found by its weights."""
+    """Returns the nodes of the matching sub-modules.
+
+    They are found by weight, since exporters name nodes differently.
+    """
     layers = sub_modules(module)
     named = [layers[name] for name in fnmatch.filter(layers, pattern)]
     rows = {hash(row.tobytes()) for layer in named for matrix in _matrices(layer) for row in matrix}
@@ -79,14 +82,14 @@ def _nodes_of(pattern: str, module: torch.nn.Module, weights: dict[str, onnx.Ten
 
 
 def _matrices(layer: torch.nn.Module) -> Iterator[np.ndarray]:
-    computed = [getattr(part, "weight", None) for part in layer.modules()]  # as under weight_norm
+    computed = [getattr(part, "weight", None) for part in layer.modules()]  # covers weight_norm
     for tensor in (*layer.parameters(), *layer.buffers(), *computed):
         if isinstance(tensor, torch.Tensor) and tensor.dim() == 2:
             yield tensor.detach().cpu().numpy()
 
 
 def _scale_by_row(graph: onnx.GraphProto, opset: int) -> None:
-    """ONNX Runtime takes one scale for a whole batch, so one client's values would change another's answer."""
+    """Scales activations per row. With ONNX Runtime's one scale per batch, requests would affect each other."""
     constants = {
         "least": np.float32(1e-30),
         "largest": np.float32(LARGEST),
@@ -118,7 +121,7 @@ def _scale_by_row(graph: onnx.GraphProto, opset: int) -> None:
 
 
 def _quantized_rows(node: onnx.NodeProto, row_scales: str, opset: int) -> list[onnx.NodeProto]:
-    """In place of a DynamicQuantizeLinear. Its scale stays a scalar, since the fused kernels take no other."""
+    """Returns the nodes that replace a DynamicQuantizeLinear. Its scale stays scalar, as the fused kernels require."""
     (values,), (rounded, scale, zero) = node.input, node.output
     size, peak, bounded, scaled = (f"{rounded}/{step}" for step in ("size", "peak", "bounded", "scaled"))
     return [

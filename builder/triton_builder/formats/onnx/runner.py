@@ -35,7 +35,7 @@ class OnnxRunner(Runner):
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
         options.enable_mem_pattern = False  # it plans a block for each size, and no size comes twice
-        if precision == "fp16":  # as its config says
+        if precision == "fp16":  # the same level as in its config.pbtxt
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         release_gpu_memory()
         self._session = onnxruntime.InferenceSession(path, options, providers=choose_providers(precision, gpu))
@@ -55,7 +55,7 @@ class OnnxRunner(Runner):
         return dict(zip(self._outputs, self._session.run(self._outputs, inputs), strict=True))
 
     def require_servable(self) -> None:
-        """Triton compares a config's outputs with the shapes that ONNX Runtime infers, not with the declared ones."""
+        """Checks the output shapes that ONNX Runtime infers, since Triton uses those and not the declared ones."""
         for tensor in self._contract.outputs:
             inferred = self._inferred[tensor.name]
             if inferred and _fixed(inferred) != _fixed(list(tensor.served_shape)):
@@ -70,6 +70,6 @@ def _fixed(shape: list[Any]) -> list[int]:
 
 
 def graph_file(folder: Path) -> Path:
-    """With external data, Triton wants `model.onnx` to be a folder."""
+    """Returns the graph's path. With external data, Triton requires `model.onnx` to be a folder."""
     path = folder / "model.onnx"
     return path / "model.onnx" if path.is_dir() else path

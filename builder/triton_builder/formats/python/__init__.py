@@ -35,6 +35,6 @@ class Python(Format):
             yield "files", "two have the same name"
 
     def serving(self, evidence: Evidence, model: Model, release: Release) -> Serving:
-        """Left to itself, Triton would start a Python process for each GPU."""
+        """Defaults to CPU instances, since Triton would otherwise start a Python process for each GPU."""
         is_open = model.instances.kind == "auto" and not model.instances.gpus
         return Serving({"backend": "python"}, instances={"kind": "KIND_CPU"} if is_open else {})

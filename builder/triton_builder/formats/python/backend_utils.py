@@ -22,7 +22,7 @@ TRITONSERVER_MEMORY_CPU, TRITONSERVER_MEMORY_GPU = 0, 1
 
 @dataclass(frozen=True)
 class Host:
-    """Of the model that is running."""
+    """The running model's folder, and the function that answers its calls to other models."""
 
     folder: Path
     infer: Callable[[str, Arrays], Arrays]
@@ -59,7 +59,7 @@ class Tensor:
 
     @classmethod
     def from_dlpack(cls, name: str, tensor: Any) -> Self:
-        import torch  # NumPy takes no bare capsule
+        import torch  # NumPy cannot import a bare DLPack capsule
 
         return cls(name, torch.from_dlpack(tensor).cpu().numpy())
 

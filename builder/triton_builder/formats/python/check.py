@@ -65,7 +65,7 @@ def check_python_model(
 
 
 def _with_declared_shapes(contract: Contract, declared: dict[str, Output]) -> Contract:
-    """An axis may depend on the data in a way that no example showed."""
+    """Applies the declared output shapes, since an axis may depend on the data in a way that no example showed."""
 
     def merged(tensor: Tensor) -> Tensor:
         if (shape := declared[tensor.name].shape) is None:

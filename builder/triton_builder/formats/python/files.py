@@ -9,7 +9,7 @@ from triton_builder.system.files import files_under
 
 
 def files_of(project: Project, name: str) -> dict[str, Path]:
-    """By their names beside model.py."""
+    """Returns the model's files, keyed by their path in the version folder."""
     written = str(project.spec.models[name].code)
     code = project.path(written)
     if not code.is_file() and not (code / "model.py").is_file():
@@ -36,5 +36,5 @@ def copy_files(project: Project, name: str, folder: Path) -> None:
 
 
 def _is_litter(file: str) -> bool:
-    """Hidden files stay behind: a .env or a .git must not end up in an image."""
+    """Returns whether to skip the file: bytecode, or a hidden file such as .env, which must not reach an image."""
     return any(part == "__pycache__" or part.startswith(".") for part in file.split("/"))

@@ -91,7 +91,7 @@ class PythonRunner(Runner):
             backend_utils.host.reset(token)
 
     def _import(self, name: str, scope: Any = None, *arguments: Any, **keywords: Any) -> Any:
-        """On the server its code has only its own folder and the installed packages, not the project's folders."""
+        """Imports a module, and reports one that Triton would not find in the model's folder or installed packages."""
         module = IMPORT(name, scope, *arguments, **keywords)
         if str((scope or {}).get("__file__")).startswith(f"{self._folder}/"):
             package = module.__name__.partition(".")[0]
@@ -127,7 +127,7 @@ class PythonRunner(Runner):
         return instance
 
     def _config(self, inputs: Arrays) -> dict[str, Any]:
-        """As much as is known before it has run."""
+        """Returns the parts of the model's config that are known before it has run."""
 
         def entries(dtypes: dict[str, str]) -> list[dict[str, Any]]:
             return [{"name": name, "data_type": triton_type(dtype), "dims": [-1]} for name, dtype in dtypes.items()]
@@ -142,7 +142,7 @@ class PythonRunner(Runner):
         } | given
 
     def _call(self, name: str, inputs: Arrays) -> Arrays:
-        """Another model's answer from PyTorch, for inputs and outputs as a client has them."""
+        """Answers a call to another model with PyTorch. Inputs and outputs are shaped as a Triton client sees them."""
         if name not in self._model.calls:
             raise InputError(
                 f"it calls '{name}', which 'calls' does not list", "Add it, so that it is built and loaded."
@@ -156,7 +156,7 @@ class PythonRunner(Runner):
         return {key: array[:, None] if array.ndim == 1 and _batches(model) else array for key, array in outputs.items()}
 
     def _within_contract(self, name: str, inputs: Arrays) -> tuple[Arrays, Sizes]:
-        """A CPU would take sizes that were never checked, and that a plan refuses."""
+        """Checks a call's inputs against the callee's dims. A CPU would accept unchecked sizes that a plan refuses."""
         model, dims, inputs = self._project.spec.models[name], self._project.dims(name), dict(inputs)
         sizes: Sizes = {}
         for key, declared in model.inputs.items():
@@ -183,7 +183,7 @@ class PythonRunner(Runner):
 
 @functools.cache
 def _is_installed(package: str) -> bool:
-    """Whether pip has put it into this environment, as it may have by a link to its source."""
+    """Returns whether pip installed the package in this environment, editable installs included."""
     found = importlib.metadata.distributions(path=list(installed_folders()))
     return any(
         package in (one.name.replace("-", "_").lower(), *(one.read_text("top_level.txt") or "").split())
@@ -192,7 +192,7 @@ def _is_installed(package: str) -> bool:
 
 
 def _batches(model: Model) -> bool:
-    """As far as the spec tells. If the checks turn batching off, the server has the last word."""
+    """Returns whether the spec enables batching. The checks may still turn it off, which validation covers."""
     shapes = {name: tensor.shape for name, tensor in model.inputs.items() if tensor.shape is not None}
     axes = (shape[model.batch_axis.get(name, 0) :][:1] for name, shape in shapes.items())
     return model.batching.enabled and bool(shapes) and all(axis == [BATCH] for axis in axes)

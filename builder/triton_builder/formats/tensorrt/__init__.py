@@ -49,7 +49,7 @@ class TensorRt(Onnx):
         from triton_builder.formats.onnx.export import routes
         from triton_builder.formats.tensorrt.plan import library
 
-        library(request.target.gpu)  # its lack is better reported before the export
+        library(request.target.gpu)  # report a missing library before the export
         return routes(request) if request.target.gpu else super().routes(request)
 
     def compile_settings(self, model: Model) -> dict[str, object]:
@@ -78,7 +78,7 @@ class TensorRt(Onnx):
             )
             return dataclasses.replace(super().serving(evidence, model, release), notes=[note])
         by_capability = {plan.gpu.compute_capability: plan.file for plan in plans if plan.gpu_type and plan.gpu}
-        profiles = [str(index) for index in range(len(plans[0].profiles))]  # or only the first would be used
+        profiles = [str(index) for index in range(len(plans[0].profiles))]  # Triton defaults to the first only
         return Serving(
             {"platform": evidence.platform, "cc_model_filenames": by_capability},
             instances={"kind": "KIND_GPU", "profile": profiles},
@@ -87,7 +87,7 @@ class TensorRt(Onnx):
     def conflicts(self, manifest: Manifest, runtime: Runtime) -> Iterator[Conflict]:
         if not manifest.serves_plan:
             return
-        plan = manifest.plans[0]  # the others have its settings
+        plan = manifest.plans[0]  # all plans have the same settings
         if theirs := numbers(runtime.tensorrt):
             # A short version, such as the table's 10.9, stands for all that begin with it.
             ours = numbers(plan.library_version)[: len(theirs)]
@@ -107,7 +107,7 @@ class TensorRt(Onnx):
             )
 
     def tuned_precisions(self, *, on_gpu: bool, asked_for: bool) -> Sequence[Precision]:
-        """A CPU would serve the ONNX graph, which is tried as that format."""
+        """Returns none on a CPU, which would serve the ONNX graph that the onnx format already covers."""
         return ("fp16", "fp32", "bf16") if on_gpu else ()
 
     def tuned_settings(self, *, on_gpu: bool) -> Sequence[dict[str, Any]]:

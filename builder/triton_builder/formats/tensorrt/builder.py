@@ -23,7 +23,7 @@ RTX_LIMIT = (
 
 @functools.cache
 def logger_of(trt: Any) -> Any:
-    """TensorRT gives its reasons to a logger only, and keeps the first logger for the life of the process."""
+    """Returns the one logger of the process. TensorRT reports errors only there, and keeps the first one it gets."""
 
     class Logger(trt.ILogger):
         def __init__(self) -> None:

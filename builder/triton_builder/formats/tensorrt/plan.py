@@ -15,7 +15,7 @@ from triton_builder.system.files import files_under, link_files
 
 
 def library(gpu: Gpu | None) -> Any:
-    """TensorRT, or without a GPU TensorRT-RTX."""
+    """Imports and returns TensorRT, or TensorRT-RTX if there is no GPU."""
     if gpu:
         name, fix = "tensorrt", "Install the version that the server has: pip install '.[tensorrt]' tensorrt==VERSION."
     else:
@@ -29,7 +29,7 @@ def library(gpu: Gpu | None) -> Any:
 
 
 def build_plan(request: ExportRequest, exported: Path, graph: Artifact, folder: Path) -> Artifact:
-    """Without a GPU the graph goes into the folder too, since that is what Triton will serve."""
+    """Builds the plan in `folder`. Without a GPU it adds the ONNX graph, which Triton then serves."""
     gpu, gpu_type, settings = request.target.gpu, request.target.gpu_type, request.model.tensorrt
     trt = library(gpu)
     architecture = f"sm{gpu_type.compute_capability.replace('.', '')}" if gpu_type else ""
@@ -38,7 +38,7 @@ def build_plan(request: ExportRequest, exported: Path, graph: Artifact, folder: 
     if not gpu:
         # These say where a plan may be loaded. This one is never loaded, and TensorRT-RTX has neither.
         settings = settings.model_copy(update={"version_compatible": False, "hardware_compatibility": "none"})
-    # TensorRT builds for the GPU at hand. TensorRT-RTX can be told one, or else takes all that it supports.
+    # TensorRT builds for the local GPU. TensorRT-RTX takes a target, or else builds for all that it supports.
     is_told = architecture not in ("", "sm75") and not gpu  # on Turing it lacks operations that TensorRT has
     rtx_target = getattr(trt.ComputeCapability, architecture.upper(), None) if is_told else None
     content = compile_plan(

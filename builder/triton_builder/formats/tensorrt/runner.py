@@ -92,7 +92,7 @@ class PlanRunner(Runner):
 
 
 def _late_buffer(trt: Any, dtype: torch.dtype) -> Any:
-    """For an output whose shape depends on the data, and is known only while the plan runs."""
+    """Returns an allocator for an output whose shape depends on the data, and is known only at run time."""
 
     class LateBuffer(trt.IOutputAllocator):
         def __init__(self) -> None:

@@ -48,5 +48,5 @@ class TorchScript(ExportFormat):
             yield Conflict(problem, IN_CONTAINER, certain=False)
 
     def tuned_precisions(self, *, on_gpu: bool, asked_for: bool) -> Sequence[Precision]:
-        """A CPU computes fp16 no faster than fp32."""
+        """Leaves out fp16 on a CPU, where it is no faster than fp32."""
         return self.precisions if on_gpu else ("fp32", "bf16")

@@ -33,7 +33,7 @@ def routes(request: ExportRequest) -> dict[str, Route]:
 
 def _trace(request: ExportRequest, folder: Path) -> Artifact:
     module = request.module
-    with request.exporting(), _KeepExplicitCpu(), cudnn_tf32(allowed=request.model.tf32):  # convolutions keep this
+    with request.exporting(), _KeepExplicitCpu(), cudnn_tf32(allowed=request.model.tf32):  # traced convs record this
         traced = torch.jit.trace(module, request.example_tensors(), check_trace=False)
     torch._C._jit_pass_inline(traced.graph)
     for part in traced.modules():
@@ -44,7 +44,7 @@ def _trace(request: ExportRequest, folder: Path) -> Artifact:
 
 
 def _script(request: ExportRequest, folder: Path) -> Artifact:
-    """Only the boundary is traced; the compiled module inside keeps its control flow."""
+    """Scripts the user's module, which keeps its control flow, and traces only the wrapper around it."""
     with request.exporting():
         traced = torch.jit.trace(request.scripted(), request.example_tensors(), check_trace=False)
     return _save(request, traced, folder)
@@ -61,7 +61,7 @@ def _save(request: ExportRequest, traced: Any, folder: Path) -> Artifact:
 
 
 def _save_without_paths(traced: Any, path: Path, scratch: Path) -> None:
-    """The optional debug records hold the stack at each operation, and so the paths of the machine that traced it."""
+    """Saves the module without its debug records, whose stack traces hold the build machine's paths."""
     torch.jit.save(traced, whole := scratch / "with-paths.pt")
     with whole.open("rb") as source, path.open("wb") as target:
         reader, writer = torch._C.PyTorchFileReader(source), torch._C.PyTorchFileWriter(target)
@@ -74,7 +74,7 @@ def _save_without_paths(traced: Any, path: Path, scratch: Path) -> None:
 
 
 class _KeepExplicitCpu(TorchFunctionMode):
-    """In a trace, `lengths.cpu()` looks just like `.to(x.device)` on a CPU. A compiled call keeps its meaning."""
+    """Scripts `.cpu()` calls, since a trace on a CPU cannot tell `lengths.cpu()` from `.to(x.device)`."""
 
     def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         return torch.jit.script(_to_cpu)(args[0]) if func is torch.Tensor.cpu else func(*args, **kwargs or {})
@@ -85,7 +85,7 @@ def _to_cpu(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _follow_input_device(graph: Any, traced_on: str) -> None:
-    """Tracing turns `device=x.device` into a literal, which loading onto another device does not change."""
+    """Replaces traced device constants with the first input's device, since loading elsewhere does not remap them."""
     literals = [
         node
         for node in graph.findAllNodes("prim::Constant")
@@ -103,7 +103,7 @@ def _follow_input_device(graph: Any, traced_on: str) -> None:
 
 @contextmanager
 def _without_unused_weights(traced: Any) -> Iterator[None]:
-    """A trace keeps every weight of the module, so a `decode` method's file would hold the encoder too."""
+    """Empties unused weights in the block. Otherwise a traced `decode` method's file would hold the encoder too."""
 
     def fetch(value: Any) -> Any:
         node = value.node()

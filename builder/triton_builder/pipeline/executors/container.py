@@ -29,12 +29,12 @@ log = logging.getLogger(__name__)
 
 
 class ContainerExecutor(Executor):
-    """The shared cache and its credentials stay with the host."""
+    """Runs tasks in the builder container. Only the host accesses the shared cache and its credentials."""
 
     has_own_packages = True
 
     def __init__(self, caches: Caches, base: str | None, *, gpus: bool) -> None:
-        """`base` is the builder image's, and `gpus` lets the container see the host's."""
+        """`base` is the builder image's base image. `gpus` gives the container the host's GPUs."""
         self._caches, self._base, self._gpus = caches, base, gpus
 
     def run(self, project: Project, tasks: Sequence[Task], policy: Policy) -> Generator[Outcome, None, None]:
@@ -43,7 +43,7 @@ class ContainerExecutor(Executor):
         names: dict[tuple[Gpu | None, Gpu | None], list[str]] = collections.defaultdict(list)
         for task in tasks:
             names[task.gpu, task.gpu_type] += task.names
-        own = find_gpu() if self._gpus else None  # whose type goes first, as in a local build
+        own = find_gpu() if self._gpus else None  # this GPU's type is built first, as in a local build
         for gpu, gpu_type in sorted(names, key=lambda pair: not (pair[0] and pair[0].is_like(own))):
             task = Task(tuple(names[gpu, gpu_type]), gpu, gpu_type)
             yield from self._run_one(engine, image, dataclasses.replace(project, gpu_type=gpu_type), task, policy)
@@ -83,7 +83,7 @@ class ContainerExecutor(Executor):
                 ["python3", "-P", "-m", container_main.__name__, *arguments],
                 gpus=self._gpus,
                 mounts=_mounts(project, self._caches.local),
-                # Without root, the engine maps the container's root to the user.
+                # A rootless engine maps the container's root to the user.
                 user="0:0" if engine.is_rootless else f"{os.getuid()}:{os.getgid()}",
                 environment=hub | {"HF_HOME": str(hub_home()), "HOME": "/tmp", "USER": "builder"},
             )
@@ -106,7 +106,7 @@ def _requirements(project: Project) -> list[str]:
 
 
 def _with_home_expanded(project: Project) -> Project:
-    """The container has another home."""
+    """Expands ~ in the sources' paths, since the container has another home folder."""
     fields = project.as_plain()
     for source in fields["spec"].get("sources", {}).values():
         source["depends_on"] = [os.path.expanduser(path) for path in source.get("depends_on", ())]
@@ -115,7 +115,7 @@ def _with_home_expanded(project: Project) -> Project:
 
 
 def _mounts(project: Project, cache: Cache) -> list[Mount]:
-    """Everything keeps its path, so messages and cache entries mean the same on both sides."""
+    """Returns bind mounts at the host's own paths, so that messages and cache entries hold on both sides."""
     writable = [project.folder, cache.folder, hub_home(), *map(Path, filter(None, [os.environ.get("HF_HUB_CACHE")]))]
     for folder in writable:
         folder.mkdir(parents=True, exist_ok=True)
@@ -128,7 +128,7 @@ def _mounts(project: Project, cache: Cache) -> list[Mount]:
         read += [project.path(model.code)] if model.code else []
     mounted: dict[Path, bool] = {}
     for paths, read_only in ((writable, False), (read, True)):
-        # Both a link and what it leads to.
+        # Mount both a symlink and its target.
         for path in sorted({Path(form(path)) for path in paths for form in (os.path.abspath, os.path.realpath)}):
             if path.exists() and not any(path.is_relative_to(folder) for folder in mounted):
                 mounted[path] = read_only

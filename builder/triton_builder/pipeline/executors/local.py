@@ -48,7 +48,7 @@ class LocalExecutor(Executor):
         own = find_gpu() if any(task.gpu for task in tasks) else None
         foreign = [task for task in tasks if task.gpu and task.gpu_type and not task.gpu.is_like(own)]
         if any(task.gpu and not task.gpu_type for task in tasks):
-            choose_gpu("gpu")  # a container may not see its host's
+            choose_gpu("gpu")  # raises if the container cannot see its host's GPU
         crowded_out: list[Task] = []
         yield from self._side_by_side(project, [task for task in tasks if task not in foreign], policy, crowded_out)
         yield from self._side_by_side(project, crowded_out, dataclasses.replace(policy, jobs=1), [])
@@ -64,10 +64,10 @@ class LocalExecutor(Executor):
     def _side_by_side(
         self, project: Project, tasks: Sequence[Task], policy: Policy, crowded_out: list[Task]
     ) -> Generator[Outcome, None, None]:
-        """Adds to `crowded_out` the models that ran out of memory beside others."""
+        """Runs tasks in parallel workers. Models that run out of memory beside others are added to `crowded_out`."""
         waiting = collections.deque(_split(tasks, policy.jobs))
         slots, memory = min(policy.jobs, len(waiting)), available_memory()
-        running: dict[Worker, int] = {}  # with its estimated memory
+        running: dict[Worker, int] = {}  # each worker's estimated memory
         lines: Lines = queue.Queue()
         with ExitStack() as stack:
             while waiting or running:
@@ -97,7 +97,7 @@ class LocalExecutor(Executor):
         task = worker.task
         project = dataclasses.replace(project, gpu_type=task.gpu_type)
         keys = {name: keys_of(project, name, task.gpu, self._cache) for name in task.names}
-        if self._replay:  # its evidence has one more check than a build's
+        if self._replay:  # use another key: a replay has one more check than a build
             keys = {name: dataclasses.replace(one, check=digest_of([one.check])) for name, one in keys.items()}
         return WorkerJob(project, keys, task.gpu, policy, self._cache.folder, worker.scratch, self._replay)
 
@@ -117,13 +117,13 @@ class Worker(ExitStack):
         return self._receiver.unreported
 
     def start(self, job: WorkerJob, lines: Lines, *, share: int) -> None:
-        """`share` workers run at a time, and split the cores."""
+        """Starts the process. `share` is the number of concurrent workers, which split the cores."""
         log.info("%s: importing torch", ", ".join(job.sources or self.task.names))
         job.stage_code()
         (self.scratch / "job").write_bytes(pickle.dumps(job))
         env = {"OMP_NUM_THREADS": str(max(cores() // share, 1))} if share > 1 else {}
         env |= os.environ | {"PYTHONPATH": os.pathsep.join(import_path())}
-        # NVIDIA's images set the first, which makes fp32 inexact. A plan loads only where the second is as it was here.
+        # NVIDIA's images set the first, which makes fp32 inexact. A plan loads only if the second is as at its build.
         for name in ("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE"):
             env.pop(name, None)
         read_end, write_end = os.pipe()
@@ -144,7 +144,7 @@ class Worker(ExitStack):
         if line is not None:
             outcome = self._receiver.read(line)
         elif (status := self._process.wait()) == 0 and self._has_failed:
-            return None  # it has given up, and leaves the rest to another worker
+            return None  # it stopped after a failure; another worker builds the rest
         else:
             outcome = self._receiver.crash(describe_exit(status), self._output.lines())
         if outcome is None:
@@ -164,7 +164,7 @@ class Worker(ExitStack):
 
 
 def _split(tasks: Iterable[Task], count: int) -> list[Task]:
-    """Halves the largest until there are `count`. Each half loads their sources for itself."""
+    """Halves the largest task until there are `count` tasks. Each half loads the sources again."""
     parts = list(tasks)
     while 0 < len(parts) < count and len((largest := max(parts, key=lambda task: len(task.names))).names) > 1:
         middle, index = (len(largest.names) + 1) // 2, parts.index(largest)

@@ -10,7 +10,7 @@ from triton_builder.core.contract import corners
 from triton_builder.spec.project import Project
 
 PROCESS_BYTES = 600 * 2**20  # torch and an exporter, with no model
-COPIES_OF_WEIGHTS = 6  # the module, the exporter's, the graph and the runtime's
+COPIES_OF_WEIGHTS = 6  # held by the module, the exporter, the graph and the runtime
 COPIES_OF_INPUTS = 50  # a guess at the activations and the recorded cases
 
 
@@ -22,7 +22,7 @@ def available_memory() -> int:
 
 
 def memory_estimate(project: Project, names: Sequence[str]) -> int:
-    """A worker that needs more, and is killed for it, is run again alone."""
+    """Estimates a worker's memory in bytes. A worker that needs more and is killed is run again alone."""
     sources = project.sources(names[0])
     files = [
         file for source in sources for located in project.files_of(source).values() for file in located.files.values()

@@ -17,23 +17,23 @@ log = logging.getLogger(__name__)
 
 
 class ArtifactSteps:
-    """New results wait in the scratch folder until `store`, since gathering their facts once is much quicker."""
+    """Runs or reuses steps. New results stay in scratch until `store`, so their dependencies are collected once."""
 
     def __init__(self, store: EntryStore[Artifact], state: MachineState | None, scratch: Path) -> None:
         """With no `state`, nothing is reused."""
         self._store, self._state, self._scratch = store, state, scratch
         self._new: list[tuple[str, Entry[Artifact]]] = []
         self.ran: dict[StepName, None] = {}
-        self.inherited_facts: dict[str, str | None] = {}  # of the results that were reused
+        self.inherited_facts: dict[str, str | None] = {}  # the dependencies of the reused results
 
     def cached(self, key: str, inputs: object) -> Entry[Artifact] | None:
-        """The step's result, which may be a failure. `inputs` are those that the key could not cover."""
+        """Returns the step's cached result, which may be a failure. `inputs` are those that the key does not cover."""
         digest = digest_of(inputs)
         found = self._state and self._store.find(key, self._state, lambda artifact: artifact.made_from == digest)
         return found if isinstance(found, Entry) else None
 
     def run(self, step: StepName, key: str, inputs: object, make: Callable[[Path], Artifact]) -> Entry[Artifact]:
-        """A failure is recorded and raised. It is never reused: its cause may have passed, as a lack of memory does."""
+        """Runs or reuses a step. A failure is recorded and raised but never reused, since it may be transient (OOM)."""
         if (found := self.cached(key, inputs)) and not found.record.failure:
             self.inherited_facts |= found.facts()
             return found

@@ -1,4 +1,4 @@
-"""Takes each model of a worker from its loaded source to a cache entry."""
+"""Exports and checks each of a worker's models, and stores it in the cache."""
 
 import dataclasses
 import logging
@@ -50,7 +50,7 @@ log = logging.getLogger(__name__)
 class ModelBuilder:
     def __init__(self, job: WorkerJob, watcher: Watcher) -> None:
         self._job, self._project, self._watcher, self._cache = job, job.project, watcher, Cache(job.cache)
-        gpu = job.gpu and find_gpu()  # the card itself: the job may name only its type
+        gpu = job.gpu and find_gpu()  # the actual GPU: the job may name only its type
         if job.gpu and not torch.cuda.is_available():
             raise MachineError(
                 f"the target is the GPU, but torch {torch.__version__} cannot use it",
@@ -82,7 +82,7 @@ class ModelBuilder:
         return Outcome(name, entry, (*steps.ran, "check"))
 
     def _store_artifacts(self, steps: ArtifactSteps) -> Mapping[str, str | None]:
-        """Returns the facts that they were stored with."""
+        """Stores the new artifacts, and returns the dependencies that were recorded with them."""
         steps.store(facts := steps.inherited_facts | dict(self._watcher.facts(self._state())))
         return facts
 
@@ -133,7 +133,7 @@ class ModelBuilder:
         )
 
     def _explained(self, survey: Survey, failures: Mapping[str, CheckError]) -> CheckError:
-        """A wrong answer says more than a route that would not even export."""
+        """Returns the error to report for the failed routes. A wrong answer is preferred to a failed export."""
         route = min(failures, key=lambda route: (not isinstance(failures[route], WrongAnswer), route != "trace"))
         error, name, project = failures[route], survey.reference.name, self._project
         if isinstance(error, WrongAnswer):

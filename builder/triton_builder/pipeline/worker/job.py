@@ -21,7 +21,7 @@ class WorkerJob:
     cache: Path
     scratch: Path
     replay: Path | None = None  # a saved failure, whose input is checked first
-    # These are the parent's, since it will look the results up again.
+    # Taken from the parent process, since it looks the results up again.
     variables: dict[str, str] = field(default_factory=variable_digests)
     import_path: list[str] = field(default_factory=list)
 
@@ -37,7 +37,7 @@ class WorkerJob:
         return self.scratch / "code" / name
 
     def stage_code(self) -> None:
-        """Done by the parent: a file that the worker read would become a dependency of its other models too."""
+        """Copies Python models' files in the parent, since all of a worker's models depend on any file it reads."""
         for name in {involved for own in self.keys for involved in self.project.involved(own)}:
             if self.project.spec.models[name].has_own_code:
                 copy_files(self.project, name, self.code_of(name))

@@ -16,7 +16,7 @@ from triton_builder.system.cache.watcher import Watcher
 def work(job: WorkerJob, sender: Sender) -> None:
     watcher = _watcher_for(job)
     watcher.start()
-    # Imported once the watcher runs, and before the user's folders can hide a library.
+    # Imported after the watcher starts, and before the user's folders can shadow a library.
     from triton_builder.pipeline.worker.builder import ModelBuilder
     from triton_builder.sources.eager.device import DeviceLost
     from triton_builder.sources.eager.user_code import ignore_users_bytecode

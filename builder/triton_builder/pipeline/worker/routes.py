@@ -29,7 +29,7 @@ class Attempt:
 
     @property
     def inputs(self) -> object:
-        """What decides the export beyond its key."""
+        """The export's inputs that its cache key does not cover."""
         return [self.name, self.request.example.sizes, self.request.contract.tensors]
 
 
@@ -53,10 +53,10 @@ class RouteSearch:
             except CheckError as error:
                 log.debug("route %s: %s", attempt.name, error)
                 if attempt.name != "trace" and self._wrong_answer():
-                    error = CheckError(error.message, error.fix)  # lets go of the loaded artifact
+                    error = CheckError(error.message, error.fix)  # frees the loaded artifact
                 self.failures[attempt.name] = error
                 if request.model.precision == "int8" and isinstance(error, WrongAnswer) and error.mismatch.is_numeric:
-                    break  # every route rounds alike
+                    break  # every route quantizes the same way
         return None
 
     def _try(self, attempt: Attempt) -> Passed:
@@ -89,7 +89,7 @@ class RouteSearch:
         if wrong and wrong.case.sizes != usual and not request.from_onnx:
             name, tried = next(iter(routes)), [usual]
             for sizes in (wrong.case.sizes, corners(request.contract.dims)[2]):
-                # Dims at 1 stay as they were: an example of that size would bake in a short cut of its own.
+                # Keep the usual size where a dim is 1: tracing at size 1 would bake in a special case.
                 sizes = usual | {dim: size for dim, size in sizes.items() if size > 1}
                 if sizes not in tried:
                     tried.append(sizes)

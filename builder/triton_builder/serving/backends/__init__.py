@@ -4,4 +4,4 @@ They bind tensors and refuse models as NVIDIA's native ones do. A lenient stand-
 They import nothing else of this package: the slim image has none of its other dependencies.
 """
 
-BACKENDS = {"pytorch": "torchscript", "onnxruntime": "onnx", "torch_aoti": "aoti"}  # by Triton's name, the module here
+BACKENDS = {"pytorch": "torchscript", "onnxruntime": "onnx", "torch_aoti": "aoti"}  # Triton's name -> module here

@@ -1,4 +1,4 @@
-"""What both back ends do around a model: join the requests of a batch, run once, and cut the result apart."""
+"""The back ends' shared base: it concatenates a batch's requests, runs the model once and splits the outputs."""
 
 import json
 import sys
@@ -48,7 +48,7 @@ class Backend:
                 )
                 for outputs in self.answer(feeds)
             ]
-        except Exception as error:  # the client gets the model's own words, as from a native back end
+        except Exception as error:  # the client gets the model's error message, as from a native back end
             return [triton.InferenceResponse(error=triton.TritonError(str(error))) for _ in requests]
 
     def answer(self, feeds: Sequence[Arrays]) -> Iterator[Arrays]:
@@ -66,7 +66,7 @@ class Backend:
 
 
 def _ignore_spent_capsules(unraisable: Any) -> None:
-    """The stub marks a DLPack capsule as taken with a name of its own, which NumPy would report on every response."""
+    """Silences the error that NumPy reports on every response because the stub renames used DLPack capsules."""
     if "PyCapsule_GetPointer" not in str(unraisable.exc_value):
         sys.__unraisablehook__(unraisable)
 

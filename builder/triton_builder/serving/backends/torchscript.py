@@ -74,7 +74,7 @@ def checked_output(name: str, tensor: torch.Tensor, data_type: str) -> Any:
 
 
 def _positions(names: Sequence[str]) -> dict[str, int]:
-    """By NAME__index if every name has that form, else by order."""
+    """Returns each tensor's position: from NAME__index if every name has that form, else from the order."""
     parts = [name.partition("__") for name in names]
     if all(separator and (index.isdigit() or not index) for _, separator, index in parts):
         return {name: int(index or 0) for name, (_, _, index) in zip(names, parts, strict=True)}

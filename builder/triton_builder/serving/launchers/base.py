@@ -1,4 +1,4 @@
-"""What every way of launching Triton has in common."""
+"""The base class of the Triton launchers, and the handle of a launched server."""
 
 import logging
 import re
@@ -42,7 +42,7 @@ class Server:
     _log: Callable[[], list[str]]
 
     def require_alive(self, seconds: float = 0) -> None:
-        """A dying server's connections close before its end can be seen, hence the wait."""
+        """Raises if the server exits within `seconds`. Its connections close before the exit is visible."""
         deadline = time.monotonic() + seconds
         while self._ending() is None and time.monotonic() < deadline:
             time.sleep(0.05)
@@ -65,7 +65,7 @@ class Launcher(ABC):
 
     @abstractmethod
     def obstacle(self, manifest: Manifest) -> str | None:
-        """Why this server cannot load a model that is sound."""
+        """Returns why this server cannot load an otherwise valid model, or None."""
 
     @abstractmethod
     def _start(
@@ -121,14 +121,14 @@ def url_of(host: str, port: int) -> str:
 
 
 def explain(lines: Sequence[str]) -> str:
-    """The server's own reasons, out of its log."""
+    """Returns the error messages in the server's log, or else its last lines."""
     errors = [found[1] for line in lines if (found := re.match(r'(?:E\d{4} [^\]]*\] |error: )"?(.*?)"?$', line))]
     reasons = [error.split("\\n\\nAt:")[0].replace('\\"', '"') for error in errors if not HARMLESS.search(error)]
     return "\n".join(f"  {reason[:1000]}" for reason in list(dict.fromkeys(reasons))[:8] or lines[-8:])
 
 
 def _reserve(host: str, ports: Sequence[int]) -> list[int]:
-    """Binding first also makes sure that no other server answers in the place of ours."""
+    """Binds and releases the ports, and returns them. That ensures that no other server is listening there."""
     bound = []
     with ExitStack() as held:
         for port in ports:
@@ -143,7 +143,7 @@ def _reserve(host: str, ports: Sequence[int]) -> list[int]:
 
 
 def _wait_until_ready(server: Server, timeout: float) -> None:
-    import urllib3  # late: a build with nothing to do launches nothing
+    import urllib3  # imported late, since a no-op build launches nothing
 
     deadline = time.monotonic() + timeout
     # An open connection would delay the server's exit.

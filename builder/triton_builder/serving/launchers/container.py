@@ -61,7 +61,7 @@ class InContainer(Launcher):
                 log.warning("%s: %s. %s", name, conflict.problem, conflict.fix)
 
     def _visible_gpus(self) -> list[Gpu]:
-        """Asked inside a container: the engine may be remote, and an older Podman ignores a request for GPUs."""
+        """Lists the GPUs inside a container: the engine may be remote, and an older Podman ignores GPU requests."""
         query = ["nvidia-smi", "--query-gpu=name,compute_cap", "--format=csv,noheader"]
         with leased(self._engine) as lease:
             probe = lease.start(self._name, query[1:], entrypoint=query[:1], gpus=True)
@@ -99,7 +99,7 @@ class InContainer(Launcher):
             f"{name}/config.pbtxt": text for name, text in configs_for_image(self._image["Config"], repository).items()
         }
         models = lease.read_only_copy(self._name, {**members_of(repository), **configs}, "/repository")
-        # The entry point stays: NVIDIA's sets up driver compatibility before it runs its arguments.
+        # Keep the entry point: NVIDIA's sets up driver compatibility before it runs its arguments.
         entrypoint = self._image["Config"].get("Entrypoint") or [""]
         program = [] if entrypoint[0].endswith("tritonserver") else ["tritonserver"]
         flags = server_flags(manifests, release_of_image(self._image["Config"]))
@@ -135,6 +135,6 @@ class FinishedImage(InContainer):
 
 
 def with_requirements(engine: Engine, image: str, manifests: Collection[Manifest]) -> str:
-    """The image with the packages that the Python models need."""
+    """Returns the image, extended with the pip packages that the Python models need."""
     requirements = sorted({line for manifest in manifests for line in manifest.requirements})
     return image_with_packages(engine, image, requirements) if requirements else image

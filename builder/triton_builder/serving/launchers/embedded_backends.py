@@ -1,4 +1,4 @@
-"""Fits the embedded server's back ends, and a repository's configs, to each other."""
+"""Writes the embedded server's back ends, and adapts a repository's configs to them."""
 
 import re
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import Any
 
 from triton_builder.serving.backends import BACKENDS
 
-SLIM_IMAGE = "TRITON_BUILDER_EMBEDDED=1"  # a variable of the slim image
+SLIM_IMAGE = "TRITON_BUILDER_EMBEDDED=1"  # an environment variable that marks the slim image
 
 
 def write_backends(folder: Path) -> None:

@@ -76,7 +76,7 @@ def install(cache: Path) -> None:
         try:
             unpacked.rename(target)
         except OSError:
-            if not target.exists():  # else another process was quicker
+            if not target.exists():  # otherwise another process installed it first
                 raise
 
 

@@ -20,8 +20,8 @@ REQUIREMENT = "numpy==1.26.4"
 IS_AVAILABLE = PYTHON in ("3.11", "3.12")
 # The last argument of a model's process is DEFAULT, unless it runs one of our back ends.
 IS_MODEL = "__import__('pathlib').Path('/proc/self/cmdline').read_bytes().endswith(b'DEFAULT\\0')"
-# A line of a .pth file, since a model's own `import numpy` is the first that its process runs. Bytecode would be
-# written into the repository.
+# This is a line of a .pth file, so it runs before the model's `import numpy`. It also turns off bytecode, which
+# would be written into the repository.
 SWITCH = f"import sys; {IS_MODEL} and (sys.path.insert(0, {{folder!a}}), setattr(sys, 'dont_write_bytecode', True))\n"
 
 
@@ -37,9 +37,9 @@ def install(cache: Path) -> Path:
 
 
 def make_environment(folder: Path, cache: Path) -> Path:
-    """One that has all of this one's packages, and the switch. Returns the folder of its python3."""
+    """Creates a venv with this environment's packages and the NumPy 1 switch, and returns its bin folder."""
     venv.create(folder, symlinks=True)
-    own = [*site.getsitepackages(), *[site.getusersitepackages()] * bool(site.ENABLE_USER_SITE)]
+    own = [*site.getsitepackages(), *([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])]
     inherit = f"import site; list(map(site.addsitedir, {own!a}))\n"
     switch = SWITCH.format(folder=str(install(cache)))
     # The stub ignores PYTHONPATH, and a model must find the packages that it was checked with.

@@ -1,1 +1,1 @@
-"""The model repository: configs, manifests, and replacing a model without ever showing half of one."""
+"""The model repository: configs, manifests, and atomic replacement of a model."""

@@ -49,7 +49,7 @@ def ensemble_config(name: str, record: Evidence, ensemble: Ensemble, step_batche
 
 
 def add_warmup(config: pb.ModelConfig, examples: Sequence[Case]) -> dict[str, bytes]:
-    """Returns the files that the config now names. Triton's own random data is random bytes: NaNs, wild indices."""
+    """Adds warm-up samples and returns their data files. Triton's random data would give NaNs and bad indices."""
     files = {}
     for index, example in enumerate(examples):
         sample = config.model_warmup.add(name=f"opt_{index}")

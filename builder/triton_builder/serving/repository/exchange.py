@@ -1,4 +1,4 @@
-"""Swaps two folders in one step, where the system can."""
+"""Swaps two folders atomically, where the system supports it."""
 
 import ctypes
 import errno
@@ -10,7 +10,7 @@ SWAP = 2  # Linux's RENAME_EXCHANGE and macOS's RENAME_SWAP
 
 
 def exchange(first: Path, second: Path) -> bool:
-    """False, with nothing changed, on a file system that cannot (NFS, for one)."""
+    """Swaps two paths atomically. Returns False and changes nothing if the file system cannot, as on NFS."""
     libc = ctypes.CDLL(None, use_errno=True)
     if hasattr(libc, "renameat2"):
         failed = libc.renameat2(AT_FDCWD, bytes(first), AT_FDCWD, bytes(second), SWAP)

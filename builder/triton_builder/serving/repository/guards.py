@@ -1,4 +1,4 @@
-"""What a job must check, and point out, about the models that are in the repository already."""
+"""Checks and notes about the models that are already in the repository."""
 
 import os
 from collections.abc import Collection, Mapping, Sequence
@@ -12,7 +12,7 @@ from triton_builder.system.files import files_under
 
 
 def whole_models(repository: Repository, digests: Digests) -> dict[str, Manifest]:
-    """The published models, once it is clear that their files are the ones that were checked."""
+    """Returns the published manifests, after verifying that the models' files are unchanged since the build."""
     manifests = repository.manifests()
     if not manifests:
         _refuse_destination(repository)
@@ -45,14 +45,14 @@ def require_target(manifests: Mapping[str, Manifest], target: Target) -> None:
 
 
 def with_needs(manifests: Mapping[str, Manifest], names: Sequence[str]) -> dict[str, Manifest]:
-    """These models, and all that must be loaded for them to answer."""
+    """Returns the named models and all the models that they depend on."""
     found = {name: manifests[name] for name in names if name in manifests}
     needs = [need for manifest in found.values() for need in manifest.needs]
     return (with_needs(manifests, needs) if needs else {}) | found
 
 
 def replaceable(repository: Repository, names: Sequence[str], *, may_drop_plans: bool) -> dict[str, Manifest]:
-    """The published models, once it is clear that `names` may take their places."""
+    """Returns the published manifests, after checking that the models in `names` may be replaced."""
     published = repository.manifests()
     for name in names:
         if name not in published and os.path.lexists(repository.root / name):
@@ -70,7 +70,7 @@ def replaceable(repository: Repository, names: Sequence[str], *, may_drop_plans:
 
 
 def keep_every_gpu_served(published: Mapping[str, Manifest], names: Sequence[str], left_out: Collection[str]) -> None:
-    """--gpu must not take the other types' plans out of a repository."""
+    """Raises if a build with --gpu would drop the published plans of other GPU types."""
     for name in names:
         plans = published[name].plans if name in published else []
         if lost := [plan.gpu_type for plan in plans if plan.level != "compiled" and plan.gpu_type in left_out]:

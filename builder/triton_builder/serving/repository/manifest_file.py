@@ -8,7 +8,7 @@ from triton_builder.core.manifest import FORMAT_VERSION, MANIFEST, Manifest
 
 
 def read_manifest(folder: Path) -> Manifest | None:
-    """None for a folder that this tool did not write."""
+    """Returns a model folder's manifest, or None if this tool did not write the folder."""
     try:
         content = (folder / MANIFEST).read_bytes()
     except (FileNotFoundError, NotADirectoryError):

@@ -28,7 +28,7 @@ class Repository:
         self.staged = self._workspace / "models"
 
     def manifests(self) -> dict[str, Manifest]:
-        """Of the models that this tool wrote: plain ones, then those that call others, then ensembles."""
+        """Returns the manifests of this tool's models: plain ones, then those that call others, then ensembles."""
         found = {folder.name: manifest for folder in self.folders() if (manifest := read_manifest(folder))}
         return dict(sorted(found.items(), key=lambda item: (bool(item[1].steps), bool(item[1].calls))))
 
@@ -36,7 +36,7 @@ class Repository:
         return sorted(path for path in self.root.glob("*") if path.is_dir())
 
     def open(self) -> None:
-        """For commands that only read: the repository must exist, and an interrupted exchange is finished."""
+        """Opens the repository for reading: checks that it exists, and completes an interrupted publish."""
         if self._journal.exists():
             with self.locked():
                 pass
@@ -67,7 +67,7 @@ class Repository:
             lock.release()
 
     def keep_users_files(self, published: Manifest) -> None:
-        """Carry whatever else is in a published model's folder over to the staged one."""
+        """Copies the user's own files from a published model's folder to the staged one."""
         old, new = self.root / published.name, self.staged / published.name
         ours = {old / MANIFEST, *(old / file for file in published.files)}
         ours |= {folder for file in ours for folder in file.parents}
@@ -94,7 +94,7 @@ class Repository:
         self._finish()
 
     def remove_unused_parts(self) -> None:
-        """Deletes each model that stood behind one which now has another format, unless it holds a user's file."""
+        """Deletes inner models that a change of format has left unused, unless they hold a user's file."""
         manifests = self.manifests()
         for name, manifest in manifests.items():
             front = manifests.get(manifest.part_of or "")
@@ -129,7 +129,7 @@ class Repository:
 
 
 def _mount_of(folder: Path) -> object:
-    """A bind mount has its source's device number, so on Linux the kernel's id of the mount is asked for too."""
+    """Identifies a folder's mount by device and, on Linux, mount id: a bind mount shares its source's device."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         info = Path(f"/proc/self/fdinfo/{descriptor}")

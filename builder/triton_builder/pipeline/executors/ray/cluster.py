@@ -25,11 +25,11 @@ log = logging.getLogger(__name__)
 RETRIES = 3
 MOST_CPUS = 4
 TYPE = "accelerator_type:"  # the resource that Ray gives each node with a GPU
-PRESENCE = 0.001  # of that resource, as Ray's own accelerator_type option asks for
+PRESENCE = 0.001  # the amount of it to request, as Ray's own accelerator_type option does
 
 
 class RayExecutor(Executor):
-    """Connects on first use, so a build that the caches cover needs no cluster."""
+    """Runs tasks on Ray. It connects on first use, so a fully cached build needs no cluster."""
 
     def __init__(self, address: str, project: Project, cache: Cache, shared: SharedCache | None, wait: float) -> None:
         if shared is None or shared.read_only:
@@ -59,7 +59,7 @@ class RayExecutor(Executor):
         return self._connected
 
     def has_gpus(self) -> bool:
-        """Or may soon have: an autoscaler starts them only once there are tasks."""
+        """Returns whether the cluster has GPUs, or may get them: an autoscaler adds them only once there are tasks."""
         return bool(self._wait and self._project.spec.gpus) or any(node.get("GPU") for node in self._nodes())
 
     def require_can_run(self, project: Project, tasks: Sequence[Task]) -> None:
@@ -68,7 +68,7 @@ class RayExecutor(Executor):
 
     def run(self, project: Project, tasks: Sequence[Task], policy: Policy) -> Generator[Outcome, None, None]:
         ray, shared = self._ray, self._shared
-        # A process for each task, which changes its import path.
+        # One process per task, since a task changes its import path.
         function, pending, keys = ray.remote(max_calls=1, max_retries=RETRIES)(run_job), {}, {}
         for task in tasks:
             typed = dataclasses.replace(project, gpu_type=task.gpu_type)
@@ -100,11 +100,11 @@ class RayExecutor(Executor):
         return [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
 
     def _offering(self, task: Task) -> list[dict[str, float]]:
-        wanted = ["CPU", *["GPU"] * bool(task.gpu), *([TYPE + task.gpu_type.name] if task.gpu_type else [])]
+        wanted = ["CPU", *(["GPU"] if task.gpu else []), *([TYPE + task.gpu_type.name] if task.gpu_type else [])]
         return [node for node in self._nodes() if all(map(node.get, wanted))]
 
     def _needs(self, task: Task) -> dict[str, object]:
-        """Ray gives torch as many threads as a task has CPUs."""
+        """Returns a task's resource request. Ray gives torch as many threads as the task has CPUs."""
         cpus = min([MOST_CPUS, *(node["CPU"] for node in self._offering(task))]) if self._offering(task) else 1
         resources = {TYPE + task.gpu_type.name: PRESENCE} if task.gpu_type else {}
         return {"num_cpus": cpus, "num_gpus": int(task.gpu is not None), "resources": resources}
@@ -125,7 +125,10 @@ class RayExecutor(Executor):
         )
 
     def _require_same_files(self, project: Project, name: str, entry: Entry[Evidence]) -> None:
-        """Code that takes a missing file in its stride would otherwise build another model than it does here."""
+        """Raises if the node saw other files or variables.
+
+        Code that tolerates a missing file would build another model.
+        """
         state = state_of(project, name, self._cache)
         require_variables_seen(name, entry, state, "on the Ray node")
         files = {fact: value for fact, value in entry.facts().items() if not fact.startswith(VARIABLE)}

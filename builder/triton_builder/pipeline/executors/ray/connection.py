@@ -16,7 +16,7 @@ SECONDS_TO_ANSWER = 10
 
 @contextmanager
 def connected(ray: Any, address: str, environment: Mapping[str, object]) -> Iterator[None]:
-    """Leaving ends the job, and with it the tasks that still run."""
+    """Connects to Ray for the block. On exit, it ends the job and any tasks that still run."""
     if ray.is_initialized():
         raise InputError(
             "this process is connected to Ray already, and a build needs a job of its own for the project's code",
@@ -34,14 +34,14 @@ def connected(ray: Any, address: str, environment: Mapping[str, object]) -> Iter
             "Ray's version, Python's and any token must be the cluster's. From outside it, use ray://HOST:10001.",
         ) from error
     try:
-        with redirect_stdout(sys.stderr):  # Ray reports a lost worker on stdout, which is the report's
+        with redirect_stdout(sys.stderr):  # Ray logs lost workers to stdout, which is reserved for the report
             yield
     finally:
         ray.shutdown()
 
 
 def _require_answer(address: str) -> None:
-    """Ray itself goes on trying for many minutes."""
+    """Raises if nothing listens at the address. Ray itself would retry for many minutes."""
     found = re.fullmatch(r"(?:ray://)?([\w.-]+|\[[\da-fA-F:]+\]):(\d{1,5})", address)
     if not found or int(found[2]) > 65535:
         raise InputError(

@@ -1,4 +1,4 @@
-"""What a Ray task does: the steps of a local build, for the models of one source and one type of GPU."""
+"""The Ray task, which runs a local build's steps for the models of one source and one GPU type."""
 
 import dataclasses
 import os
@@ -26,7 +26,7 @@ from triton_builder.system.files import files_under
 class NodeJob:
     project: dict[str, object]  # as plain data, since a node may have another pydantic
     task: Task
-    keys: dict[str, str]  # of each model's check
+    keys: dict[str, str]  # the cache key of each model's check step
     data: Data
     shared_cache: str
     policy: Policy
@@ -40,10 +40,10 @@ class NodeResult:
 
 
 def run_job(job: NodeJob) -> NodeResult:
-    """A failure is returned, not raised: it is a result, and no reason for Ray to try again."""
+    """Builds the job's models on a node. Failures are returned, not raised, so that Ray does not retry them."""
     cache, working_folder = Cache(cache_folder()), Path.cwd()
     _forget_rays_folders(working_folder)
-    # Not in the cache's folder, whose files the watcher passes over.
+    # Not in the cache folder, whose files the watcher ignores.
     with tempfile.TemporaryDirectory(prefix="triton-builder-") as folder:
         prefix = Path(folder).resolve()
         results: dict[str, str | BuilderError]
@@ -86,7 +86,7 @@ def _build(
 
 
 def _reword(error: BuilderError, prefix: Path) -> None:
-    """With the paths that the user knows, and the node's name."""
+    """Rewrites an error with the user's own paths, and adds the node's name."""
     error.message = f"{error.message.replace(str(prefix), '')}\n  on the Ray node {socket.gethostname()}"
     error.fix = error.fix.replace(str(prefix), "")
     if stayed := _empty_files_read(prefix):
@@ -95,13 +95,13 @@ def _reword(error: BuilderError, prefix: Path) -> None:
 
 
 def _empty_files_read(prefix: Path) -> list[str]:
-    """By their access times, which `unpack` has set to 0. A file system that keeps none gives no hint."""
+    """Returns the placeholder files that were read, by their atime, which `unpack` zeroed. Finds none under noatime."""
     files = ((file, file.lstat()) for file in files_under(prefix).values())
     return [file.name for file, status in files if not status.st_size and status.st_atime and not status.st_mtime]
 
 
 def _forget_rays_folders(working_folder: Path) -> None:
-    """Ray puts its own copies of some libraries first. A model must get those that a local build would."""
+    """Removes Ray's vendored libraries and working folder from sys.path, so that imports match a local build."""
     import ray
 
     inside_ray = os.path.join(os.path.dirname(ray.__file__), "")

@@ -28,10 +28,10 @@ FOLDERS = "folders"
 
 @dataclass(frozen=True)
 class Data:
-    """Digests, by the files' paths on the machine that sent them."""
+    """The digests of a job's data files, keyed by their paths on the sending machine."""
 
     in_place: Mapping[Path, str]
-    downloads: Mapping[Path, str]  # from the Hub or S3, which nothing finds by its path
+    downloads: Mapping[Path, str]  # from the Hub or S3; these need not keep their paths
 
 
 def stage_code(project: Project, cache: Cache, folder: Path) -> dict[str, object]:
@@ -41,7 +41,7 @@ def stage_code(project: Project, cache: Cache, folder: Path) -> dict[str, object
     tree.mkdir(parents=True)
     for file in {file for top in _code_folders(project) for file in _files_around(top, cache)}:
         (copy := below(tree, file)).parent.mkdir(parents=True, exist_ok=True)
-        # Without an empty file in its place, a library that asks whether it exists would build another model unnoticed.
+        # An empty placeholder. Without it, a library that tests for the file would silently build another model.
         copy.touch()
         if _travels_with_code(file) and file.resolve() not in private:
             copies[copy] = file
@@ -62,7 +62,7 @@ def stage_code(project: Project, cache: Cache, folder: Path) -> dict[str, object
 
 
 def send_data(project: Project, names: Sequence[str], cache: Cache, shared: SharedCache) -> Data:
-    """All that the spec names for models of the same sources, and what native code may read beside the factory."""
+    """Uploads the files that the spec names for these models, and any that native code may read beside the factory."""
     sources, models = project.sources(names[0]), {model for name in names for model in project.involved(name)}
     named = [project.path(file) for source in sources for file in project.spec.sources[source].depends_on]
     for model in (project.spec.models[model] for model in models):
@@ -81,7 +81,7 @@ def send_data(project: Project, names: Sequence[str], cache: Cache, shared: Shar
 
 
 def unpack(data: Data, working_folder: Path, prefix: Path, cache: Cache, shared: SharedCache) -> dict[Path, Path]:
-    """On a node. Returns where each file of the data now is."""
+    """Recreates the project's files on a node, and returns each data file's new path."""
     if (working_folder / FOLDERS).exists():
         shutil.copytree(working_folder / FOLDERS, prefix, dirs_exist_ok=True)
     for file in files_under(prefix).values():
@@ -101,7 +101,7 @@ def below(prefix: Path, path: Path) -> Path:
 
 
 def _code_folders(project: Project) -> set[Path]:
-    """A file in a package comes with the whole package."""
+    """Returns the project's code folders. A folder inside a package is widened to the whole package."""
 
     def top(folder: Path) -> Path:
         chain = [folder, *folder.parents]
@@ -122,12 +122,12 @@ def _files_around(top: Path, cache: Cache) -> Iterator[Path]:
 
 
 def _travels_with_code(file: Path) -> bool:
-    """Hidden files stay behind: a .env must not reach a cluster."""
+    """Returns whether a file is sent with the code. Hidden files are not: a .env must not reach a cluster."""
     return not file.name.startswith(".") and (file.suffix == ".py" or file.stat().st_size <= LARGEST_WITH_CODE)
 
 
 def _stays(folder: Path, cache: Cache) -> bool:
-    """Environments and built models do, and a link that leads back up."""
+    """Returns whether to skip a folder: hidden, ignored, a cache, an environment, a built model or a symlink loop."""
     marks = (".rayignore", "pyvenv.cfg", "conda-meta", "config.pbtxt")
     if folder.name.startswith(".") or folder.name == "__pycache__" or folder.resolve() == cache.folder:
         return True
