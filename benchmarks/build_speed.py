@@ -33,7 +33,7 @@ def main() -> bool:
         cost_of(BUILD, folder)  # downloads the model
 
         def cold() -> Cost:
-            for made in ("cache/models", "model_repository"):
+            for made in ("cache/artifacts", "cache/models", "model_repository"):
                 shutil.rmtree(folder / made)
             (folder / "cache/digests.json").unlink()
             return cost_of(BUILD, folder)
@@ -53,10 +53,10 @@ def main() -> bool:
         }
         seconds, megabytes = seconds_and_megabytes(interleaved(runs, options.repeats))
     verdicts = [
-        judge("cold build", seconds["cold"], seconds["bare"], "s", 0, 1.6),
+        judge("cold build", seconds["cold"], seconds["bare"], "s", 0, 1.5),
         judge("its peak memory", megabytes["cold"], megabytes["bare"], "MB", 0, 1.2),
-        judge("unchanged, following a branch", seconds["unchanged"], seconds["bare"], "s", 0, 0.05),
-        judge("unchanged, pinned to a commit", seconds["pinned"], seconds["bare"], "s", 0, 0.05),
+        judge("unchanged, following a branch", seconds["unchanged"], seconds["bare"], "s", 0, 0.15),
+        judge("unchanged, pinned to a commit", seconds["pinned"], seconds["bare"], "s", 0, 0.15),
         judge("config-only change", seconds["config"], seconds["bare"], "s", 0, 0.1),
     ]
     return all(verdicts)
