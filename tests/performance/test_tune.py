@@ -91,6 +91,7 @@ def test_no_candidate_within_the_budget_is_status_1(tuned):
     assert done.returncode == 1
     assert "over budget" in done.stdout
     assert "no candidate is right and within the budget" in done.stderr
+    assert "m: trying" in done.stderr  # a line for each candidate, in a log too
 
 
 def test_extends_changes_keys_and_keeps_the_bases_paths(tmp_path):

@@ -13,6 +13,7 @@ from triton_builder.core.contract import BATCH, ExportFormatName, Precision
 from triton_builder.core.errors import InputError, machine_errors, suggest
 from triton_builder.core.gpu import Target
 from triton_builder.formats import builds_plans, load_project
+from triton_builder.performance import tuning
 from triton_builder.performance.measurement.measurement import Load
 from triton_builder.performance.measurement.results import Interrupted, Percentile, require_room_to_save
 from triton_builder.performance.tuning.overlay import read_overlay, write_overlay, written_out
@@ -166,7 +167,7 @@ def _only_candidates_logged() -> Iterator[None]:
     """Shows each candidate's build steps as updates of its progress line, not as steps of their own."""
 
     def demote(record: logging.LogRecord) -> bool:
-        if record.levelno == logging.INFO and not record.name.startswith("triton_builder.tuning"):
+        if record.levelno == logging.INFO and not record.name.startswith(f"{tuning.__name__}."):
             record.update = True
         return True
 
