@@ -32,7 +32,7 @@ def test_the_summary_and_overrides_without_a_spec_argument(spec):
         (["--repository", "model.py"], 2, "is a file"),
         (["--repository", "."], 2, "holds the spec"),
         (["--target", "gpu"], 3, "no NVIDIA GPU"),
-        (["models.m.tolerance=1e-12", "models.m.opset=17"], 1, "differs from PyTorch"),
+        (["models.m.tolerance=1e-12", "models.m.opset=17"], 1, "fix: Raise 'tolerance'"),
     ],
 )
 def test_a_failure_has_a_status_and_a_message_but_no_traceback(spec, arguments, status, complaint):

@@ -134,3 +134,11 @@ def test_as_steps_of_an_ensemble_and_as_a_candidate_of_tune(tmp_path):
 def test_a_branch_on_a_size_is_refused(tmp_path):
     with pytest.raises(CheckError, match="seq"):
         triton_builder.build(write_spec(tmp_path, "LongBranch", {"m": {"format": "aoti"}}), server="none")
+
+
+@pytest.mark.slow
+def test_a_convolution_takes_every_batch_whichever_kernel_pytorch_picks(tmp_path):
+    dims = {"batch": {"min": 1, "opt": 4, "max": 32}, "seq": {"min": 4, "opt": 16, "max": 4096, "step": 2}}
+    spec = write_spec(tmp_path, "Codec", {"m": CODEC_MODELS["encoder"] | {"format": "aoti"}}, dims=dims)
+    (model,) = triton_builder.build(spec, server="none").models
+    assert (model.level, model.max_batch_size) == ("checked", 32)

@@ -20,7 +20,7 @@ import pytest
 import urllib3
 
 import triton_builder
-from helpers import COMMAND, run, running, save_weights, wait_for
+from helpers import COMMAND, ROOT, run, running, save_weights, wait_for
 from triton_builder import InputError, MachineError
 from triton_builder.performance.measurement.measurement import Measurement
 
@@ -245,10 +245,12 @@ def test_tls_and_headers(bench, certificate, request, gateway):
 
 def test_ctrl_c_keeps_what_was_measured(repository, tmp_path):
     options = ["--concurrency=1,2,3,4", "--window=0.2", "--max-seconds=1", "--server=embedded", "--json"]
+    shutil.copy(earlier := ROOT / "tests/stored/bench_1.json", tmp_path / "bench.json")
     command = [*COMMAND, "bench", repository, *options, "--save", tmp_path / "bench.json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as bench:
         assert any("(2 of 4)" in line for line in bench.stderr)
         bench.send_signal(signal.SIGINT)
         printed = json.loads(bench.communicate()[0])
     assert (bench.returncode, printed["interrupted"], printed["results"][0]["concurrency"]) == (130, True, 1)
-    assert json.loads((tmp_path / "bench.json").read_text()) == printed
+    saved = json.loads((tmp_path / "bench.json").read_text())
+    assert saved == printed | {"results": printed["results"] + json.loads(earlier.read_text())["results"]}

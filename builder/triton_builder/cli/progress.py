@@ -97,6 +97,8 @@ def running(*, as_json: bool, verbose: bool, until_stopped: bool = False) -> Ite
             display.finish()
             logger.removeHandler(display)
     except KeyboardInterrupt:
+        # If it passed through an exec, as in an import, CPython would die by SIGINT at exit. Another exec resets that.
+        exec("")
         if not until_stopped:
             _fail(console, BuilderError("interrupted"), INTERRUPTED, as_json=as_json)
     except Exception as cause:

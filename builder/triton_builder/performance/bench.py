@@ -158,14 +158,20 @@ def bench(
         write_atomically(Path(csv), as_csv(results).encode())
     if save and old and Path(save).resolve() == Path(str(baseline)).resolve():
         # A regression must not become the baseline, and what was not measured this time stays in it.
-        rest = [earlier for earlier in old.results if not any(map(earlier.same_setting, results))]
         if not failures:
-            write_atomically(Path(save), report.model_copy(update={"results": results + rest}).as_json())
+            write_atomically(Path(save), _with_the_rest_of(old, report).as_json())
+    elif save and interrupted and Path(save).exists():
+        write_atomically(Path(save), _with_the_rest_of(read_saved(BenchReport, Path(save), "bench"), report).as_json())
     elif save:
         write_atomically(Path(save), report.as_json())
     if interrupted:
         raise Interrupted(report)
     return report
+
+
+def _with_the_rest_of(old: BenchReport, new: BenchReport) -> BenchReport:
+    rest = [earlier for earlier in old.results if not any(map(earlier.same_setting, new.results))]
+    return new.model_copy(update={"results": new.results + rest})
 
 
 def _sweep(

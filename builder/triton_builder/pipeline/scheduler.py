@@ -122,7 +122,7 @@ class Scheduler:
                 return f"{abridge(changed)} changed"
             if manifest.tolerance != self.files.project.tolerance(name):
                 return "tolerance changed"
-        return "the cache has no build with these settings and this checkpoint"
+        return "the cache has no build with these settings and weights"
 
     def _join(self, name: str, result: ModelResult, tasks: Sequence[Task], outcomes: Sequence[Outcome]) -> None:
         """Merges a model's entries for all GPU types into one, with the spec's current tolerance."""

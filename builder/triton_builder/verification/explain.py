@@ -16,6 +16,7 @@ from triton_builder.verification.survey import Survey
 
 log = logging.getLogger(__name__)
 
+FP32_ROUNDING = 1e-5
 OUTERMOST = "none; it is in the outermost module's own code"
 
 
@@ -24,6 +25,8 @@ def explain(survey: Survey, wrong: WrongAnswer) -> tuple[CheckError, Case]:
     precision = survey.reference.model.precision
     if precision == "int8" and wrong.mismatch.is_numeric:
         lines, fix = ["likely cause: int8 rounds too coarsely"], "Use keep_fp32 for the layers it hurts, or fp32."
+    elif precision == "fp32" and (wrong.mismatch.error or 1) < FP32_ROUNDING:
+        lines, fix = ["likely cause: fp32 rounding, since each runtime adds in its own order"], "Raise 'tolerance'."
     elif survey.reference.is_program:
         wrong, lines = _narrow_down(survey, wrong)
         fix = "Try precision: fp32 or keep_fp32." if precision != "fp32" else "Try another format."

@@ -5,6 +5,8 @@ import os
 import platform
 import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -54,7 +56,7 @@ def _export(request: ExportRequest, folder: Path, *, whole_range: bool) -> Artif
     )
     # Inductor keeps compiled code between builds. In this folder it is not mistaken for a dependency of the model.
     inductor_cache = {"TORCHINDUCTOR_CACHE_DIR": str(request.target.timings / digest_of(torch.__version__)[:32])}
-    with request.exporting(), mock.patch.dict(os.environ, inductor_cache):
+    with request.exporting(), mock.patch.dict(os.environ, inductor_cache), _any_convolution():
         program = torch.export.export(request.module, request.example_tensors(), dynamic_shapes=(shapes,), strict=False)
         torch._inductor.aoti_compile_and_package(
             program, package_path=str(folder / "model.pt2"), inductor_configs=_settings(program)
@@ -66,6 +68,16 @@ def _export(request: ExportRequest, folder: Path, *, whole_range: bool) -> Artif
     return Artifact(
         platform="torch_aoti", tf32="server" if uses_cudnn and not request.model.tf32 else None, notes=[note]
     )
+
+
+@contextmanager
+def _any_convolution() -> Iterator[None]:
+    """Leaves the choice of a CPU convolution's kernel to run time.
+
+    PyTorch makes that choice by the batch and the image's size, and a package would refuse the sizes of another kernel.
+    """
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), torch.backends.nnpack.flags(enabled=False):
+        yield
 
 
 def _symbol(name: str, dim: Dim) -> Any:
