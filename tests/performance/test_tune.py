@@ -149,6 +149,7 @@ def test_the_report_is_one_page_in_which_names_stay_text(tuned, tmp_path):
     assert (page.tags.count("svg"), page.tags.count("circle")) == (3, 2 * len(checks) + 2)
     for said in ("Not run on Triton", "not NVIDIA's native", "winner", "refused: m: the int8 export differs"):
         assert said in page.text
+    assert "Special values tried: zeros in 'x'; padding at the end in 'x'" in page.text
 
 
 def test_ctrl_c_keeps_the_candidates_so_far(spec, tmp_path, monkeypatch):

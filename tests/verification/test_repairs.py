@@ -52,7 +52,14 @@ def test_a_method_around_a_recurrent_layer_can_be_scripted(tmp_path):
 def test_a_small_model_is_checked_at_every_size(tmp_path):
     checks = built(tmp_path, "Plain")[0].record.checks
     assert {check.sizes["seq"] for check in checks} == set(range(4, 65, 2))
-    assert {check.why for check in checks} == {"corner", "end", "prime", "seeded", "sweep"}
+    assert {check.why.partition(":")[0] for check in checks} == {
+        "corner",
+        "end",
+        "prime",
+        "seeded",
+        "sweep",
+        "special values",
+    }
 
 
 def test_a_large_model_is_checked_at_few(tmp_path):

@@ -14,6 +14,7 @@ Arrays = dict[str, Array]
 
 RECORDING_LIMIT = 32 * 2**20
 SWEEP, OTHER_VALUES, STRING = "sweep", "other values", "string"  # values of `Case.why` that later steps test for
+SPECIAL = "special values: "  # starts the `why` of such a case
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,10 @@ class Case:
     @property
     def bytes(self) -> int:
         return sum(array.nbytes for array in (*self.inputs.values(), *self.outputs.values()))
+
+    @property
+    def is_special(self) -> bool:
+        return self.why.startswith(SPECIAL)
 
     def served(self) -> "Case":
         """Returns the case with scalars reshaped to [1], since Triton has no rank-0 tensors."""

@@ -1,7 +1,7 @@
 """The module to export, and the machine that it is exported for."""
 
 import functools
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from triton_builder.core.contract import Contract, Profile
 from triton_builder.core.errors import CheckError
 from triton_builder.core.gpu import Gpu
 from triton_builder.core.releases import Release
-from triton_builder.sources.eager.call import Boundary, Call
+from triton_builder.sources.eager.call import Boundary, Call, Rewrites
 from triton_builder.sources.eager.tensors import to_tensors
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.spec.schema import Model
@@ -41,11 +41,14 @@ class ExportRequest:
     target: Target
     from_onnx: bool  # its source is an ONNX file, so there is no module to trace
 
+    def module(self, rewrites: Rewrites = nullcontext) -> torch.nn.Module:
+        """Returns a module that takes and returns the contract's tensors, and computes in the spec's precision."""
+        return Boundary(self._in_precision, self.contract, rewrites)
+
     @functools.cached_property
-    def module(self) -> torch.nn.Module:
-        """Takes and returns the contract's tensors, and computes in the spec's precision."""
+    def _in_precision(self) -> Call:
         with reported_as(CheckError, f"it cannot be converted to {self.model.precision}"):
-            return Boundary(self.call.in_precision(), self.contract)
+            return self.call.in_precision()
 
     def scripted(self) -> torch.nn.Module:
         """Like `module`, but with the user's module compiled by torch.jit.script."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from triton_builder.core.cases import Arrays, Case
+from triton_builder.core.cases import SPECIAL, Arrays, Case
 from triton_builder.core.contract import describe
 from triton_builder.core.errors import CheckError
 from triton_builder.core.evidence import Check
@@ -15,7 +15,8 @@ class WrongAnswer(CheckError):
     """Raised when an artifact fails a case. It keeps the runners, to find the cause if no other route passes."""
 
     def __init__(self, runners: Sequence[Runner], case: Case, mismatch: Mismatch) -> None:
-        super().__init__(f"at {describe(case.sizes)}: {mismatch}")
+        values = f", with {case.why.removeprefix(SPECIAL)}" if case.is_special else ""
+        super().__init__(f"at {describe(case.sizes)}{values}: {mismatch}")
         self.runners = runners
         self.case = case
         self.mismatch = mismatch
@@ -45,7 +46,7 @@ def _check(runners: Sequence[Runner], case: Case, tolerance: Tolerance) -> list[
                 outputs = runner.infer(case.inputs)
         except CheckError as error:
             raise Mismatch(error.message) from error
-        errors = tolerance.compare(outputs, case.outputs)
+        errors = tolerance.compare(outputs, case.outputs, special=case.is_special)
         checks.append(Check(sizes=case.sizes, why=case.why, errors=errors, profile=runner.profile))
     if not checks:
         raise Mismatch("no profile covers these shapes")

@@ -2,18 +2,28 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from triton_builder.core.cases import OTHER_VALUES, SWEEP, Array, Arrays, Case, rows_of
+from triton_builder.core.cases import OTHER_VALUES, SPECIAL, SWEEP, Array, Arrays, Case, rows_of
 from triton_builder.core.contract import BATCH, Contract, Sizes
 from triton_builder.core.errors import CheckError, InputError
 from triton_builder.sources.reference import ModelReference
 from triton_builder.spec.schema import DEFAULT_TOLERANCE
 from triton_builder.verification.compare import Mismatch, Tolerance
+from triton_builder.verification.rounding import is_rounding
 
 AMPLIFICATION = 1000
 ROW_TOLERANCE = DEFAULT_TOLERANCE["fp32"]  # at any precision, since the other rows do not change a row's rounding
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Requests with special values, merged behind an ordinary one as Triton would merge them."""
+
+    merged: Case
+    parts: Sequence[Case]
 
 
 def why_unbatchable(
@@ -64,6 +74,38 @@ def why_neighbours_matter(
     except (CheckError, InputError):  # the model refuses such values
         return None
     return why_rows_differ(usual, rows, rows_of(outputs, rows), tolerance)
+
+
+def why_special_rows_matter(reference: ModelReference, mixtures: Sequence[Mixture], tolerance: Tolerance) -> str | None:
+    """Returns a reason if PyTorch answers a request differently alone and in a mixture."""
+    for mixture in mixtures:
+        together = mixture.merged.outputs
+        for index, part in enumerate(mixture.parts):
+            rows = slice(index * part.sizes[BATCH], (index + 1) * part.sizes[BATCH])
+            try:
+                tolerance.compare(
+                    _with_rows(together, rows, part.outputs), together, at_most=ROW_TOLERANCE, special=True
+                )
+            except Mismatch as mismatch:
+                if not is_rounding(reference, part, mismatch, tolerance, "fp32"):
+                    values = f"with {part.why.removeprefix(SPECIAL)}" if part.is_special else "beside special values"
+                    return f"{values}, a row's answer depends on the other rows ({mismatch})"
+    return None
+
+
+def why_special_neighbours_matter(
+    mixtures: Sequence[Mixture], run: Callable[[Arrays], Arrays], tolerance: Tolerance
+) -> str | None:
+    """Returns a reason if an artifact answers an ordinary request differently beside special values.
+
+    Both batches have one size, since at a low precision another size may round otherwise.
+    """
+    for mixture in mixtures:
+        usual, rows = mixture.parts[0], slice(mixture.parts[0].sizes[BATCH])
+        copies = {name: np.concatenate([array] * len(mixture.parts)) for name, array in usual.inputs.items()}
+        if reason := why_rows_differ(run(copies), rows, rows_of(run(mixture.merged.inputs), rows), tolerance):
+            return f"beside special values, {reason}"
+    return None
 
 
 def why_rows_differ(

@@ -1,5 +1,6 @@
 """Finds sizes and values that take a model down the other side of its observed branches."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -13,6 +14,7 @@ from triton_builder.verification.sites import Site
 from triton_builder.verification.sizes import sizes_around
 
 MOST_PER_DIM = 24
+MOST_PER_PAIR = 12
 MOST_THRESHOLDS = 8
 
 Point = tuple[int, float, float]  # a dim's size, the value that the model derived from it, and the other operand
@@ -28,6 +30,7 @@ def sizes_at_comparisons(
     here = trace_at(usual)
     if not (here.comparisons or here.remainders or here.freezes):
         return
+    far_ends: dict[str, tuple[int, Observation]] = {}
     for name, dim in dims.items():
         seen = {usual[name]: here}
         seen |= {size: trace_at(usual | {name: size}) for size in {dim.min, dim.max} - seen.keys()}
@@ -37,6 +40,47 @@ def sizes_at_comparisons(
             for size in sizes_around(dim, point, reach):
                 found.setdefault(size, site)
         yield from ((site, usual | {name: size}) for size, site in list(found.items())[:MOST_PER_DIM])
+        far = max(seen, key=lambda size: abs(size - usual[name]))
+        far_ends[name] = far, seen[far]
+    for pair in itertools.combinations(dims, 2):
+        (a, at_a), (b, at_b) = (far_ends[name] for name in pair)
+        if keys := [key for key in here.comparisons if all(_moves(key, here, other) for other in (at_a, at_b))]:
+            ends = dict(zip(pair, (a, b), strict=True))
+            at_both = trace_at(usual | ends)
+            for key in (key for key in keys if key in at_both.comparisons):
+                gaps = [_gap(one, key) for one in (here, at_a, at_b, at_both)]
+                yield from ((key[0], usual | sizes) for sizes in _joint_solutions(dims, usual, ends, gaps))
+
+
+def _gap(seen: Observation, key: tuple[Site, int]) -> float:
+    value, other = seen.comparisons[key]
+    return value - other
+
+
+def _moves(key: tuple[Site, int], here: Observation, there: Observation) -> bool:
+    return key in there.comparisons and _gap(here, key) != _gap(there, key)
+
+
+def _joint_solutions(dims: Mapping[str, Dim], usual: Sizes, ends: Sizes, gaps: Sequence[float]) -> list[Sizes]:
+    """Returns sizes at which a comparison that depends on two dims, as of an area, has equal operands.
+
+    `gaps` are the operands' differences at `usual`, with each dim at its end, and with both. In between, it counts
+    as bilinear. Equal sizes come first, with their neighbours, since a stride makes that inexact.
+    """
+    (first, first_end), (second, second_end) = ends.items()
+    here, at_first, at_second, at_both = gaps
+    solutions = []
+    for size in dims[first].sizes:
+        along = (size - usual[first]) / (first_end - usual[first])
+        near, far = here + along * (at_first - here), at_second + along * (at_both - at_second)
+        if near != far and math.isfinite(point := usual[second] + near / (near - far) * (second_end - usual[second])):
+            solutions += [(abs(other - point), size, other) for other in sizes_around(dims[second], point, reach=0)]
+    if not solutions:
+        return []
+    middle = min(solutions, key=lambda one: abs(one[1] - one[2]))[1]
+    pairs = [(size, size) for size in sizes_around(dims[first], middle, reach=2) if size in dims[second].sizes]
+    pairs += [(size, other) for _, size, other in sorted(solutions)]
+    return [{first: size, second: other} for size, other in pairs[:MOST_PER_PAIR]]
 
 
 def _turning_points(seen: Mapping[int, Observation]) -> Iterator[tuple[Site, float, float]]:

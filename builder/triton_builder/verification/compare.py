@@ -1,6 +1,6 @@
 """Measures the error between two sets of outputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -28,13 +28,17 @@ class Tolerance:
     def __init__(self, limit: float) -> None:
         self.limit = limit
         self.scales: Mapping[str, float] = {}
+        self.magnitudes: Mapping[str, float] = {}  # of every output, since special values may give near zeros
         self.same_verdicts = (0.0, 1.0)
 
-    def compare(self, got: Arrays, expected: Arrays, *, at_most: float = 1, scaled: bool = True) -> dict[str, float]:
+    def compare(
+        self, got: Arrays, expected: Arrays, *, at_most: float = 1, scaled: bool = True, special: bool = False
+    ) -> dict[str, float]:
         """Returns each output's error. Raises Mismatch above the limit, or above `at_most` if that is lower."""
         low, high = self.same_verdicts
         try:
-            errors = compare(got, expected, min(self.limit, at_most), self.scales if scaled else None)
+            scales, floors = self.scales if scaled else None, self.magnitudes if special else None
+            errors = compare(got, expected, min(self.limit, at_most), scales, floors)
         except Mismatch as mismatch:
             if mismatch.error is not None and mismatch.error <= at_most:
                 self.same_verdicts = low, min(high, mismatch.error)
@@ -48,19 +52,32 @@ def usual_scales(cases: Sequence[Case]) -> dict[str, float]:
 
     Its error is also measured against that magnitude.
     """
-    scales = {}
-    for name, first in cases[0].outputs.items():
-        if first.dtype.kind == "f" and any(case.outputs[name].size < FEW_ELEMENTS for case in cases):
+    few = [name for name in cases[0].outputs if any(case.outputs[name].size < FEW_ELEMENTS for case in cases)]
+    return usual_magnitudes(cases, few)
+
+
+def usual_magnitudes(cases: Sequence[Case], names: Iterable[str]) -> dict[str, float]:
+    """Returns the median of each float output's root mean square."""
+    magnitudes = {}
+    for name in names:
+        if cases[0].outputs[name].dtype.kind == "f":
             arrays = (case.outputs[name].astype(np.float64) for case in cases)
             real = (array[np.isfinite(array) & (array > MASK_FILL)] for array in arrays)
-            scales[name] = float(np.median([np.sqrt(np.mean(array**2)) if array.size else 0 for array in real]))
-    return scales
+            magnitudes[name] = float(np.median([np.sqrt(np.mean(array**2)) if array.size else 0 for array in real]))
+    return magnitudes
 
 
 def compare(
-    got: Arrays, expected: Arrays, tolerance: float, scales: Mapping[str, float] | None = None
+    got: Arrays,
+    expected: Arrays,
+    tolerance: float,
+    scales: Mapping[str, float] | None = None,
+    floors: Mapping[str, float] | None = None,
 ) -> dict[str, float]:
-    """Returns the error of each output. Raises Mismatch unless all are within the tolerance."""
+    """Returns the error of each output. Raises Mismatch unless all are within the tolerance.
+
+    An output's magnitude counts as at least its `floors` entry, or with few elements its `scales` entry.
+    """
     errors = {}
     for name, want in expected.items():
         have = got.get(name)
@@ -73,7 +90,7 @@ def compare(
             # A model may well return -inf, for a masked logit. NaN equals nothing, so it never passes.
             if not np.isfinite(have[finite]).all() or (have[~finite] != want[~finite]).any():
                 raise Mismatch(f"output '{name}' has NaN or infinite values")
-            floor = (scales or {}).get(name, 0) if want.size < FEW_ELEMENTS else 0
+            floor = (floors or (scales if want.size < FEW_ELEMENTS else None) or {}).get(name, 0)
             error = _relative_error(have[finite], want[finite], floor)
         elif want.dtype.kind == "O":
             for text, wanted in zip(have.flat, want.flat, strict=True):

@@ -8,18 +8,22 @@ from contextlib import suppress
 
 import numpy as np
 
-from triton_builder.core.cases import OTHER_VALUES, STRING, SWEEP, Arrays, Case
+from triton_builder.core.cases import OTHER_VALUES, SPECIAL, STRING, SWEEP, Array, Arrays, Case
 from triton_builder.core.contract import BATCH, Dim, Sizes, corners
 from triton_builder.core.errors import InputError
 from triton_builder.sources.eager.call import Call
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.sources.reference import ModelReference
+from triton_builder.verification.batching import Mixture
 from triton_builder.verification.branches import other_values, sizes_at_comparisons
 from triton_builder.verification.observer import Observation, observe, observe_trace
 from triton_builder.verification.sites import Site
 from triton_builder.verification.sizes import sizes_to_check, sizes_to_export, sizes_to_sweep
+from triton_builder.verification.special_values import range_ends, small_sizes, special_inputs
 
 MOST_OTHER_VALUES = 64
+MOST_MIXED = 8  # requests in one batch
+MIXED = "special and ordinary rows in one batch"
 # The sweep's budget is counted in tensor elements, not in seconds, so that every machine checks the same sizes.
 SWEEP_BUDGET = 1e8
 ELEMENTS_PER_OPERATION = 5000
@@ -33,6 +37,8 @@ class Coverage:
         self._reference = reference
         self._tried: list[Sizes] = []
         self.cases: list[Case] = []
+        self.special: list[Case] = []
+        self.mixtures: list[Mixture] = []
 
     def add_inputs(self, why: str, sizes: Sizes, inputs: Arrays) -> None:
         self.cases.append(Case(sizes, inputs, self._reference.run(inputs, sizes), why))
@@ -102,6 +108,50 @@ class Coverage:
             if not _has_nan(outputs := self._reference.run(mixed, example.sizes)):
                 self.cases.append(Case(example.sizes, mixed, outputs, OTHER_VALUES))
 
+    def add_special_values(self, observed: Observation) -> None:
+        """Adds cases of special values, each alone and in a batch behind an ordinary row."""
+        reference = self._reference
+        usual = reference.case_at(small_sizes(reference.dims))
+        variants = special_inputs(reference.model, usual.inputs, usual.sizes, observed.marks)
+        alone = [case for why, inputs in variants if (case := self._add_special(why, usual, inputs))]
+        self._add_mixtures(usual, alone)
+        # A sum over a whole input reaches its extremes only at the largest sizes.
+        sizes = reference.nearest(
+            {dim: usual.sizes[dim] if dim == BATCH else one.max for dim, one in reference.dims.items()}
+        )
+        if sizes != usual.sizes:
+            inputs = reference.reference.inputs(reference.name, sizes, draw=0)
+            for why, ends in range_ends(reference.model, inputs, sizes):
+                self._add_special(why, dataclasses.replace(usual, sizes=sizes), ends)
+
+    def _add_special(self, why: str, usual: Case, inputs: Arrays) -> Case | None:
+        """Inputs on which PyTorch fails, or loses a finite answer, are outside the model's domain."""
+        try:
+            outputs = self._reference.run(inputs, usual.sizes)
+        except InputError:
+            return None
+        if _has_nan(outputs) or any(
+            _has_inf(array) and not _has_inf(usual.outputs.get(name, array)) for name, array in outputs.items()
+        ):
+            return None
+        self.special.append(case := Case(usual.sizes, inputs, outputs, SPECIAL + why))
+        return case
+
+    def _add_mixtures(self, usual: Case, alone: Sequence[Case]) -> None:
+        rows, dim = usual.sizes.get(BATCH), self._reference.dims.get(BATCH)
+        if not (rows and dim) or any(array.shape[:1] != (rows,) for array in usual.inputs.values()):
+            return
+        counts = [count for count in range(2, MOST_MIXED + 1) if count * rows in dim.sizes]
+        if not counts:
+            return
+        for start in range(0, len(alone), counts[-1] - 1):
+            parts = [usual, *alone[start : start + counts[-1] - 1]]
+            parts += [usual] * (next(count for count in counts if count >= len(parts)) - len(parts))
+            inputs = {name: np.concatenate([part.inputs[name] for part in parts]) for name in usual.inputs}
+            sizes = usual.sizes | {BATCH: rows * len(parts)}
+            if merged := self._add_special(MIXED, dataclasses.replace(usual, sizes=sizes), inputs):
+                self.mixtures.append(Mixture(merged, parts))
+
     def add_sweep(self, example: Case, observed: Observation) -> None:
         """Adds cases at as many further sizes as the budget allows."""
         left, (fixed, elements) = SWEEP_BUDGET, _cost(self._reference, example, observed)
@@ -140,3 +190,7 @@ def _cost(reference: ModelReference, example: Case, observed: Observation) -> tu
 
 def _has_nan(arrays: Arrays) -> bool:
     return any(np.isnan(array).any() for array in arrays.values())
+
+
+def _has_inf(array: Array) -> bool:
+    return bool(np.isinf(array).any())

@@ -1,6 +1,7 @@
 """Says why an artifact is wrong: the dim, the smallest failing size, the sub-module and the line."""
 
 import logging
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -11,7 +12,7 @@ from triton_builder.core.runner import Runner
 from triton_builder.verification.artifact import WrongAnswer, check_cases
 from triton_builder.verification.compare import Mismatch, compare
 from triton_builder.verification.divergence import eager_taps, first_divergence, traced_taps
-from triton_builder.verification.observer import observe, observe_trace
+from triton_builder.verification.observer import first_call, observe, observe_trace
 from triton_builder.verification.survey import Survey
 
 log = logging.getLogger(__name__)
@@ -50,8 +51,18 @@ def explain(survey: Survey, wrong: WrongAnswer) -> tuple[CheckError, Case]:
             )
             fix = "Try another format or opset, and look for random numbers."
     reference = "its source file" if survey.reference.is_program else "PyTorch"
+    if wrong.case.is_special:
+        fix += " If clients never send such values, rule them out with the input's 'range'."
     headline = f"the {precision} export differs from {reference} {wrong.message}"
     return CheckError("\n  ".join([headline, *lines]), fix), wrong.case
+
+
+def locate_operator(survey: Survey, error: CheckError) -> str | None:
+    """Returns the line of the model that calls the operator which an exporter has refused, if it names one."""
+    if survey.reference.is_program or not (named := re.search(r"aten::(\w+)", error.message)):
+        return None
+    site = first_call(survey.call, survey.example.inputs, survey.reference.device, named[1])
+    return f"{named[1]} is called at {site}" if site else None
 
 
 def _too_narrow(survey: Survey, case: Case) -> tuple[list[str], str] | None:
@@ -63,7 +74,8 @@ def _too_narrow(survey: Survey, case: Case) -> tuple[list[str], str] | None:
     seen = observe(narrow, case.inputs, device)
     outputs = {name: seen.outputs[name].astype(want.dtype) for name, want in case.outputs.items()}
     with suppress(Mismatch):
-        compare(outputs, case.outputs, survey.tolerance.limit / 2, survey.tolerance.scales)
+        floors = survey.tolerance.magnitudes if case.is_special else None
+        compare(outputs, case.outputs, survey.tolerance.limit / 2, survey.tolerance.scales, floors)
         return None
     taps = eager_taps(narrow, case.inputs, device), eager_taps(survey.call, case.inputs, device)
     name, cause = first_divergence(*taps, survey.tolerance.limit), "rounds too coarsely"
@@ -77,6 +89,8 @@ def _too_narrow(survey: Survey, case: Case) -> tuple[list[str], str] | None:
 
 def _narrow_down(survey: Survey, wrong: WrongAnswer) -> tuple[WrongAnswer, list[str]]:
     runners, usual = wrong.runners, survey.example.sizes
+    if wrong.case.is_special and not _failure(survey, runners, survey.reference.case_at(wrong.case.sizes)):
+        return wrong, ["it is right for ordinary values of the same sizes"]
     if wrong.case.sizes == usual or _failure(survey, runners, survey.reference.case_at(usual)):
         return wrong, ["cause: it is wrong for other values than it was exported with, at the very same sizes"]
     moved = [dim for dim, size in wrong.case.sizes.items() if size != usual[dim]]

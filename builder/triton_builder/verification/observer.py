@@ -41,6 +41,9 @@ CONVERSIONS = {
 }
 COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 REMAINDERS = {"mod", "remainder", "fmod"}
+BOUNDS = {"clamp", "clip", "clamp_min", "clamp_max", "maximum", "minimum", "isin", "bucketize"}
+DIVISIONS = {"floordiv", "floor_divide", *REMAINDERS}
+LARGEST_TABLE = 64  # a constant with more elements is taken for weights
 PRODUCTS = {"mul", "pow", "square", "div", "truediv", "matmul", "linear"}
 Operands = dict[tuple[Site, int], tuple[float, float]]
 
@@ -52,6 +55,14 @@ class Freeze:
     value: object
 
 
+@dataclass(frozen=True)
+class Mark:
+    """A number that the model compares data with, clamps it to, divides it by or looks it up at."""
+
+    value: float
+    is_float: bool  # whether that data is
+
+
 @dataclass
 class Observation:
     outputs: Arrays = field(default_factory=dict)
@@ -61,6 +72,7 @@ class Observation:
     remainders: Operands = field(default_factory=dict)
     guesses: Operands = field(default_factory=dict)  # comparisons that Python may make
     thresholds: list[float] = field(default_factory=list)  # numbers that data was compared with
+    marks: list[Mark] = field(default_factory=list)
     out_of_range: tuple[Literal["overflows", "underflows"], Site] | None = None  # the first fp16 result that did
     path: int = 0  # a hash of the operations and their Python arguments: all that a trace would record
     operations: int = 0
@@ -108,6 +120,21 @@ def observe_trace(call: Call, inputs: Arrays, device: str) -> Observation:
         return Observation()
 
 
+def first_call(call: Call, inputs: Arrays, device: str, operator: str) -> Site | None:
+    """Runs a model, and returns the site where it first calls the operator with this name."""
+    names, sites = {id(layer): name for name, layer in call.module.named_modules()}, []
+
+    class Finder(TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+            if getattr(func, "__name__", "").strip("_") == operator.strip("_"):
+                sites.append(current_site(names))
+            return func(*args, **kwargs or {})
+
+    with Finder():
+        call(to_tensors(inputs, device))
+    return next(iter(sites), None)
+
+
 class _Holder(torch.nn.Module):
     def __init__(self, module: torch.nn.Module, run: Callable[..., torch.Tensor]) -> None:
         super().__init__()
@@ -150,6 +177,8 @@ class _Observer(TorchFunctionMode):
             for tensor in given[:1] if name == "setitem" else made:
                 self.origins[tensor] = origin
             self._note(name, origin, args, result)
+            if origin == "data" and not torch.jit.is_tracing():
+                self._mark(name, given, args, kwargs or {})
 
     def _count(self, name: str, given: list[torch.Tensor], made: list[torch.Tensor]) -> None:
         self.seen.operations += 1
@@ -176,6 +205,21 @@ class _Observer(TorchFunctionMode):
                 found = self.seen.remainders if name in REMAINDERS else self.seen.comparisons
                 site = current_site(self._names)
                 found[site, sum(site == earlier for earlier, _ in found)] = size, other
+
+    def _mark(self, name: str, given: list[torch.Tensor], args: object, kwargs: Mapping[str, Any]) -> None:
+        if name == "embedding":
+            numbers = list(_leaves(kwargs.get("padding_idx"), int))
+        elif name in COMPARISONS or name in BOUNDS or name in DIVISIONS:
+            tables = [one for one in given if one not in self.origins and one.numel() <= LARGEST_TABLE]
+            numbers = list(_leaves([args, kwargs, [table.flatten().tolist() for table in tables]], int | float))
+        else:
+            return
+        is_float = next(tensor for tensor in given if tensor in self.origins).is_floating_point()
+        # Both sides of a threshold, and for a divisor the negative numbers too.
+        steps = (0,) if is_float or name in ("eq", "ne", "isin", "embedding") else (0, 1, -1)
+        signs = (1, -1) if name in DIVISIONS else (1,)
+        values = (sign * (number + step) for number in numbers for step in steps for sign in signs)
+        self.seen.marks += [Mark(value, is_float) for value in values if math.isfinite(value)]
 
     def hashed(self, tensor: torch.Tensor) -> int:
         """Hashes a tensor, and records a hashed size as frozen: in a trace it is a tensor, found in no dict or set."""

@@ -17,13 +17,21 @@ from triton_builder.sources.eager.precision import require_used
 from triton_builder.sources.eager.tensors import to_arrays, to_tensors
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.sources.reference import ModelReference
-from triton_builder.verification.artifact import check_cases, infer
-from triton_builder.verification.batching import why_neighbours_matter, why_unbatchable
-from triton_builder.verification.compare import Mismatch, Tolerance, usual_scales
+from triton_builder.verification.artifact import WrongAnswer, check_cases, infer
+from triton_builder.verification.batching import (
+    ROW_TOLERANCE,
+    Mixture,
+    why_neighbours_matter,
+    why_special_neighbours_matter,
+    why_special_rows_matter,
+    why_unbatchable,
+)
+from triton_builder.verification.compare import Mismatch, Tolerance, usual_magnitudes, usual_scales
 from triton_builder.verification.coverage import Coverage
 from triton_builder.verification.discovery import discover_contract
 from triton_builder.verification.observer import observe
 from triton_builder.verification.repetition import require_repeat
+from triton_builder.verification.rounding import is_rounding
 from triton_builder.verification.sites import Site
 from triton_builder.verification.sizes import sizes_to_export
 
@@ -36,6 +44,8 @@ class Survey:
     call: Call  # what gets exported: the module after its `prepare` hook
     example: Case  # what it is exported with
     cases: list[Case]
+    special: list[Case]
+    mixtures: list[Mixture]
     contract: Contract
     tolerance: Tolerance
     unbatchable: str | None
@@ -46,11 +56,26 @@ class Survey:
 
         Raises WrongAnswer if it fails a case.
         """
-        checks = check_cases(runners, self.cases, self.tolerance)
+        checks = check_cases(runners, self.cases, self.tolerance) + self._check_special(runners)
         for runner in runners:
             runner.require_servable()
         run = functools.partial(infer, runners)
-        return checks, self.unbatchable or why_neighbours_matter(self.reference, self.example, run, self.tolerance)
+        reason = self.unbatchable or why_neighbours_matter(self.reference, self.example, run, self.tolerance)
+        # Otherwise the artifact is so close to PyTorch that it shares PyTorch's independence.
+        if not reason and any(error > ROW_TOLERANCE / 2 for check in checks for error in check.errors.values()):
+            reason = why_special_neighbours_matter(self.mixtures, run, self.tolerance)
+        return checks, reason
+
+    def _check_special(self, runners: Sequence[Runner]) -> list[Check]:
+        """A case whose answer rounding decides proves nothing either way, so it is left out."""
+        checks, precision = [], self.reference.model.precision
+        for case in self.special:
+            try:
+                checks += check_cases(runners, [case], self.tolerance)
+            except WrongAnswer as wrong:
+                if not is_rounding(self.reference, case, wrong.mismatch, self.tolerance, precision):
+                    raise
+        return checks
 
 
 def survey_model(reference: ModelReference, profiles: Sequence[Mapping[str, Dim]], first: Case | None = None) -> Survey:
@@ -72,6 +97,7 @@ def survey_model(reference: ModelReference, profiles: Sequence[Mapping[str, Dim]
     if not reference.is_program:
         blind_spots = coverage.add_comparisons(call, example)
         coverage.add_other_values(example, observed)
+    coverage.add_special_values(observed)
     coverage.add_sweep(example, observed)
     if model.prepare:
         # Only now that the answers are in: a hook may patch a class, and with it the untouched module.
@@ -80,11 +106,25 @@ def survey_model(reference: ModelReference, profiles: Sequence[Mapping[str, Dim]
     if model.precision in ("fp16", "bf16") and not reference.is_program:
         runs = (functools.partial(call, to_tensors(case.inputs, reference.device)) for case in cases)
         require_used(call.module, model.keep_fp32, runs)
-    contract, tolerance.scales = discover_contract(reference.dims, [*cases, example]), usual_scales(cases)
-    unbatchable = why_unbatchable(contract, cases, reference.run, tolerance) or why_neighbours_matter(
-        reference, example, lambda inputs: reference.run(inputs, example.sizes), tolerance
+    contract = discover_contract(reference.dims, [*cases, example, *coverage.special])
+    tolerance.scales, tolerance.magnitudes = usual_scales(cases), usual_magnitudes([example], example.outputs)
+    unbatchable = (
+        why_unbatchable(contract, cases, reference.run, tolerance)
+        or why_neighbours_matter(reference, example, lambda inputs: reference.run(inputs, example.sizes), tolerance)
+        or why_special_rows_matter(reference, coverage.mixtures, tolerance)
     )
-    return Survey(reference, call, example, cases, contract, tolerance, unbatchable, blind_spots)
+    return Survey(
+        reference,
+        call,
+        example,
+        cases,
+        coverage.special,
+        coverage.mixtures,
+        contract,
+        tolerance,
+        unbatchable,
+        blind_spots,
+    )
 
 
 def _require_finite_weights(module: torch.nn.Module) -> None:

@@ -57,7 +57,9 @@ def _export(request: ExportRequest, folder: Path, *, whole_range: bool) -> Artif
     # Inductor keeps compiled code between builds. In this folder it is not mistaken for a dependency of the model.
     inductor_cache = {"TORCHINDUCTOR_CACHE_DIR": str(request.target.timings / digest_of(torch.__version__)[:32])}
     with request.exporting(), mock.patch.dict(os.environ, inductor_cache), _any_convolution():
-        program = torch.export.export(request.module, request.example_tensors(), dynamic_shapes=(shapes,), strict=False)
+        program = torch.export.export(
+            request.module(), request.example_tensors(), dynamic_shapes=(shapes,), strict=False
+        )
         torch._inductor.aoti_compile_and_package(
             program, package_path=str(folder / "model.pt2"), inductor_configs=_settings(program)
         )

@@ -19,6 +19,7 @@ from triton_builder.formats.onnx.copy import copy_graph
 from triton_builder.formats.onnx.quantization import quantize
 from triton_builder.formats.onnx.runner import graph_file
 from triton_builder.formats.request import ExportRequest
+from triton_builder.formats.rewrites import OnnxRewrites
 from triton_builder.sources.eager.call import has_compiled_parts
 from triton_builder.system.processes import trim_heap
 
@@ -78,7 +79,7 @@ def _write_graph(exporter: Exporter, request: ExportRequest, folder: Path) -> Ar
 
 def _export_by_tracing(request: ExportRequest, path: Path) -> None:
     with request.exporting():
-        _trace(request, request.module, path)
+        _trace(request, request.module(OnnxRewrites), path)
 
 
 def _export_scripted(request: ExportRequest, path: Path) -> None:
@@ -105,7 +106,7 @@ def _export_with_dynamo(request: ExportRequest, path: Path) -> None:
     shapes = tuple(dict.fromkeys(tensor.dynamic_axes, torch.export.Dim.AUTO) for tensor in request.contract.inputs)
     with request.exporting():
         torch.onnx.export(
-            request.module,
+            request.module(OnnxRewrites),
             request.example_tensors(),
             str(path),
             dynamo=True,

@@ -66,7 +66,7 @@ def compile_plan(
     caveat = RTX_LIMIT if trt.__name__ == "tensorrt_rtx" else ""
     parser = trt.OnnxParser(network, logger)
     if not parser.parse_from_file(str(graph)):
-        errors = [parser.get_error(index).desc() for index in range(parser.num_errors)]
+        errors = [_describe(parser.get_error(index)) for index in range(parser.num_errors)]
         raise CheckError(
             f"TensorRT cannot parse the graph: {errors[0] if errors else logger.reason()}",
             f"Rewrite that operation, try another opset, or use format: onnx.{caveat}",
@@ -89,6 +89,11 @@ def compile_plan(
     if settings.timing_cache and (cache := config.get_timing_cache()) and (learnt := cache.serialize()):
         write_atomically(timings, bytes(learnt))
     return bytes(plan)
+
+
+def _describe(error: Any) -> str:
+    """The description alone may be only the text of an assertion."""
+    return f"{error.node_operator()}: {error.desc()}" if error.node_operator() else str(error.desc())
 
 
 def configure(trt: Any, builder: Any, settings: TensorRT, *, tf32: bool) -> Any:

@@ -16,6 +16,7 @@ from triton_builder.core.evidence import Artifact
 from triton_builder.core.runner import Runner
 from triton_builder.formats.base import Route
 from triton_builder.formats.request import ExportRequest
+from triton_builder.formats.rewrites import inlined_autograd_functions
 from triton_builder.sources.eager.device import cudnn_tf32
 from triton_builder.sources.eager.tensors import to_arrays, to_tensors
 
@@ -32,7 +33,7 @@ def routes(request: ExportRequest) -> dict[str, Route]:
 
 
 def _trace(request: ExportRequest, folder: Path) -> Artifact:
-    module = request.module
+    module = request.module(inlined_autograd_functions)
     with request.exporting(), _KeepExplicitCpu(), cudnn_tf32(allowed=request.model.tf32):  # traced convs record this
         traced = torch.jit.trace(module, request.example_tensors(), check_trace=False)
     torch._C._jit_pass_inline(traced.graph)

@@ -7,6 +7,7 @@ from pathlib import Path
 import jinja2
 
 from triton_builder import __version__
+from triton_builder.core.cases import SPECIAL
 from triton_builder.core.contract import describe
 from triton_builder.core.manifest import Manifest
 from triton_builder.performance.html import charts
@@ -28,7 +29,14 @@ def render(
         tuned = [(tune, one) for tune in tunes for one in tune.models if one.model == name]
         drawn = [*_error_charts(manifest), *_latency_charts(results, manifest.fingerprint)]
         sections.append(
-            {"model": manifest, "charts": drawn, "results": results, "notes": notes_of(results), "tuned": tuned}
+            {
+                "model": manifest,
+                "tried": _kinds_tried(manifest),
+                "charts": drawn,
+                "results": results,
+                "notes": notes_of(results),
+                "tuned": tuned,
+            }
         )
     servers = {document.server for document in benches} | {document.server for document in tunes}
     servers |= {manifest.served.server for manifest in manifests.values() if manifest.served}
@@ -39,6 +47,12 @@ def render(
         embedded="embedded" in servers,
         version=__version__,
         size=charts,
+    )
+
+
+def _kinds_tried(manifest: Manifest) -> list[str]:
+    return list(
+        dict.fromkeys(check.why.removeprefix(SPECIAL) for check in manifest.checks if check.why.startswith(SPECIAL))
     )
 
 

@@ -39,7 +39,7 @@ from triton_builder.verification.artifact import WrongAnswer
 from triton_builder.verification.compare import usual_scales
 from triton_builder.verification.coverage import usual_runs
 from triton_builder.verification.discovery import discover_contract
-from triton_builder.verification.explain import explain
+from triton_builder.verification.explain import explain, locate_operator
 from triton_builder.verification.failures import INPUT, Failure, read_failure, save_failure
 from triton_builder.verification.profiles import profile_shapes, usual_case
 from triton_builder.verification.survey import Survey, survey_model
@@ -145,6 +145,8 @@ class ModelBuilder:
                 str(project.file), list(project.overrides), name, "gpu" if self._job.gpu else "cpu", scalars
             )
             error.fix += f"\n{save_failure(self._cache.folder, failure, case)}"
+        elif place := locate_operator(survey, error):
+            error.message += f"\n  {place}"
         others = {other: failure.message.splitlines()[0] for other, failure in failures.items() if other != route}
         error.message += "".join(f"\n  also tried {other}: {reason[:160]}" for other, reason in others.items())
         return error

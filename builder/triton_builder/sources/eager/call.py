@@ -1,8 +1,8 @@
 """Wraps a model of the spec as a function from named tensors to named tensors, and as a module ready for export."""
 
 import copy
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Self
 
 import torch
@@ -15,6 +15,8 @@ from triton_builder.sources.eager.modules import attribute
 from triton_builder.sources.eager.outputs import name_outputs
 from triton_builder.sources.eager.precision import COMPUTE_TYPE, MatchedOperands, cast, narrowed
 from triton_builder.spec.schema import Model
+
+Rewrites = Callable[[], AbstractContextManager[object]]
 
 
 class Call:
@@ -73,8 +75,9 @@ class Boundary(torch.nn.Module):
     It takes and returns the contract's tensors and dtypes in order, at any precision.
     """
 
-    def __init__(self, call: Call, contract: Contract) -> None:
+    def __init__(self, call: Call, contract: Contract, rewrites: Rewrites = nullcontext) -> None:
         super().__init__()
+        self._rewrites = rewrites
         self._call = call
         self._contract = contract
         self.model = call.module
@@ -85,7 +88,8 @@ class Boundary(torch.nn.Module):
             declared.name: tensor if declared.shape else tensor.reshape(())
             for declared, tensor in zip(self._contract.inputs, tensors, strict=True)
         }
-        outputs = self._call(inputs)
+        with self._rewrites():
+            outputs = self._call(inputs)
         served = []
         for declared in self._contract.outputs:
             tensor, dtype = outputs[declared.name], getattr(torch, declared.dtype)

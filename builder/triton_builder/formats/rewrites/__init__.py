@@ -1,0 +1,48 @@
+"""Replaces operators that an exporter or a runtime gets wrong or lacks by others with the same result."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.autograd.function import FunctionCtx
+from torch.overrides import TorchFunctionMode
+
+from triton_builder.formats.rewrites.operators import ONNX_REWRITES
+from triton_builder.formats.rewrites.sequences import ShortenedSorts, WidenedBytes
+
+
+class OnnxRewrites(TorchFunctionMode):
+    """Applies ONNX_REWRITES to the code that runs in its block. Scripted code stays as it is."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._sequences = (ShortenedSorts(), WidenedBytes())
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = ONNX_REWRITES[func](*args, **kwargs) if func in ONNX_REWRITES and "out" not in kwargs else None
+        if result is None and args and isinstance(args[0], Tensor):
+            results = (sequence.rewrite(func, args, kwargs) for sequence in self._sequences)
+            result = next((one for one in results if one is not None), None)
+        return func(*args, **kwargs) if result is None else result
+
+
+@contextmanager
+def inlined_autograd_functions() -> Iterator[None]:
+    """Runs the forward pass of each autograd.Function as plain code, since TorchScript cannot save one.
+
+    Activation checkpointing is such a function too.
+    """
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if cls.setup_context is not torch.autograd.Function.setup_context:
+            return cls.forward(*args, **kwargs)
+        context: Any = FunctionCtx()
+        context.needs_input_grad = (False,) * len(args)
+        return cls.forward(context, *args, **kwargs)
+
+    with mock.patch.object(torch.autograd.Function, "apply", classmethod(apply)):
+        yield
