@@ -29,7 +29,7 @@ def perf_analyzer(home: Path, url: str, protocol: str, model: str, concurrency: 
     """Requests a second, and their median in ms."""
     program = next(path for path in home.rglob("perf_analyzer") if path.is_file())
     program.chmod(0o755)
-    shapes = [f"--shape={name}:{TOKENS}" for name in ("input_ids", "attention_mask")] * (model == "minilm")
+    shapes = [f"--shape={name}:{TOKENS}" for name in ("input_ids", "attention_mask") if model == "minilm"]
     load = ["--concurrency-range", str(concurrency), "--measurement-interval=1000", "--stability-percentage=20"]
     load += ["--max-trials=60"]  # it gives no figure until its windows agree
     table = home / "result.csv"
