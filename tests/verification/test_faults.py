@@ -90,6 +90,7 @@ def test_one_size_among_thousands_that_only_python_looks_at(tmp_path, factor):
     assert "smallest failing size: 3333" in refusal(spec)
 
 
-def test_a_frozen_size_that_hurts_no_case_is_still_pointed_out(tmp_path):
-    (note,) = export(write_spec(tmp_path, "Logs")).record.notes
-    assert note.startswith(f"{line_of('self.last_length')} turns data or a size into a Python value")
+def test_a_frozen_size_that_is_only_stored_is_recorded_as_harmless(tmp_path):
+    record = export(write_spec(tmp_path, "Logs")).record
+    assert [(one.line, one.kind) for one in record.frozen] == [(line_of("self.last_length"), "size")]
+    assert (record.route, record.notes) == ("trace", [])

@@ -1,42 +1,14 @@
 """Models that are right on noise, and whose plain export is wrong on what real traffic holds."""
 
-import runpy
-
 import pytest
 import torch
-import yaml
 
-from helpers import export, load
+from helpers import load
+from inline_models import IDS, SIGNAL, build
 from triton_builder import CheckError
 from triton_builder.core.cases import SPECIAL
 from triton_builder.system.cache.store import CASES
 from triton_builder.system.case_files import read_cases
-
-IDS = {"ids": {"dtype": "int64", "shape": ["batch", "seq"], "range": [0, 199999]}}
-SIGNAL = {"x": {"dtype": "float32", "shape": ["batch", "seq", 4]}}
-DIMS = {"batch": {"min": 1, "opt": 2, "max": 4}, "seq": {"min": 4, "opt": 8, "max": 12}}
-NET = """import torch
-
-class Net(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.embed, self.fc = torch.nn.Embedding(200000, 4), torch.nn.Linear(4, 4)
-        self.register_buffer("stop_words", torch.tensor([70001, 80002]))
-
-    def forward(self, {arguments}):
-{body}
-"""
-
-
-def build(folder, inputs, *lines, scriptable=True, dims=DIMS, **keys):
-    """Returns the cache entry and the module. The first of `lines` is model.py:11."""
-    arguments = ", ".join([*inputs, *([] if scriptable else ["**unused"])])
-    (folder / "model.py").write_text(NET.format(arguments=arguments, body="\n".join(" " * 8 + line for line in lines)))
-    model = {"source": "net", "format": "torchscript", "inputs": inputs} | keys
-    spec = {"sources": {"net": {"factory": "model.py:Net"}}, "dims": dims, "models": {"m": model}}
-    (folder / "builder.yaml").write_text(yaml.safe_dump(spec, sort_keys=False))
-    return export(folder / "builder.yaml"), runpy.run_path(str(folder / "model.py"))["Net"]().eval()
 
 
 def test_the_evidence_names_each_kind_and_the_server_gets_none(tmp_path):

@@ -14,6 +14,18 @@ Level = Literal["compiled", "checked", "served"]
 Tf32 = Literal["off", "on", "server"]
 
 
+FrozenKind = Literal["data", "noise", "size", "size condition"]
+Verdict = Literal["no effect", "other values checked", "every size checked", "guarded", "accepted"]
+
+
+class FrozenValue(Frozen):
+    """A line that turns a tensor into a Python value which the export froze, and why it was published anyway."""
+
+    line: str
+    kind: FrozenKind
+    verdict: Verdict
+
+
 class Check(Frozen):
     sizes: Sizes
     why: str
@@ -83,6 +95,8 @@ class Evidence(Frozen):
     scales: dict[str, float] = {}  # the typical magnitude of each output that may be too small to estimate it from
     route: str | None = None
     checks: list[Check] = []
+    frozen: list[FrozenValue] = []
+    random_outputs: list[str] = []  # those that follow noise which the model draws afresh for each request
     plans: list[Plan] = []  # one for each type of GPU
     steps: list[Step] = []
     calls: list[str] = []  # the models that a Python model calls

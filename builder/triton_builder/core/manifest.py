@@ -6,7 +6,17 @@ from pathlib import Path
 from typing import Any, Literal
 
 from triton_builder.core.contract import Contract, FormatName, Frozen, Precision
-from triton_builder.core.evidence import PLAN_PLATFORM, Check, Level, Plan, Step, Tf32, Weights, has_stand_in
+from triton_builder.core.evidence import (
+    PLAN_PLATFORM,
+    Check,
+    FrozenValue,
+    Level,
+    Plan,
+    Step,
+    Tf32,
+    Weights,
+    has_stand_in,
+)
 from triton_builder.core.gpu import Gpu
 
 MANIFEST = "manifest.json"
@@ -43,6 +53,8 @@ class Manifest(Frozen):
     scales: dict[str, float] = {}
     route: str | None = None
     checks: list[Check] = []
+    frozen: list[FrozenValue] = []
+    random_outputs: list[str] = []
     plans: list[Plan] = []
     steps: list[Step] = []
     calls: list[str] = []

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from triton_builder.core.contract import Dim, Precision
 from triton_builder.core.errors import Bug
-from triton_builder.core.evidence import Artifact, Evidence
+from triton_builder.core.evidence import Artifact, Evidence, FrozenKind
 from triton_builder.core.manifest import Manifest
 from triton_builder.core.releases import Release
 from triton_builder.core.runtime import Conflict, Runtime
@@ -19,8 +19,16 @@ if TYPE_CHECKING:
     from triton_builder.formats.request import ExportRequest
 
 OWN_CODE_KEYS = {"code", "files", "calls", "requirements"}
-# Writes an artifact's files into the folder, or raises CheckError.
-Route = Callable[["ExportRequest", Path], Artifact]
+TRACING: Sequence[FrozenKind] = ("data", "noise", "size", "size condition")  # what a trace freezes
+
+
+@dataclass(frozen=True)
+class Route:
+    """One way to export a module."""
+
+    export: Callable[["ExportRequest", Path], Artifact]  # writes the files into the folder, or raises CheckError
+    freezes: Sequence[FrozenKind] = ()  # the Python values that it records as constants, with no word
+    can_guard: bool = False  # whether it builds the request's guards into the artifact
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """The module to export, and the machine that it is exported for."""
 
 import functools
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -16,6 +17,7 @@ from triton_builder.sources.eager.call import Boundary, Call, Rewrites
 from triton_builder.sources.eager.tensors import to_tensors
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.spec.schema import Model
+from triton_builder.verification.conversions import Key
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class ExportRequest:
     profiles: list[Profile]
     target: Target
     from_onnx: bool  # its source is an ONNX file, so there is no module to trace
+    # The frozen values to check at run time, and the error to give for each.
+    guards: Mapping[Key, str] = field(default_factory=dict)
 
     def module(self, rewrites: Rewrites = nullcontext) -> torch.nn.Module:
         """Returns a module that takes and returns the contract's tensors, and computes in the spec's precision."""

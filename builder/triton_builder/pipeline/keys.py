@@ -20,7 +20,7 @@ from triton_builder.verification.sizes import sizes_to_export
 EAGER_KEYS = {"module", "method", "inputs", "constants", "outputs", "examples", "batch_axis"}
 FORMAT_KEYS = {"format", "opset", "external_data", "tf32", "profiles", "tensorrt"}  # each format says which it uses
 # Every other key of a model decides its export, so a new key cannot be forgotten.
-NOT_EXPORTED = SERVING_KEYS | FORMAT_KEYS | EAGER_KEYS | {"source", "dims", "tolerance", "export_as"}
+NOT_EXPORTED = SERVING_KEYS | FORMAT_KEYS | EAGER_KEYS | {"source", "dims", "tolerance", "accept_frozen", "export_as"}
 # The parts of this package that each step runs.
 EXPORT_CODE = ("core/", "spec/", "sources/", "formats/", "pipeline/worker/")
 CHECK_CODE = (*EXPORT_CODE, "verification/", "system/cache/", "system/case_files.py")
@@ -60,7 +60,7 @@ def keys_of(project: Project, name: str, gpu: Gpu | None, cache: Cache) -> Keys:
     compiled = None
     if (settings := form.compile_settings(model)) is not None:
         compiled = chained(export, {**settings, **profiles, "gpus": project.gpu_type})
-    check = chained(compiled or export, checked | {"format": model.format, "tf32": model.tf32})
+    check = chained(compiled or export, checked | model.model_dump(include={"format", "tf32", "accept_frozen"}))
     return Keys(export, compiled, check, parts)
 
 

@@ -160,6 +160,10 @@ class ModelReference:
     def nearest(self, sizes: Sizes) -> Sizes:
         return self.reference.nearest(self.name, sizes)
 
+    def inputs_at(self, sizes: Sizes) -> Arrays:
+        """Returns the inputs of `case_at`, without running the model."""
+        return self.reference.inputs(self.name, sizes, draw=0)
+
     def case_at(self, sizes: Sizes) -> Case:
         return self.reference.case(self.name, sizes)
 

@@ -31,6 +31,7 @@ from triton_builder.spec.values import (
     ModelName,
     Passthrough,
     ReleaseTag,
+    SourceLine,
     Tolerance,
     one_of,
     shorthand,
@@ -232,6 +233,9 @@ class Model(Section):
     )
     dims: Dims = Field({}, description="This model's own dims, and changes to the shared ones.")
     tolerance: Tolerance | None = Field(None, description="Largest error, relative to an output's scale.")
+    accept_frozen: list[SourceLine] = Field(
+        [], description="Lines, as FILE.py:LINE, whose Python value an export may freeze without proof or guard."
+    )
     opset: int = Field(18, ge=9, description="ONNX opset, for the onnx and tensorrt formats.")
     external_data: bool = Field(False, description="Keep ONNX weights in a file of their own, even if they are small.")
     tf32: bool = Field(False, description="Let a GPU compute fp32 in TF32, which is faster and less exact.")

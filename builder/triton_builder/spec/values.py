@@ -94,6 +94,7 @@ ExampleFile = Annotated[
     str, AfterValidator(_path), matching(r"[^\0]+\.(npz|safetensors)", "a .safetensors or .npz file")
 ]
 ExampleSource = Annotated[Function | list[ExampleFile], BeforeValidator(_function_or_files)]
+SourceLine = Annotated[str, matching(r"[^\0]+:[1-9]\d*", "a file and a line, such as model.py:31")]
 Count = Annotated[int, Field(strict=True, gt=0, lt=2**31)]
 Tolerance = Annotated[FiniteFloat, Field(gt=0, lt=1)]
 Passthrough = Annotated[dict[str, Any], AfterValidator(_checked_config)]

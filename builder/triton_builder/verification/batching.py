@@ -62,7 +62,7 @@ def why_neighbours_matter(
     A statistic of the whole batch, such as a clamped maximum, may show only beside much larger values.
     """
     rows, inputs = slice(reference.dims[BATCH].min), {}
-    others = reference.reference.inputs(reference.name, example.sizes, draw=0)
+    others = reference.inputs_at(example.sizes)
     for name, array in example.inputs.items():
         declared, rest = reference.model.inputs[name], (others[name] if others[name].shape == array.shape else array)
         if array.dtype.kind == "f" and not declared.mask:

@@ -9,7 +9,7 @@ import numpy as np
 from triton_builder.core.cases import Array, Arrays
 from triton_builder.core.contract import Dim, Sizes
 from triton_builder.spec.schema import Input
-from triton_builder.verification.observer import Observation
+from triton_builder.verification.observation import Observation
 from triton_builder.verification.sites import Site
 from triton_builder.verification.sizes import sizes_around
 

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -11,21 +11,27 @@ import numpy as np
 from triton_builder.core.cases import OTHER_VALUES, SPECIAL, STRING, SWEEP, Array, Arrays, Case
 from triton_builder.core.contract import BATCH, Dim, Sizes, corners
 from triton_builder.core.errors import InputError
-from triton_builder.sources.eager.call import Call
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.sources.reference import ModelReference
 from triton_builder.verification.batching import Mixture
 from triton_builder.verification.branches import other_values, sizes_at_comparisons
-from triton_builder.verification.observer import Observation, observe, observe_trace
+from triton_builder.verification.conversions import Place
+from triton_builder.verification.observation import Observation
+from triton_builder.verification.observer import observe
 from triton_builder.verification.sites import Site
+from triton_builder.verification.size_conditions import dims_of
 from triton_builder.verification.sizes import sizes_to_check, sizes_to_export, sizes_to_sweep
 from triton_builder.verification.special_values import range_ends, small_sizes, special_inputs
+from triton_builder.verification.traces import Traces
 
 MOST_OTHER_VALUES = 64
+MOST_BRANCHES, MOST_TRACES = 4, 64  # to search for comparisons in
+MOST_SIZES = 8192
 MOST_MIXED = 8  # requests in one batch
 MIXED = "special and ordinary rows in one batch"
 # The sweep's budget is counted in tensor elements, not in seconds, so that every machine checks the same sizes.
 SWEEP_BUDGET = 1e8
+EVERY_SIZE_BUDGET = 20 * SWEEP_BUDGET
 ELEMENTS_PER_OPERATION = 5000
 ELEMENTS_PER_PROGRAM_BYTE = 2  # a TorchScript or ONNX file hides its operations, so its size stands in for them
 
@@ -63,24 +69,46 @@ class Coverage:
             dataclasses.replace(all_models.case(name, *run), why=STRING) for run in all_models.string_runs(name)
         ]
 
-    def add_comparisons(self, call: Call, example: Case) -> list[Site]:
-        """Adds cases on both sides of each size comparison. Returns the sites where a trace freezes a varying value."""
-        reference, frozen = self._reference, list[Site]()
-        values: dict[Site, set[object]] = {}
-
-        def trace_at(sizes: Sizes) -> Observation:
-            inputs = reference.reference.inputs(reference.name, reference.nearest(sizes), draw=0)
+    def add_comparisons(self, traces: Traces, usual: Sizes) -> None:
+        """Adds cases on both sides of each size comparison, and of those that only another branch reaches."""
+        starts, known, outcomes = [usual], set[Place](), set[object]()
+        for start in itertools.islice(starts, MOST_BRANCHES):
+            known |= _conditions(traces.at(start).seen).keys()
+            outcomes |= _conditions(traces.at(start).seen).items()
             # In a trace, since libraries often take their short cuts in eager runs only.
-            seen = observe_trace(call, inputs, reference.device)
-            frozen.extend(freeze.site for freeze in seen.data_freezes)
-            numbers = [one for one in seen.freezes if one.origin == "size" and not isinstance(one.value, bool)]
-            for site in dict.fromkeys(freeze.site for freeze in numbers):
-                values.setdefault(site, set()).add(tuple(freeze.value for freeze in numbers if freeze.site == site))
-            return seen
+            for site, sizes in sizes_at_comparisons(self._reference.dims, start, lambda sizes: traces.at(sizes).seen):
+                self.add_sizes(f"comparison at {site.line}", sizes)
+                if len(traces) < MOST_TRACES and _has_one_outcome(traces, site):
+                    traces.at(sizes)
+            for trace in traces:
+                conditions = _conditions(trace.seen)
+                if new := conditions.items() - outcomes:  # what a trace shows counts only if its sizes are checked
+                    site = next(one.site for one in trace.seen.freezes if one.key[0] in dict(new))
+                    self.add_sizes(f"comparison at {site.line}", trace.sizes)
+                    outcomes |= new
+                if conditions.keys() - known:
+                    known |= conditions.keys()
+                    starts.append(trace.sizes)
 
-        for site, sizes in sizes_at_comparisons(reference.dims, example.sizes, trace_at):
-            self.add_sizes(f"comparison at {site.line}", sizes)
-        return frozen + [site for site, seen in values.items() if len(seen) > 1]
+    def add_every_size(self, traces: Traces, example: Case, observed: Observation) -> set[Place]:
+        """Adds every size that a frozen number can have, where that is affordable. Returns the places of those numbers.
+
+        Python may do anything with such a number, so nothing less shows that the trace is right.
+        """
+        reference, usual, covered = self._reference, traces.at(example.sizes), set[Place]()
+        numbers = [freeze for freeze in usual.seen.freezes if freeze.kind == "size"]
+        for place in dict.fromkeys(freeze.key[0] for freeze in numbers):
+            names = {dim for one in numbers if one.key[0] == place for dim in dims_of(traces, usual, one)}
+            ranges = {name: dim.sizes for name, dim in reference.dims.items() if name in names}
+            if not ranges or math.prod(map(len, ranges.values())) > MOST_SIZES:
+                continue
+            small, cost = small_sizes(reference.dims), _cost(reference, example, observed)
+            grid = [small | dict(zip(ranges, sizes, strict=True)) for sizes in itertools.product(*ranges.values())]
+            if sum(map(cost, grid)) <= EVERY_SIZE_BUDGET and all(reference.nearest(one) == one for one in grid):
+                covered.add(place)
+                for sizes in grid:
+                    self.add_sizes(SWEEP, sizes)
+        return covered
 
     def add_other_values(self, example: Case, observed: Observation) -> None:
         """Adds cases whose values take another branch. Extreme values alone would test nothing but rounding."""
@@ -120,8 +148,7 @@ class Coverage:
             {dim: usual.sizes[dim] if dim == BATCH else one.max for dim, one in reference.dims.items()}
         )
         if sizes != usual.sizes:
-            inputs = reference.reference.inputs(reference.name, sizes, draw=0)
-            for why, ends in range_ends(reference.model, inputs, sizes):
+            for why, ends in range_ends(reference.model, reference.inputs_at(sizes), sizes):
                 self._add_special(why, dataclasses.replace(usual, sizes=sizes), ends)
 
     def _add_special(self, why: str, usual: Case, inputs: Arrays) -> Case | None:
@@ -154,11 +181,25 @@ class Coverage:
 
     def add_sweep(self, example: Case, observed: Observation) -> None:
         """Adds cases at as many further sizes as the budget allows."""
-        left, (fixed, elements) = SWEEP_BUDGET, _cost(self._reference, example, observed)
+        left, cost = SWEEP_BUDGET, _cost(self._reference, example, observed)
         for sizes in sizes_to_sweep(self._reference.dims, self._reference.project.spec.seed):
-            cost = fixed + elements * math.prod(size / example.sizes[dim] for dim, size in sizes.items())
-            if cost <= left and self.add_sizes(SWEEP, sizes):
-                left -= cost
+            if cost(sizes) <= left and self.add_sizes(SWEEP, sizes):
+                left -= cost(sizes)
+
+
+def with_values_of(reference: ModelReference, unusual: Case, example: Case) -> Case | None:
+    """Returns the values of an unusual case, repeated to the example's sizes. None if the model refuses them."""
+    if not (unusual.is_special or unusual.why == OTHER_VALUES):
+        return None
+    inputs = {}
+    for name, like in example.inputs.items():
+        array = unusual.inputs[name].reshape(()) if not like.ndim else unusual.inputs[name]
+        for axis, size in enumerate(like.shape):
+            array = array.take(np.arange(size), axis, mode="wrap")
+        inputs[name] = array
+    with suppress(InputError):
+        return Case(example.sizes, inputs, reference.run(inputs, example.sizes), unusual.why)
+    return None
 
 
 def usual_runs(reference: ModelReference) -> list[tuple[str, Sizes, int]]:
@@ -171,13 +212,13 @@ def usual_runs(reference: ModelReference) -> list[tuple[str, Sizes, int]]:
     return [*found.values(), *((STRING, *run) for run in reference.reference.string_runs(reference.name))]
 
 
-def _cost(reference: ModelReference, example: Case, observed: Observation) -> tuple[float, float]:
-    """Estimates the cost of one case at the example's sizes, producers included: a fixed part and one that scales."""
+def _cost(reference: ModelReference, example: Case, observed: Observation) -> Callable[[Sizes], float]:
+    """Returns a function that estimates the cost of one case, producers included."""
     project, fixed, elements = reference.project, 0.0, float(example.bytes)  # making and comparing them costs too
     for name in project.lineage(reference.name):
         one, seen = dataclasses.replace(reference, name=name), observed
         if one.model.has_own_code:
-            return math.inf, 0  # there is no telling what it costs
+            return lambda sizes: math.inf  # there is no telling what it costs
         if name != reference.name:
             seen = observe(one.call, one.example_at(example.sizes).inputs, one.device)
         weights = sum(weight.numel() for weight in one.call.module.parameters())
@@ -185,7 +226,24 @@ def _cost(reference: ModelReference, example: Case, observed: Observation) -> tu
         elements += seen.elements
         if program := project.program_of(name):
             elements += ELEMENTS_PER_PROGRAM_BYTE * sum(file.stat().st_size for file in program.files.values())
-    return fixed, elements
+    return lambda sizes: fixed + elements * math.prod(size / example.sizes[dim] for dim, size in sizes.items())
+
+
+def _conditions(seen: Observation) -> dict[Place, tuple[object, ...]]:
+    """Returns the outcomes of the conditions on sizes at each place."""
+    outcomes: dict[Place, tuple[object, ...]] = {}
+    for freeze in (freeze for freeze in seen.freezes if freeze.kind == "size condition"):
+        outcomes[freeze.key[0]] = (*outcomes.get(freeze.key[0], ()), freeze.value)
+    return outcomes
+
+
+def _has_one_outcome(traces: Traces, site: Site) -> bool:
+    """Whether some condition on that line has not been seen to flip."""
+    outcomes: dict[Place, set[object]] = {}
+    for _, freeze in traces.freezes():
+        if freeze.kind == "size condition" and freeze.site.line == site.line:
+            outcomes.setdefault(freeze.key[0], set()).add(freeze.value)
+    return any(len(values) == 1 for values in outcomes.values())
 
 
 def _has_nan(arrays: Arrays) -> bool:

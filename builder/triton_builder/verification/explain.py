@@ -12,12 +12,14 @@ from triton_builder.core.runner import Runner
 from triton_builder.verification.artifact import WrongAnswer, check_cases
 from triton_builder.verification.compare import Mismatch, compare
 from triton_builder.verification.divergence import eager_taps, first_divergence, traced_taps
+from triton_builder.verification.frozen import Finding
 from triton_builder.verification.observer import first_call, observe, observe_trace
 from triton_builder.verification.survey import Survey
 
 log = logging.getLogger(__name__)
 
 FP32_ROUNDING = 1e-5
+WHAT_FROZE = {"data": "a value of the data", "noise": "a random value", "size": "a size", "size condition": "a size"}
 OUTERMOST = "none; it is in the outermost module's own code"
 
 
@@ -55,6 +57,21 @@ def explain(survey: Survey, wrong: WrongAnswer) -> tuple[CheckError, Case]:
         fix += " If clients never send such values, rule them out with the input's 'range'."
     headline = f"the {precision} export differs from {reference} {wrong.message}"
     return CheckError("\n  ".join([headline, *lines]), fix), wrong.case
+
+
+class Unproven(CheckError):
+    """Raised for frozen values that passed every check, and may be wrong for other inputs."""
+
+    def __init__(self, findings: Sequence[Finding]) -> None:
+        lines = list(dict.fromkeys(f"it froze {WHAT_FROZE[one.kind]} at {one.site}" for one in findings))
+        accept = ", ".join(dict.fromkeys(f'"{finding.site.lines[0]}"' for finding in findings))
+        super().__init__(
+            "\n  ".join(
+                ["the export passes the checks, but may be wrong for inputs that they did not try", *lines[:5]]
+            ),
+            "Compute with tensors there (torch.where for a branch), or make the module scriptable.\n"
+            f"If the frozen outcome is right for all your requests, say so with accept_frozen: [{accept}].",
+        )
 
 
 def locate_operator(survey: Survey, error: CheckError) -> str | None:
@@ -141,7 +158,7 @@ def _frozen_values(survey: Survey, case: Case) -> list[str]:
     for frozen, needed in pairs:
         if frozen.site != needed.site:
             break  # the two runs took different branches
-        if frozen != needed:
+        if repr(frozen.value) != repr(needed.value):
             changed[frozen.site] = frozen
     name = next((site.module for site in changed), None)
     if name is None:
@@ -154,8 +171,7 @@ def _frozen_values(survey: Survey, case: Case) -> list[str]:
             log.debug("the trace gave no sub-module outputs: %s", error)
     if name is None:
         return []
-    kinds = {"size": "a size", "data": "a value of the data"}
     return [
         f"first sub-module that diverges: {repr(name) if name else OUTERMOST}",
-        *(f"tracing froze {kinds[frozen.origin]} at {site.line}" for site, frozen in list(changed.items())[:3]),
+        *(f"tracing froze {WHAT_FROZE[frozen.kind]} at {site.line}" for site, frozen in list(changed.items())[:3]),
     ]

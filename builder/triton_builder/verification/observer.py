@@ -1,10 +1,10 @@
 """Watches a model run, for the places where it turns sizes or data into Python values, which a trace freezes."""
 
+import dis
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 from unittest import mock
 
 import torch
@@ -13,111 +13,55 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from triton_builder.core.cases import Arrays
 from triton_builder.core.errors import Bug, CheckError, InputError
+from triton_builder.core.evidence import FrozenKind
 from triton_builder.sources.eager.call import Call, has_compiled_parts
 from triton_builder.sources.eager.tensors import to_arrays, to_tensors
 from triton_builder.sources.eager.user_code import reported_as
+from triton_builder.verification.conversions import Key, Keys, is_conversion, operator_name
+from triton_builder.verification.graphs import fingerprint
 from triton_builder.verification.numbers import numbers_at_hand
+from triton_builder.verification.observation import Derivation, Freeze, Mark, Observation
 from triton_builder.verification.sites import Site, callers, current_site
+from triton_builder.verification.taint import Taint, Taints, leaves
 
 log = logging.getLogger(__name__)
 
-Origin = Literal["size", "data"]
-
-SIZE_READERS = {"shape", "size", "numel", "nelement"}
-CONVERSIONS = {
-    "bool",
-    "int",
-    "float",
-    "index",
-    "len",
-    "item",
-    "tolist",
-    "numpy",
-    "array",
-    "is_nonzero",
-    "equal",
-    "allclose",
-    "contains",
-}
 COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 REMAINDERS = {"mod", "remainder", "fmod"}
 BOUNDS = {"clamp", "clip", "clamp_min", "clamp_max", "maximum", "minimum", "isin", "bucketize"}
 DIVISIONS = {"floordiv", "floor_divide", *REMAINDERS}
 LARGEST_TABLE = 64  # a constant with more elements is taken for weights
 PRODUCTS = {"mul", "pow", "square", "div", "truediv", "matmul", "linear"}
-Operands = dict[tuple[Site, int], tuple[float, float]]
+MESSAGE_OPERATIONS = 12  # as many as an error's message may take to compute
 
 
-@dataclass(frozen=True)
-class Freeze:
-    site: Site
-    origin: Origin
-    value: object
-
-
-@dataclass(frozen=True)
-class Mark:
-    """A number that the model compares data with, clamps it to, divides it by or looks it up at."""
-
-    value: float
-    is_float: bool  # whether that data is
-
-
-@dataclass
-class Observation:
-    outputs: Arrays = field(default_factory=dict)
-    freezes: list[Freeze] = field(default_factory=list)
-    # By site and by how often it had been reached: a size-like value, and what it was compared with or divided by.
-    comparisons: Operands = field(default_factory=dict)
-    remainders: Operands = field(default_factory=dict)
-    guesses: Operands = field(default_factory=dict)  # comparisons that Python may make
-    thresholds: list[float] = field(default_factory=list)  # numbers that data was compared with
-    marks: list[Mark] = field(default_factory=list)
-    out_of_range: tuple[Literal["overflows", "underflows"], Site] | None = None  # the first fp16 result that did
-    path: int = 0  # a hash of the operations and their Python arguments: all that a trace would record
-    operations: int = 0
-    elements: int = 0  # written, with 32 multiply-adds counted as one more
-
-    @property
-    def data_freezes(self) -> list[Freeze]:
-        return [freeze for freeze in self.freezes if freeze.origin == "data"]
-
-
-def observe(call: Call, inputs: Arrays, device: str, *, tracing: bool = False) -> Observation:
-    """Runs a model and records its operations. Uses of sizes are seen only with `tracing`, where sizes are tensors."""
-    observer = _Observer(call.module)
-
-    def run(*tensors: torch.Tensor) -> torch.Tensor:
-        for tensor in tensors:
-            observer.origins[tensor] = "data"
-        # Tensor.__hash__ is the one conversion that no mode is told of.
-        with observer, mock.patch.object(torch.Tensor, "__hash__", lambda tensor: observer.hashed(tensor)):
-            outputs = call(dict(zip(inputs, tensors, strict=True)))
-        if not tracing:
-            observer.seen.outputs = to_arrays(outputs)
-        return tensors[0]
-
-    tensors = tuple(to_tensors(inputs, device).values())
-    if tracing:
-        torch.jit.trace(
-            _Holder(call.module, run) if has_compiled_parts(call.module) else run, tensors, check_trace=False
-        )
-    else:
-        run(*tensors)
+def observe(call: Call, inputs: Arrays, device: str) -> Observation:
+    """Runs a model and records its operations. Uses of sizes are not seen, since only a trace makes tensors of them."""
+    observer = _Observer(call, list(inputs), {})
+    observer.seen.outputs = to_arrays(observer.run(*to_tensors(inputs, device).values()))
     return observer.seen
 
 
-def observe_trace(call: Call, inputs: Arrays, device: str) -> Observation:
-    """Observes a model while tracing it.
+def observe_trace(call: Call, inputs: Arrays, device: str, forced: Mapping[Key, object] | None = None) -> Observation:
+    """Observes a model while tracing it. The conversions in `forced` give those values in place of their own.
 
-    The result is empty if it cannot be traced. The export reports that, unless another route passes.
+    If it cannot be traced, the result has no graph. The export reports that, unless another route passes.
     """
+    observer = _Observer(call, list(inputs), forced or {})
+
+    def run(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(observer.run(*tensors).values())
+
     try:
         with reported_as(CheckError, "it cannot be traced"):
-            return observe(call, inputs, device, tracing=True)
+            traceable = _Holder(call.module, run) if has_compiled_parts(call.module) else run
+            traced = torch.jit.trace(traceable, tuple(to_tensors(inputs, device).values()), check_trace=False)
     except (CheckError, InputError) as error:
         log.debug("%s", error)
-        return Observation()
+        return observer.seen if forced else Observation()
+    if observer.seen.freezes:
+        observer.seen.graph = fingerprint(traced.inlined_graph)
+    return observer.seen
 
 
 def first_call(call: Call, inputs: Arrays, device: str, operator: str) -> Site | None:
@@ -126,7 +70,7 @@ def first_call(call: Call, inputs: Arrays, device: str, operator: str) -> Site |
 
     class Finder(TorchFunctionMode):
         def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-            if getattr(func, "__name__", "").strip("_") == operator.strip("_"):
+            if operator_name(func) == operator.strip("_"):
                 sites.append(current_site(names))
             return func(*args, **kwargs or {})
 
@@ -136,49 +80,64 @@ def first_call(call: Call, inputs: Arrays, device: str, operator: str) -> Site |
 
 
 class _Holder(torch.nn.Module):
-    def __init__(self, module: torch.nn.Module, run: Callable[..., torch.Tensor]) -> None:
+    def __init__(self, module: torch.nn.Module, run: Callable[..., tuple[torch.Tensor, ...]]) -> None:
         super().__init__()
         self.module, self._run = module, run
 
-    def forward(self, *tensors: torch.Tensor) -> torch.Tensor:
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return self._run(*tensors)
 
 
 class _Observer(TorchFunctionMode):
-    def __init__(self, module: torch.nn.Module) -> None:
+    def __init__(self, call: Call, inputs: list[str], forced: Mapping[Key, object]) -> None:
         super().__init__()
         self.seen = Observation()
-        self.origins = WeakIdKeyDictionary()
-        self._names = {id(layer): name for name, layer in module.named_modules()}
+        self._call, self._inputs, self._forced = call, inputs, forced
+        self._taints, self._keys, self._derivations = Taints(), Keys(), WeakIdKeyDictionary()
+        self._names = {id(layer): name for name, layer in call.module.named_modules()}
+        self._since_forced = math.inf  # operations
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: tuple[Any, ...] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        result = func(*args, **kwargs or {})
+    def run(self, *tensors: torch.Tensor) -> dict[str, torch.Tensor]:
+        for tensor in tensors:
+            self._taints[tensor] = Taint.DATA
         try:
-            self._record(func, args, kwargs, result)
+            # Tensor.__hash__ is the one conversion that no mode is told of.
+            with self, mock.patch.object(torch.Tensor, "__hash__", lambda tensor: self._hashed(tensor)):
+                return self._call(dict(zip(self._inputs, tensors, strict=True)))
+        except Exception as error:
+            self.seen.refused = self._since_forced <= MESSAGE_OPERATIONS and _is_raised_by_statement(error)
+            raise
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        since, self._since_forced = self._since_forced, math.inf  # an operator's error is not the model's own
+        result, name = func(*args, **kwargs or {}), operator_name(func)
+        self._since_forced = since + 1
+        key = self._keys.next() if is_conversion(name, result) else None
+        try:
+            self._record(name, key, args, kwargs or {}, result)
         except Exception as error:
             raise Bug(f"observing {func} failed: {type(error).__name__}: {error}") from error
-        return result
+        if key is None or key not in self._forced:
+            return result
+        self._since_forced = 0
+        return self._forced[key]
 
-    def _record(self, func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None, result: object) -> None:
-        # A property arrives as the __get__ of its descriptor.
-        name = getattr(func.__self__ if getattr(func, "__name__", "") == "__get__" else func, "__name__", "").strip("_")
-        given, made = list(_leaves([args, kwargs], torch.Tensor)), list(_leaves(result, torch.Tensor))
+    def _record(self, name: str, key: Key | None, args: Any, kwargs: Mapping[str, Any], result: object) -> None:
+        given, made = list(leaves([args, kwargs], torch.Tensor)), list(leaves(result, torch.Tensor))
         if not torch.jit.is_tracing():
             self._count(name, given, made)
             self._follow(name, [args, kwargs], result)
-        if origins := {self.origins.get(tensor) for tensor in given} - {None}:
-            origin: Origin = "data" if "data" in origins and name not in (*SIZE_READERS, "len") else "size"
-            for tensor in given[:1] if name == "setitem" else made:
-                self.origins[tensor] = origin
-            self._note(name, origin, args, result)
-            if origin == "data" and not torch.jit.is_tracing():
-                self._mark(name, given, args, kwargs or {})
+        if not (taint := self._taints.spread(name, args, given, made)):
+            return
+        if key:
+            self._freeze(key, taint, result, given[0])
+        elif Taint.DATA not in taint:
+            self._derive(name, args, given, made)
+        else:
+            if name in COMPARISONS | REMAINDERS and len(args) == 2 and (other := _number(args[1])) is not None:
+                self.seen.thresholds.append(other)
+            if not torch.jit.is_tracing():
+                self._mark(name, given, args, kwargs)
 
     def _count(self, name: str, given: list[torch.Tensor], made: list[torch.Tensor]) -> None:
         self.seen.operations += 1
@@ -191,52 +150,78 @@ class _Observer(TorchFunctionMode):
                 self.seen.out_of_range = "underflows", current_site(self._names)
 
     def _follow(self, name: str, arguments: object, result: object) -> None:
-        plain = list(_leaves(arguments, int | float | slice))
+        plain = list(leaves(arguments, int | float | slice))
         self.seen.path = hash((self.seen.path, name, repr(plain), result if isinstance(result, bool) else None))
 
-    def _note(self, name: str, origin: Origin, args: tuple[Any, ...], result: object) -> None:
-        if name in CONVERSIONS and not isinstance(result, torch.Tensor):
-            value = result if isinstance(result, bool | int | float) else hash(repr(result))
-            self._freeze(origin, value)
-        elif name in COMPARISONS | REMAINDERS and len(args) == 2 and (other := _number(args[1])) is not None:
-            if origin == "data":
-                self.seen.thresholds.append(other)
-            elif (size := _number(args[0])) is not None:
-                found = self.seen.remainders if name in REMAINDERS else self.seen.comparisons
-                site = current_site(self._names)
-                found[site, sum(site == earlier for earlier, _ in found)] = size, other
+    def _derive(self, name: str, args: Any, given: list[torch.Tensor], made: list[torch.Tensor]) -> None:
+        """Records a step of arithmetic on sizes."""
+        if len(made) != 1 or made[0].dim():
+            return
+        earlier = (self._derivations.get(tensor, Derivation()) for tensor in given)
+        derivation = Derivation(tuple(dict.fromkeys(one for step in earlier for one in step.remainders)))
+        if name in COMPARISONS | REMAINDERS and len(args) == 2:
+            size, other = map(_number, args)
+            if size is not None and other is not None:
+                derivation = self._compare(name, size, other, derivation)
+        self._derivations[made[0]] = derivation
+
+    def _compare(self, name: str, size: float, other: float, before: Derivation) -> Derivation:
+        found, site = self.seen.remainders if name in REMAINDERS else self.seen.comparisons, current_site(self._names)
+        found[site, sum(site == earlier for earlier, _ in found)] = size, other
+        if name in REMAINDERS:
+            return Derivation((*before.remainders, (size, other)))
+        return Derivation(before.remainders, size - other, name in ("eq", "ne"))
 
     def _mark(self, name: str, given: list[torch.Tensor], args: object, kwargs: Mapping[str, Any]) -> None:
         if name == "embedding":
-            numbers = list(_leaves(kwargs.get("padding_idx"), int))
+            numbers = list(leaves(kwargs.get("padding_idx"), int))
         elif name in COMPARISONS or name in BOUNDS or name in DIVISIONS:
-            tables = [one for one in given if one not in self.origins and one.numel() <= LARGEST_TABLE]
-            numbers = list(_leaves([args, kwargs, [table.flatten().tolist() for table in tables]], int | float))
+            tables = [one for one in given if not self._taints[one] and one.numel() <= LARGEST_TABLE]
+            numbers = list(leaves([args, kwargs, [table.flatten().tolist() for table in tables]], int | float))
         else:
             return
-        is_float = next(tensor for tensor in given if tensor in self.origins).is_floating_point()
+        is_float = next(tensor for tensor in given if self._taints[tensor]).is_floating_point()
         # Both sides of a threshold, and for a divisor the negative numbers too.
         steps = (0,) if is_float or name in ("eq", "ne", "isin", "embedding") else (0, 1, -1)
         signs = (1, -1) if name in DIVISIONS else (1,)
         values = (sign * (number + step) for number in numbers for step in steps for sign in signs)
         self.seen.marks += [Mark(value, is_float) for value in values if math.isfinite(value)]
 
-    def hashed(self, tensor: torch.Tensor) -> int:
+    def _hashed(self, tensor: torch.Tensor) -> int:
         """Hashes a tensor, and records a hashed size as frozen: in a trace it is a tensor, found in no dict or set."""
-        if self.origins.get(tensor) == "size" and tensor.dim() == 0:
-            self._freeze("size", int(tensor))
+        if self._taints[tensor] == Taint.SIZE and tensor.dim() == 0:
+            with torch._C.DisableTorchFunction():
+                self._freeze(self._keys.next(), Taint.SIZE, int(tensor), tensor)
         return id(tensor)
 
-    def _freeze(self, origin: Origin, value: object) -> None:
-        self.seen.freezes.append(Freeze(site := current_site(self._names), origin, value))
-        if isinstance(value, bool):
-            return
-        # What Python does with the value cannot be seen, but the numbers at hand are what it may be compared with.
-        numbers = numbers_at_hand(callers()[0][0])
-        if origin == "data":
+    def _freeze(self, key: Key, taint: Taint, value: object, tensor: torch.Tensor) -> None:
+        site, derivation = current_site(self._names), self._derivations.get(tensor, Derivation())
+        # What Python does with a number cannot be seen, but those at hand are what it may be compared with.
+        numbers = [] if isinstance(value, bool) else numbers_at_hand(callers()[0][0])
+        if Taint.DATA in taint:
             self.seen.thresholds += numbers
+        elif isinstance(value, bool):
+            if tensor.dtype != torch.bool and (size := _number(tensor)) is not None:  # as in `if size % 2:`
+                derivation = self._compare("ne", size, 0, derivation)
         elif isinstance(value, int | float):
             self.seen.guesses |= {(site, int(number)): (value, number) for number in numbers if number > 1}
+        self.seen.freezes.append(Freeze(site, key, _kind(taint, value), value, tuple(numbers), derivation))
+
+
+def _kind(taint: Taint, value: object) -> FrozenKind:
+    if Taint.NOISE in taint:
+        return "noise"
+    if taint & (Taint.DATA | Taint.COUNT):
+        return "data"
+    return "size condition" if isinstance(value, bool) else "size"
+
+
+def _is_raised_by_statement(error: Exception) -> bool:
+    """Whether `raise` or `assert` raised it, and not a step that failed."""
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    return last is not None and last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
 
 
 def _sum_length(name: str, given: list[torch.Tensor]) -> int:
@@ -246,15 +231,6 @@ def _sum_length(name: str, given: list[torch.Tensor]) -> int:
     if name.startswith(("linear", "conv")):
         return math.prod(given[1].shape[1:])
     return given[1].shape[-2] if name in ("matmul", "bmm", "mm", "scaled_dot_product_attention") else 0
-
-
-def _leaves(value: object, kind: Any) -> Iterator[Any]:
-    """Yields the nested values of a type. It runs for every operation, and is several times faster than pytree."""
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else [value]:
-        if isinstance(item, kind):
-            yield item
-        elif isinstance(item, tuple | list | dict):
-            yield from _leaves(item, kind)
 
 
 def _number(value: object) -> float | None:

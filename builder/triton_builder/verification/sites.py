@@ -15,12 +15,17 @@ from triton_builder.system.cache.facts import as_prefixes
 from triton_builder.system.files import PACKAGE
 
 MACHINERY = as_prefixes([Path(torch.__file__).parent, PACKAGE])
+CALLED_FROM = ", called from "
 
 
 @dataclass(frozen=True)
 class Site:
     line: str  # file.py:12
     module: str  # the attribute path of the module that was running; empty for the outermost
+
+    @property
+    def lines(self) -> list[str]:
+        return self.line.split(CALLED_FROM)
 
     def __str__(self) -> str:
         return f"{self.line} (in '{self.module}')" if self.module else self.line
@@ -32,7 +37,7 @@ def current_site(module_names: Mapping[int, str]) -> Site:
     own = next(((file, line) for file, line in places if not is_library(file)), places[0])
     lines = dict.fromkeys(f"{_short(file)}:{line}" for file, line in (places[0], own))
     selves = (id(frame.f_locals.get("self")) for frame, _ in traceback.walk_stack(sys._getframe()))
-    return Site(", called from ".join(lines), next((module_names[key] for key in selves if key in module_names), ""))
+    return Site(CALLED_FROM.join(lines), next((module_names[key] for key in selves if key in module_names), ""))
 
 
 def callers() -> list[tuple[FrameType, int]]:

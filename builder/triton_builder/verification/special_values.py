@@ -8,7 +8,7 @@ import numpy as np
 from triton_builder.core.cases import Array, Arrays
 from triton_builder.core.contract import BATCH, Dim, Sizes
 from triton_builder.spec.schema import Input, Model
-from triton_builder.verification.observer import Mark
+from triton_builder.verification.observation import Mark
 from triton_builder.verification.sizes import sizes_to_export
 
 SMALL_SIZE = 16

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from triton_builder.core.cases import Case
+from triton_builder.core.cases import OTHER_VALUES, Case
 from triton_builder.core.contract import Contract, Dim, describe
 from triton_builder.core.errors import CheckError, InputError
 from triton_builder.core.evidence import Check
@@ -29,11 +29,12 @@ from triton_builder.verification.batching import (
 from triton_builder.verification.compare import Mismatch, Tolerance, usual_magnitudes, usual_scales
 from triton_builder.verification.coverage import Coverage
 from triton_builder.verification.discovery import discover_contract
+from triton_builder.verification.frozen import FrozenValues
 from triton_builder.verification.observer import observe
 from triton_builder.verification.repetition import require_repeat
 from triton_builder.verification.rounding import is_rounding
-from triton_builder.verification.sites import Site
 from triton_builder.verification.sizes import sizes_to_export
+from triton_builder.verification.traces import Traces
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ class Survey:
     contract: Contract
     tolerance: Tolerance
     unbatchable: str | None
-    blind_spots: list[Site]  # where data, or a size that varies, becomes a Python value
+    frozen: FrozenValues
 
     def check(self, runners: Sequence[Runner]) -> tuple[list[Check], str | None]:
         """Checks an artifact, and returns the checks and any reason why Triton must not batch it.
@@ -93,16 +94,23 @@ def survey_model(reference: ModelReference, profiles: Sequence[Mapping[str, Dim]
         observed = observe(call, example.inputs, reference.device)
     for case in (example, cases[0]):  # the first too, since all the others have run in between
         require_repeat(case, reference.run(case.inputs, case.sizes))
-    blind_spots = []
+    traces = Traces(reference, call)
     if not reference.is_program:
-        blind_spots = coverage.add_comparisons(call, example)
+        coverage.add_comparisons(traces, example.sizes)
         coverage.add_other_values(example, observed)
     coverage.add_special_values(observed)
     coverage.add_sweep(example, observed)
     if model.prepare:
         # Only now that the answers are in: a hook may patch a class, and with it the untouched module.
         call = _prepared(reference, example, tolerance)
-        blind_spots = [] if reference.is_program else coverage.add_comparisons(call, example)
+        traces = Traces(reference, call)
+        if not reference.is_program:
+            coverage.add_comparisons(traces, example.sizes)
+    every_size = set() if reference.is_program else coverage.add_every_size(traces, example, observed)
+    frozen = FrozenValues(
+        traces, [*(case for case in cases if case.why == OTHER_VALUES), *coverage.special], every_size
+    )
+    frozen.require_known_lines()
     if model.precision in ("fp16", "bf16") and not reference.is_program:
         runs = (functools.partial(call, to_tensors(case.inputs, reference.device)) for case in cases)
         require_used(call.module, model.keep_fp32, runs)
@@ -123,7 +131,7 @@ def survey_model(reference: ModelReference, profiles: Sequence[Mapping[str, Dim]
         contract,
         tolerance,
         unbatchable,
-        blind_spots,
+        frozen,
     )
 
 

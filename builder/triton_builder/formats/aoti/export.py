@@ -43,8 +43,8 @@ def routes(request: ExportRequest) -> dict[str, Route]:
     if platform.machine() not in PROCESSORS:
         raise MachineError(f"format aoti is built on {' and '.join(PROCESSORS)}, and this is {platform.machine()}")
     return {
-        "export": functools.partial(_export, whole_range=True),
-        "export with guards": functools.partial(_export, whole_range=False),
+        "export": Route(functools.partial(_export, whole_range=True)),
+        "export with guards": Route(functools.partial(_export, whole_range=False), ["size condition"]),
     }
 
 

@@ -14,8 +14,9 @@ import torch
 from triton_builder.core.contract import Contract, Tensor
 from triton_builder.core.errors import CheckError
 from triton_builder.core.evidence import Artifact
-from triton_builder.formats.base import Route
+from triton_builder.formats.base import TRACING, Route
 from triton_builder.formats.onnx.copy import copy_graph
+from triton_builder.formats.onnx.guards import CONDITIONS, WithConditions, enforce
 from triton_builder.formats.onnx.quantization import quantize
 from triton_builder.formats.onnx.runner import graph_file
 from triton_builder.formats.request import ExportRequest
@@ -31,20 +32,20 @@ Exporter = Callable[[ExportRequest, Path], None]
 
 
 def routes(request: ExportRequest) -> dict[str, Route]:
-    return {name: functools.partial(_write_graph, exporter) for name, exporter in _exporters(request).items()}
+    """Returns the routes that apply. Tracing comes first, since it is several times faster."""
 
+    def by(exporter: Exporter) -> Callable[[ExportRequest, Path], Artifact]:
+        return functools.partial(_write_graph, exporter)
 
-def _exporters(request: ExportRequest) -> dict[str, Exporter]:
-    """Returns the exporters that apply. Tracing comes first, since it is several times faster."""
     if request.from_onnx:
-        return {"copy": copy_graph}
+        return {"copy": Route(by(copy_graph))}
     opset = request.model.opset
-    available: list[tuple[str, Exporter, bool]] = [
-        ("trace", _export_by_tracing, opset <= LAST_TRACING_OPSET),
-        ("script", _export_scripted, opset <= LAST_TRACING_OPSET and request.can_script),
-        ("dynamo", _export_with_dynamo, opset >= FIRST_DYNAMO_OPSET),
+    available = [
+        ("trace", Route(by(_export_by_tracing), TRACING, can_guard=True), opset <= LAST_TRACING_OPSET),
+        ("script", Route(by(_export_scripted)), opset <= LAST_TRACING_OPSET and request.can_script),
+        ("dynamo", Route(by(_export_with_dynamo), ["size condition"]), opset >= FIRST_DYNAMO_OPSET),
     ]
-    return {name: exporter for name, exporter, applies in available if applies}
+    return {name: route for name, route, applies in available if applies}
 
 
 def _write_graph(exporter: Exporter, request: ExportRequest, folder: Path) -> Artifact:
@@ -78,8 +79,16 @@ def _write_graph(exporter: Exporter, request: ExportRequest, folder: Path) -> Ar
 
 
 def _export_by_tracing(request: ExportRequest, path: Path) -> None:
+    module = request.module(OnnxRewrites)
+    if not request.guards:
+        with request.exporting():
+            _trace(request, module, path)
+        return
     with request.exporting():
-        _trace(request, request.module(OnnxRewrites), path)
+        _trace(request, guarded := WithConditions(module, request.guards), path, CONDITIONS)
+    model = onnx.load(path, load_external_data=False)
+    enforce(model.graph, guarded.messages)
+    onnx.save(model, path)
 
 
 def _export_scripted(request: ExportRequest, path: Path) -> None:
@@ -87,7 +96,7 @@ def _export_scripted(request: ExportRequest, path: Path) -> None:
         _trace(request, request.scripted(), path)
 
 
-def _trace(request: ExportRequest, module: torch.nn.Module, path: Path) -> None:
+def _trace(request: ExportRequest, module: torch.nn.Module, path: Path, *more_outputs: str) -> None:
     if has_compiled_parts(module):
         module = torch.jit.trace(module, request.example_tensors(), check_trace=False)
     torch.onnx.export(
@@ -97,7 +106,7 @@ def _trace(request: ExportRequest, module: torch.nn.Module, path: Path) -> None:
         dynamo=False,
         opset_version=request.model.opset,
         input_names=[tensor.name for tensor in request.contract.inputs],
-        output_names=[tensor.name for tensor in request.contract.outputs],
+        output_names=[*(tensor.name for tensor in request.contract.outputs), *more_outputs],
         dynamic_axes={tensor.name: tensor.dynamic_axes for tensor in request.contract.tensors},
     )
 

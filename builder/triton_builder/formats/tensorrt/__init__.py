@@ -50,7 +50,9 @@ class TensorRt(Onnx):
         from triton_builder.formats.tensorrt.plan import library
 
         library(request.target.gpu)  # report a missing library before the export
-        return routes(request) if request.target.gpu else super().routes(request)
+        found = routes(request) if request.target.gpu else super().routes(request)
+        # A plan has no way to fail a request.
+        return {name: dataclasses.replace(route, can_guard=False) for name, route in found.items()}
 
     def compile_settings(self, model: Model) -> dict[str, object]:
         return model.model_dump(include={"tensorrt", "tf32"})

@@ -14,7 +14,8 @@ from triton_builder.core.contract import Contract, Tensor
 from triton_builder.core.errors import InputError
 from triton_builder.core.evidence import Artifact
 from triton_builder.core.runner import Runner
-from triton_builder.formats.base import Route
+from triton_builder.formats.base import TRACING, Route
+from triton_builder.formats.guards import Guarding
 from triton_builder.formats.request import ExportRequest
 from triton_builder.formats.rewrites import inlined_autograd_functions
 from triton_builder.sources.eager.device import cudnn_tf32
@@ -29,11 +30,18 @@ FOLLOWS_CUDNN_SETTING = re.compile(
 def routes(request: ExportRequest) -> dict[str, Route]:
     _refuse_misleading_indices(request.contract.inputs)
     _refuse_misleading_indices(request.contract.outputs)
-    return {"trace": _trace} | ({"script": _script} if request.can_script else {})
+    return {"trace": Route(_trace, TRACING, can_guard=True)} | (
+        {"script": Route(_script)} if request.can_script else {}
+    )
 
 
 def _trace(request: ExportRequest, folder: Path) -> Artifact:
-    module = request.module(inlined_autograd_functions)
+    @contextmanager
+    def rewrites() -> Iterator[None]:
+        with Guarding(request.guards, lambda *args: torch.jit.script(_require)(*args)), inlined_autograd_functions():
+            yield
+
+    module = request.module(rewrites)
     with request.exporting(), _KeepExplicitCpu(), cudnn_tf32(allowed=request.model.tf32):  # traced convs record this
         traced = torch.jit.trace(module, request.example_tensors(), check_trace=False)
     torch._C._jit_pass_inline(traced.graph)
@@ -83,6 +91,12 @@ class _KeepExplicitCpu(TorchFunctionMode):
 
 def _to_cpu(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.cpu()
+
+
+def _require(holds: torch.Tensor, message: str) -> torch.Tensor:
+    if not bool(holds):
+        raise ValueError(message)
+    return holds
 
 
 def _follow_input_device(graph: Any, traced_on: str) -> None:

@@ -39,12 +39,14 @@ from triton_builder.verification.artifact import WrongAnswer
 from triton_builder.verification.compare import usual_scales
 from triton_builder.verification.coverage import usual_runs
 from triton_builder.verification.discovery import discover_contract
-from triton_builder.verification.explain import explain, locate_operator
+from triton_builder.verification.explain import Unproven, explain, locate_operator
 from triton_builder.verification.failures import INPUT, Failure, read_failure, save_failure
 from triton_builder.verification.profiles import profile_shapes, usual_case
 from triton_builder.verification.survey import Survey, survey_model
 
 log = logging.getLogger(__name__)
+
+_RANKS = {Unproven: 0, WrongAnswer: 1}  # the failure that came closest to passing is the one to report
 
 
 class ModelBuilder:
@@ -124,17 +126,18 @@ class ModelBuilder:
             scales=dict(survey.tolerance.scales),
             route=passed.route,
             checks=[check.model_copy(update={"gpu_type": _type_of(artifact)}) for check in passed.checks],
+            frozen=list(dict.fromkeys(finding.as_record() for finding in passed.frozen)),
             plans=[artifact.plan] if artifact.plan else [],
             weights=provenance["weights"],
-            notes=notes_on(self._project, survey, loaded, passed.route, self._watcher) + artifact.notes,
+            notes=notes_on(self._project, survey, loaded, passed.frozen, self._watcher) + artifact.notes,
             tools=provenance["tools"] | artifact.tools,
             gpu=self._target.gpu,
             files=artifact.files,
         )
 
     def _explained(self, survey: Survey, failures: Mapping[str, CheckError]) -> CheckError:
-        """Returns the error to report for the failed routes. A wrong answer is preferred to a failed export."""
-        route = min(failures, key=lambda route: (not isinstance(failures[route], WrongAnswer), route != "trace"))
+        """Returns the error to report for the failed routes."""
+        route = min(failures, key=lambda route: (_RANKS.get(type(failures[route]), 2), route != "trace"))
         error, name, project = failures[route], survey.reference.name, self._project
         if isinstance(error, WrongAnswer):
             log.info("%s: looking for the cause", name)

@@ -1,5 +1,6 @@
 """Describes where a model's weights came from, and writes the notes of its summary."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from triton_builder.core.evidence import Weights
@@ -7,6 +8,7 @@ from triton_builder.sources.kinds import SOURCES
 from triton_builder.sources.loading import LoadedSource
 from triton_builder.spec.project import Project
 from triton_builder.system.cache.watcher import Watcher
+from triton_builder.verification.frozen import Finding
 from triton_builder.verification.survey import Survey
 
 
@@ -23,7 +25,9 @@ def weights_of(project: Project, name: str, loaded: LoadedSource, watcher: Watch
     )
 
 
-def notes_on(project: Project, survey: Survey, loaded: LoadedSource, route: str, watcher: Watcher) -> list[str]:
+def notes_on(
+    project: Project, survey: Survey, loaded: LoadedSource, frozen: Sequence[Finding], watcher: Watcher
+) -> list[str]:
     call, source = survey.call, project.spec.sources[str(survey.reference.model.source)]
     notes = list(loaded.checkpoint.notes) if loaded.checkpoint else []
     if len(call.binding.by_order) > 1:
@@ -40,11 +44,13 @@ def notes_on(project: Project, survey: Survey, loaded: LoadedSource, route: str,
     loads = source.checkpoint or not SOURCES[source.kind].runs_user_code or source.depends_on or watcher.saw_data()
     if not loads and any(True for _ in call.module.parameters()):
         notes.append("Its source has no checkpoint and its factory read no file, so the weights may be untrained.")
-    if survey.blind_spots and route.startswith("trace"):
-        site = survey.blind_spots[0]
+    for line in dict.fromkeys(finding.site.lines[0] for finding in frozen if finding.verdict is None):
         notes.append(
-            f"{site} turns data or a size into a Python value, which the trace froze. No input tried was hurt."
+            f"The export froze a Python value at {line}. A request that gives another fails with an error. "
+            f'To serve it the frozen path instead, set accept_frozen: ["{line}"].'
         )
+    if accepted := dict.fromkeys(finding.site.line for finding in frozen if finding.verdict == "accepted"):
+        notes.append(f"By accept_frozen, nothing guards what the export froze at {' and '.join(accepted)}.")
     if survey.reference.model.keep_fp32 and survey.reference.model.precision == "fp32":
         notes.append("keep_fp32 has no effect, since the precision is fp32.")
     if wide := [name for name, tensor in survey.reference.model.inputs.items() if tensor.dtype == "bfloat16"]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,9 +16,15 @@ from triton_builder.pipeline.keys import Keys
 from triton_builder.pipeline.worker.artifacts import ArtifactSteps
 from triton_builder.system.cache.store import ARTIFACT, Entry
 from triton_builder.verification.artifact import WrongAnswer
+from triton_builder.verification.coverage import with_values_of
+from triton_builder.verification.explain import Unproven
+from triton_builder.verification.frozen import Finding
 from triton_builder.verification.survey import Survey
 
 log = logging.getLogger(__name__)
+
+MOST_GUARDED_EXPORTS = 3
+GUARD_ERROR = "this input takes another path at {} than the one that was exported"
 
 
 @dataclass(frozen=True)
@@ -28,9 +34,16 @@ class Attempt:
     request: ExportRequest
 
     @property
+    def guarded(self) -> list[object]:
+        return [
+            [message, [call[1:] for call in place], visit] for (place, visit), message in self.request.guards.items()
+        ]
+
+    @property
     def inputs(self) -> object:
         """The export's inputs that its cache key does not cover."""
-        return [self.name, self.request.example.sizes, self.request.contract.tensors]
+        example = self.request.example
+        return [self.name, example.sizes, example.why, self.request.contract.tensors, self.guarded]
 
 
 @dataclass(frozen=True)
@@ -39,6 +52,11 @@ class Passed:
     entry: Entry[Artifact]
     checks: list[Check]
     unbatchable: str | None
+    frozen: Sequence[Finding] = ()
+
+    @property
+    def open(self) -> list[Finding]:
+        return [finding for finding in self.frozen if finding.verdict is None]
 
 
 class RouteSearch:
@@ -47,9 +65,15 @@ class RouteSearch:
         self.failures: dict[str, CheckError] = {}  # by route
 
     def first_that_passes(self, request: ExportRequest) -> Passed | None:
+        """Returns the first artifact that passes and froze nothing in doubt, or else the first that can guard it."""
+        guardable = None
         for attempt in self._known_failures_last(self._attempts(request)):
             try:
-                return self._try(attempt)
+                if not (passed := self._try(attempt)).open:
+                    return passed
+                if attempt.route.can_guard and all(finding.guardable for finding in passed.open):
+                    guardable = guardable or attempt
+                self.failures[attempt.name] = Unproven(passed.open)
             except CheckError as error:
                 log.debug("route %s: %s", attempt.name, error)
                 if attempt.name != "trace" and self._wrong_answer():
@@ -57,6 +81,29 @@ class RouteSearch:
                 self.failures[attempt.name] = error
                 if request.model.precision == "int8" and isinstance(error, WrongAnswer) and error.mismatch.is_numeric:
                     break  # every route quantizes the same way
+        return self._guarded(guardable) if guardable else None
+
+    def _guarded(self, attempt: Attempt) -> Passed | None:
+        """Exports again, with a run-time check of each frozen value in doubt."""
+        frozen, example = self._survey.frozen, attempt.request.example
+        for _ in range(MOST_GUARDED_EXPORTS):
+            doubts = [finding for finding in frozen.settle(example, attempt.route.freezes) if finding.verdict is None]
+            if not all(finding.guardable for finding in doubts):
+                break
+            guards = {key: GUARD_ERROR.format(one.site.lines[0]) for one in doubts for key in one.guardable}
+            try:
+                passed = self._try(
+                    dataclasses.replace(attempt, request=dataclasses.replace(attempt.request, guards=guards))
+                )
+            except WrongAnswer as wrong:
+                frozen.add(wrong.case)  # it passed without the guard that it set off, so it shows another outcome
+            except CheckError as error:
+                log.debug("route %s with guards: %s", attempt.name, error)
+                break
+            else:
+                lines = [finding.site.line for finding in passed.open if finding.kind == "data"]
+                shared = lines and f"a request that fails the guard at {lines[0]} would fail those merged with it"
+                return dataclasses.replace(passed, unbatchable=passed.unbatchable or shared or None)
         return None
 
     def _try(self, attempt: Attempt) -> Passed:
@@ -64,7 +111,7 @@ class RouteSearch:
 
         def export(folder: Path) -> Artifact:
             log.info("%s: exporting to %s (%s)", name, form.name, attempt.name)
-            return attempt.route(request, folder)
+            return attempt.route.export(request, folder)
 
         def compile_(exported: Entry[Artifact], folder: Path) -> Artifact:
             log.info("%s: compiling for %s", name, form.name)
@@ -75,19 +122,22 @@ class RouteSearch:
             inputs = [entry.record.files, request.profiles]
             entry = self._steps.run("compile", self._keys.compile, inputs, functools.partial(compile_, entry))
         log.info("%s: checking (%s)", name, attempt.name)
-        return Passed(
-            attempt.name, entry, *self._survey.check(form.load(request, entry.record, entry.folder / ARTIFACT))
-        )
+        checks, unbatchable = self._survey.check(form.load(request, entry.record, entry.folder / ARTIFACT))
+        frozen = self._survey.frozen.settle(request.example, attempt.route.freezes)
+        return Passed(attempt.name, entry, checks, unbatchable, frozen)
 
     def _attempts(self, request: ExportRequest) -> Iterator[Attempt]:
         routes = self._format.routes(request)
         # Unlike a trace, the other routes keep a Python branch or refuse it.
-        for name in sorted(routes, key=lambda name: bool(self._survey.blind_spots) and name == "trace"):
+        in_doubt = self._survey.frozen.may_hide_a_branch()
+        for name in sorted(routes, key=lambda name: in_doubt and "data" in routes[name].freezes):
             yield Attempt(name, routes[name], request)
-        # Code that skips a step at some sizes, or grows a table, is often right for all when traced at another.
+        # Code that skips a step for some inputs, or grows a table, is often right for all when traced on others.
         wrong, usual = self._wrong_answer(), request.example.sizes
+        name, tried = next(iter(routes)), [usual]
+        if wrong and in_doubt and (example := with_values_of(self._survey.reference, wrong.case, request.example)):
+            yield Attempt(f"{name} on other values", routes[name], dataclasses.replace(request, example=example))
         if wrong and wrong.case.sizes != usual and not request.from_onnx:
-            name, tried = next(iter(routes)), [usual]
             for sizes in (wrong.case.sizes, corners(request.contract.dims)[2]):
                 # Keep the usual size where a dim is 1: tracing at size 1 would bake in a special case.
                 sizes = usual | {dim: size for dim, size in sizes.items() if size > 1}
