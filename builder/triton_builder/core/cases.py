@@ -14,7 +14,7 @@ Arrays = dict[str, Array]
 
 RECORDING_LIMIT = 32 * 2**20
 SWEEP, OTHER_VALUES, STRING = "sweep", "other values", "string"  # values of `Case.why` that later steps test for
-SPECIAL = "special values: "  # starts the `why` of such a case
+SPECIAL, RECORDED = "special values: ", "recorded request: "  # each starts the `why` of such a case
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,15 @@ class Case:
     @property
     def is_special(self) -> bool:
         return self.why.startswith(SPECIAL)
+
+    @property
+    def is_recorded(self) -> bool:
+        return self.why.startswith(RECORDED)
+
+    @property
+    def values(self) -> str:
+        """Says what its values are, unless they are generated like most."""
+        return f"the {self.why.replace(':', '', 1)}" if self.is_recorded else self.why.partition(SPECIAL)[2]
 
     def served(self) -> "Case":
         """Returns the case with scalars reshaped to [1], since Triton has no rank-0 tensors."""
@@ -50,6 +59,10 @@ def as_bytes(texts: object) -> Array:
 
 def dtype_name(array: Array) -> str:
     return "string" if array.dtype.kind == "O" else array.dtype.name
+
+
+def has_nan(arrays: Arrays) -> bool:
+    return any(np.isnan(array).any() for array in arrays.values() if array.dtype.kind == "f")
 
 
 def rows_of(arrays: Arrays, rows: slice) -> Arrays:

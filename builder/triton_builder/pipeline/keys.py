@@ -44,11 +44,12 @@ def keys_of(project: Project, name: str, gpu: Gpu | None, cache: Cache) -> Keys:
         return digest_of([before, sorted(inputs.items(), key=lambda item: item[0])])
 
     common = {"seed": project.spec.seed, "the target": gpu}
-    checked = {"dims": dims, "triton-builder": cache.code_digest(*CHECK_CODE)}
+    checked: dict[str, object] = {"dims": dims, "triton-builder": cache.code_digest(*CHECK_CODE)}
     if steps := project.steps(name):
         each = {step: _eager(project, step, cache) for step in steps}
         return Keys(None, None, chained(None, {"a step": each, **common, **checked}), parts)
     model = project.spec.models[name]
+    checked["recorded requests"] = [_requests(project, name, folder, cache) for folder in model.request_folders]
     what = _eager(project, name, cache) | model.model_dump(exclude=NOT_EXPORTED) | common
     if (form := export_format(project, name)) is None:
         return Keys(None, None, chained(None, what | checked), parts)
@@ -76,6 +77,15 @@ def _eager(project: Project, name: str, cache: Cache) -> dict[str, object]:
         what["batching"] = [project.spec.models[other].batching.enabled for other in (name, *model.calls)]
         what["a model that it calls"] = {one: [_eager(project, one, cache), project.dims(one)] for one in model.calls}
     return what
+
+
+def _requests(project: Project, name: str, folder: str, cache: Cache) -> str | None:
+    if not project.path(folder).is_dir():
+        raise InputError(
+            f"models.{name}.examples: there is no folder {folder}",
+            f"Give FILE.py:NAME, .safetensors or .npz files, or a folder of requests, relative to {project.folder}.",
+        )
+    return cache.digests.tree(project.path(folder))
 
 
 def _source(project: Project, name: str, cache: Cache) -> dict[str, object]:

@@ -130,8 +130,8 @@ class Project:
 
     def all_code_folders(self) -> list[Path]:
         """Returns the code folders of every source, and of every `examples` and `prepare` function."""
-        functions = [function for model in self.spec.models.values() for function in (model.examples, model.prepare)]
-        files = [file for function in functions if isinstance(function, str) and (file := file_of(function))]
+        functions = [one for model in self.spec.models.values() for one in (model.example_function, model.prepare)]
+        files = [file for function in functions if (file := file_of(function))]
         folders = [Path(os.path.abspath(self.path(file))).parent for file in files]
         return [*self.code_folders(tuple(self.spec.sources)), *folders]
 

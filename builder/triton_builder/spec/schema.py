@@ -23,7 +23,7 @@ from triton_builder.spec.values import (
     PRECISION_ALIASES,
     AttributePath,
     Count,
-    ExampleSource,
+    ExampleSources,
     FileTemplate,
     Function,
     GpuTypes,
@@ -33,6 +33,7 @@ from triton_builder.spec.values import (
     ReleaseTag,
     SourceLine,
     Tolerance,
+    example_kind,
     one_of,
     shorthand,
 )
@@ -215,8 +216,8 @@ class Model(Section):
     constants: dict[str, Any] = Field(
         {}, description="Arguments that are fixed at export, by parameter or dotted path."
     )
-    examples: ExampleSource | None = Field(
-        None, description="FILE.py:NAME of a function, or .safetensors or .npz files."
+    examples: ExampleSources | None = Field(
+        None, description="FILE.py:NAME of a function, .safetensors or .npz files, or folders of recorded requests."
     )
     batch_axis: dict[Identifier, Annotated[int, Field(ge=0, lt=16)]] = Field(
         {}, description="By tensor: where the module has the batch, if not first. It is served with the batch first."
@@ -275,8 +276,20 @@ class Model(Section):
         }
 
     @property
+    def example_function(self) -> str | None:
+        return next(iter(self._examples_of("function")), None)
+
+    @property
     def example_files(self) -> list[str]:
-        return self.examples if isinstance(self.examples, list) else []
+        return self._examples_of("file")
+
+    @property
+    def request_folders(self) -> list[str]:
+        return self._examples_of("folder")
+
+    def _examples_of(self, kind: str) -> list[str]:
+        listed = [self.examples] if isinstance(self.examples, str) else self.examples or []
+        return [written for written in listed if example_kind(written) == kind]
 
     @property
     def links(self) -> dict[str, tuple[str, str]]:

@@ -1,9 +1,10 @@
 """Defines the value types of a spec, each accepting its common spellings."""
 
 import itertools
+import re
 import typing
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat
 
@@ -12,6 +13,7 @@ from triton_builder.core.fields import _path, matching
 from triton_builder.core.gpu import COMPUTE_CAPABILITIES
 from triton_builder.core.releases import find_release
 
+FUNCTION = r"[^\0]+:[\w.]+"
 FLOAT_NAMES = {
     "fp16": ("float16", "half"),
     "bf16": ("bfloat16",),
@@ -75,8 +77,21 @@ def _gpu_types(value: object) -> object:
     return types
 
 
-def _function_or_files(value: object) -> object:
-    return [value] if isinstance(value, str) and value.endswith((".npz", ".safetensors")) else value
+def example_kind(written: str) -> Literal["function", "file", "folder"]:
+    if written.endswith((".npz", ".safetensors")):
+        return "file"
+    return "function" if re.fullmatch(FUNCTION, written) else "folder"
+
+
+def _example_sources(value: str | list[str]) -> str | list[str]:
+    listed = [value] if isinstance(value, str) else value
+    for written in listed:
+        if example_kind(written) == "folder" and written.endswith((".py", ".npy", ".json", ".pt")):
+            raise ValueError(f"{written!r} is not FILE.py:NAME, a .safetensors or .npz file, or a folder of requests")
+    kinds = [kind for kind in map(example_kind, listed) if kind != "folder"]
+    if "function" in kinds and len(kinds) > 1:
+        raise ValueError("a function goes with folders of requests, but not with files or another function")
+    return value
 
 
 Identifier = Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]{0,127}", "letters, digits and '_', not led by a digit")]
@@ -89,11 +104,9 @@ FileTemplate = Annotated[
         r"(?!\.)([^/\\\0{}]|\{(model|checkpoint|weights)\})+", "a file's name, with {model}, {checkpoint} or {weights}"
     ),
 ]
-Function = Annotated[str, AfterValidator(_path), matching(r"[^\0]+:[\w.]+", "FILE.py:NAME or package.module:NAME")]
-ExampleFile = Annotated[
-    str, AfterValidator(_path), matching(r"[^\0]+\.(npz|safetensors)", "a .safetensors or .npz file")
-]
-ExampleSource = Annotated[Function | list[ExampleFile], BeforeValidator(_function_or_files)]
+Function = Annotated[str, AfterValidator(_path), matching(FUNCTION, "FILE.py:NAME or package.module:NAME")]
+ExampleSource = Annotated[str, AfterValidator(_path), matching(r"[^\0]+", "a function, a file or a folder")]
+ExampleSources = Annotated[ExampleSource | list[ExampleSource], AfterValidator(_example_sources)]
 SourceLine = Annotated[str, matching(r"[^\0]+:[1-9]\d*", "a file and a line, such as model.py:31")]
 Count = Annotated[int, Field(strict=True, gt=0, lt=2**31)]
 Tolerance = Annotated[FiniteFloat, Field(gt=0, lt=1)]

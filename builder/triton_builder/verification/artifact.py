@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from triton_builder.core.cases import SPECIAL, Arrays, Case
+from triton_builder.core.cases import Arrays, Case
 from triton_builder.core.contract import describe
 from triton_builder.core.errors import CheckError
 from triton_builder.core.evidence import Check
@@ -15,7 +15,7 @@ class WrongAnswer(CheckError):
     """Raised when an artifact fails a case. It keeps the runners, to find the cause if no other route passes."""
 
     def __init__(self, runners: Sequence[Runner], case: Case, mismatch: Mismatch) -> None:
-        values = f", with {case.why.removeprefix(SPECIAL)}" if case.is_special else ""
+        values = f", with {case.values}" if case.values else ""
         super().__init__(f"at {describe(case.sizes)}{values}: {mismatch}")
         self.runners = runners
         self.case = case

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from triton_builder.core.cases import OTHER_VALUES, SPECIAL, SWEEP, Array, Arrays, Case, rows_of
+from triton_builder.core.cases import OTHER_VALUES, SWEEP, Array, Arrays, Case, rows_of
 from triton_builder.core.contract import BATCH, Contract, Sizes
 from triton_builder.core.errors import CheckError, InputError
 from triton_builder.sources.reference import ModelReference
@@ -20,7 +20,7 @@ ROW_TOLERANCE = DEFAULT_TOLERANCE["fp32"]  # at any precision, since the other r
 
 @dataclass(frozen=True)
 class Mixture:
-    """Requests with special values, merged behind an ordinary one as Triton would merge them."""
+    """Special or recorded requests, merged behind an ordinary one as Triton would merge them."""
 
     merged: Case
     parts: Sequence[Case]
@@ -46,7 +46,7 @@ def why_unbatchable(
     multi_row = [case for case in cases if case.sizes[BATCH] > fewest and case.why != SWEEP]
     # The usual batch and the fullest: rows may meet only in a large one.
     chosen = multi_row[:1] + sorted(multi_row, key=lambda case: (-case.sizes[BATCH], case.bytes))[:1]
-    chosen += [case for case in multi_row if case.why == OTHER_VALUES]
+    chosen += [case for case in multi_row if case.why == OTHER_VALUES or case.is_recorded]
     for case, rows in itertools.product(chosen, (slice(fewest), slice(-fewest, None))):
         alone = run(rows_of(case.inputs, rows), case.sizes | {BATCH: fewest})
         if reason := why_rows_differ(case.outputs, rows, alone, tolerance, at_most):
@@ -88,7 +88,7 @@ def why_special_rows_matter(reference: ModelReference, mixtures: Sequence[Mixtur
                 )
             except Mismatch as mismatch:
                 if not is_rounding(reference, part, mismatch, tolerance, "fp32"):
-                    values = f"with {part.why.removeprefix(SPECIAL)}" if part.is_special else "beside special values"
+                    values = f"with {part.values}" if part.values else "beside other values"
                     return f"{values}, a row's answer depends on the other rows ({mismatch})"
     return None
 

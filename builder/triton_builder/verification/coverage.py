@@ -8,8 +8,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from triton_builder.core.cases import OTHER_VALUES, SPECIAL, STRING, SWEEP, Array, Arrays, Case
-from triton_builder.core.contract import BATCH, Dim, Sizes, corners
+from triton_builder.core.cases import OTHER_VALUES, SPECIAL, STRING, SWEEP, Array, Arrays, Case, has_nan
+from triton_builder.core.contract import BATCH, Contract, Dim, Sizes, corners
 from triton_builder.core.errors import InputError
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.sources.reference import ModelReference
@@ -18,6 +18,7 @@ from triton_builder.verification.branches import other_values, sizes_at_comparis
 from triton_builder.verification.conversions import Place
 from triton_builder.verification.observation import Observation
 from triton_builder.verification.observer import observe
+from triton_builder.verification.recorded import request_cases
 from triton_builder.verification.sites import Site
 from triton_builder.verification.size_conditions import dims_of
 from triton_builder.verification.sizes import sizes_to_check, sizes_to_export, sizes_to_sweep
@@ -28,6 +29,7 @@ MOST_OTHER_VALUES = 64
 MOST_BRANCHES, MOST_TRACES = 4, 64  # to search for comparisons in
 MOST_SIZES = 8192
 MOST_MIXED = 8  # requests in one batch
+MOST_MIXED_REQUESTS = 32
 MIXED = "special and ordinary rows in one batch"
 # The sweep's budget is counted in tensor elements, not in seconds, so that every machine checks the same sizes.
 SWEEP_BUDGET = 1e8
@@ -44,7 +46,9 @@ class Coverage:
         self._tried: list[Sizes] = []
         self.cases: list[Case] = []
         self.special: list[Case] = []
+        self.recorded: list[Case] = []
         self.mixtures: list[Mixture] = []
+        self.notes: list[str] = []
 
     def add_inputs(self, why: str, sizes: Sizes, inputs: Arrays) -> None:
         self.cases.append(Case(sizes, inputs, self._reference.run(inputs, sizes), why))
@@ -120,7 +124,7 @@ class Coverage:
             # A branch that raises is the model refusing such values.
             with suppress(InputError), reported_as(InputError, "it fails on other values within the inputs' ranges"):
                 seen = observe(reference.call, inputs, reference.device)
-                if seen.path not in paths and not _has_nan(seen.outputs):
+                if seen.path not in paths and not has_nan(seen.outputs):
                     paths.add(seen.path)
                     self.add_inputs(OTHER_VALUES, example.sizes, inputs)
                     self._add_mixed_batch(example, inputs)
@@ -133,7 +137,7 @@ class Coverage:
         rows = example.sizes.get(BATCH, 1)
         if rows > 1 and all(array.shape[:1] == (rows,) for array in unusual.values()):
             mixed = {name: np.concatenate([example.inputs[name][:1], array[1:]]) for name, array in unusual.items()}
-            if not _has_nan(outputs := self._reference.run(mixed, example.sizes)):
+            if not has_nan(outputs := self._reference.run(mixed, example.sizes)):
                 self.cases.append(Case(example.sizes, mixed, outputs, OTHER_VALUES))
 
     def add_special_values(self, observed: Observation) -> None:
@@ -151,13 +155,24 @@ class Coverage:
             for why, ends in range_ends(reference.model, reference.inputs_at(sizes), sizes):
                 self._add_special(why, dataclasses.replace(usual, sizes=sizes), ends)
 
+    def add_recorded(self, contract: Contract) -> None:
+        """Adds the user's recorded requests, and batches that merge some of them with an ordinary row."""
+        reference, alike = self._reference, dict[object, list[Case]]()
+        self.recorded, self.notes = request_cases(reference, contract)
+        fewest = reference.dims[BATCH].min if BATCH in reference.dims else None
+        for case in [case for case in self.recorded if case.sizes.get(BATCH, 0) == fewest][:MOST_MIXED_REQUESTS]:
+            alike.setdefault(_shapes(case), []).append(case)
+        for shapes, cases in alike.items():
+            if _shapes(usual := reference.case_at(cases[0].sizes)) == shapes:
+                self._add_mixtures(usual, cases)
+
     def _add_special(self, why: str, usual: Case, inputs: Arrays) -> Case | None:
         """Inputs on which PyTorch fails, or loses a finite answer, are outside the model's domain."""
         try:
             outputs = self._reference.run(inputs, usual.sizes)
         except InputError:
             return None
-        if _has_nan(outputs) or any(
+        if has_nan(outputs) or any(
             _has_inf(array) and not _has_inf(usual.outputs.get(name, array)) for name, array in outputs.items()
         ):
             return None
@@ -246,9 +261,9 @@ def _has_one_outcome(traces: Traces, site: Site) -> bool:
     return any(len(values) == 1 for values in outcomes.values())
 
 
-def _has_nan(arrays: Arrays) -> bool:
-    return any(np.isnan(array).any() for array in arrays.values())
+def _shapes(case: Case) -> object:
+    return tuple(array.shape for array in case.inputs.values())
 
 
 def _has_inf(array: Array) -> bool:
-    return bool(np.isinf(array).any())
+    return array.dtype.kind == "f" and bool(np.isinf(array).any())

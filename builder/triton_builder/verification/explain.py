@@ -106,7 +106,7 @@ def _too_narrow(survey: Survey, case: Case) -> tuple[list[str], str] | None:
 
 def _narrow_down(survey: Survey, wrong: WrongAnswer) -> tuple[WrongAnswer, list[str]]:
     runners, usual = wrong.runners, survey.example.sizes
-    if wrong.case.is_special and not _failure(survey, runners, survey.reference.case_at(wrong.case.sizes)):
+    if wrong.case.values and not _failure(survey, runners, survey.reference.case_at(wrong.case.sizes)):
         return wrong, ["it is right for ordinary values of the same sizes"]
     if wrong.case.sizes == usual or _failure(survey, runners, survey.reference.case_at(usual)):
         return wrong, ["cause: it is wrong for other values than it was exported with, at the very same sizes"]

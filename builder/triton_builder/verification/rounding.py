@@ -5,6 +5,7 @@ order. Two right implementations then disagree.
 """
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,8 +14,11 @@ from torch.overrides import TorchFunctionMode
 from triton_builder.core.cases import Case
 from triton_builder.core.contract import Precision
 from triton_builder.core.errors import InputError
+from triton_builder.core.evidence import Check
+from triton_builder.core.runner import Runner
 from triton_builder.sources.eager.precision import COMPUTE_TYPE
 from triton_builder.sources.reference import ModelReference
+from triton_builder.verification.artifact import WrongAnswer, check_cases
 from triton_builder.verification.compare import Mismatch, Tolerance, compare
 
 # Each runtime adds these up in its own order.
@@ -25,6 +29,22 @@ DRAWS = 4  # a tie may break the same way by chance
 LEEWAY = 10  # noise gives only the order of magnitude
 
 
+def check_unusual(
+    reference: ModelReference, runners: Sequence[Runner], cases: Sequence[Case], tolerance: Tolerance
+) -> list[Check]:
+    """Checks special or recorded cases. One that rounding decides proves nothing either way, so it is left out."""
+    checks = []
+    for case in cases:
+        try:
+            checks += check_cases(runners, [case], tolerance)
+        except WrongAnswer as wrong:
+            # A lower precision that hurts real requests is a fault.
+            precision = "fp32" if case.is_recorded else reference.model.precision
+            if not is_rounding(reference, case, wrong.mismatch, tolerance, precision):
+                raise
+    return checks
+
+
 def is_rounding(
     reference: ModelReference, case: Case, mismatch: Mismatch, tolerance: Tolerance, precision: Precision
 ) -> bool:
@@ -32,11 +52,12 @@ def is_rounding(
     if mismatch.error is None or reference.is_program:
         return False
     noise = _Noise(ULPS * torch.finfo(COMPUTE_TYPE[precision]).eps / 2)
+    floors = None if case.is_recorded else tolerance.magnitudes
     try:
         for _ in range(DRAWS):
             with noise:
                 outputs = reference.run(case.inputs, case.sizes)
-            compare(outputs, case.outputs, mismatch.error / LEEWAY, floors=tolerance.magnitudes)
+            compare(outputs, case.outputs, mismatch.error / LEEWAY, floors=floors)
     except Mismatch as moved:
         return moved.is_numeric
     except InputError:

@@ -58,7 +58,8 @@ def _patterns(model: Model, name: str, array: Array, sizes: Sizes, marks: Sequen
         return _masks(declared, array)
     bounds = declared.range_at(sizes)
     # Another model decides what a linked input holds, and only the user knows which integers go with the examples.
-    if declared.link or not array.size or (model.examples and not is_float and not bounds):
+    is_supplied = (model.example_function or model.example_files) and not is_float and not bounds
+    if declared.link or declared.dtype == "string" or not array.size or is_supplied:
         return {}
     low, high = bounds or ((-np.inf, np.inf) if is_float else (0, 1))
     fills: dict[str, float] = {"zeros": 0} if low <= 0 <= high else {}

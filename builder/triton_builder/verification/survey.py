@@ -17,7 +17,7 @@ from triton_builder.sources.eager.precision import require_used
 from triton_builder.sources.eager.tensors import to_arrays, to_tensors
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.sources.reference import ModelReference
-from triton_builder.verification.artifact import WrongAnswer, check_cases, infer
+from triton_builder.verification.artifact import check_cases, infer
 from triton_builder.verification.batching import (
     ROW_TOLERANCE,
     Mixture,
@@ -32,7 +32,7 @@ from triton_builder.verification.discovery import discover_contract
 from triton_builder.verification.frozen import FrozenValues
 from triton_builder.verification.observer import observe
 from triton_builder.verification.repetition import require_repeat
-from triton_builder.verification.rounding import is_rounding
+from triton_builder.verification.rounding import check_unusual
 from triton_builder.verification.sizes import sizes_to_export
 from triton_builder.verification.traces import Traces
 
@@ -45,19 +45,21 @@ class Survey:
     call: Call  # what gets exported: the module after its `prepare` hook
     example: Case  # what it is exported with
     cases: list[Case]
-    special: list[Case]
+    unusual: list[Case]  # special values and recorded requests, which are not published with the model
     mixtures: list[Mixture]
     contract: Contract
     tolerance: Tolerance
     unbatchable: str | None
     frozen: FrozenValues
+    notes: list[str]
 
     def check(self, runners: Sequence[Runner]) -> tuple[list[Check], str | None]:
         """Checks an artifact, and returns the checks and any reason why Triton must not batch it.
 
         Raises WrongAnswer if it fails a case.
         """
-        checks = check_cases(runners, self.cases, self.tolerance) + self._check_special(runners)
+        checks = check_cases(runners, self.cases, self.tolerance)
+        checks += check_unusual(self.reference, runners, self.unusual, self.tolerance)
         for runner in runners:
             runner.require_servable()
         run = functools.partial(infer, runners)
@@ -66,17 +68,6 @@ class Survey:
         if not reason and any(error > ROW_TOLERANCE / 2 for check in checks for error in check.errors.values()):
             reason = why_special_neighbours_matter(self.mixtures, run, self.tolerance)
         return checks, reason
-
-    def _check_special(self, runners: Sequence[Runner]) -> list[Check]:
-        """A case whose answer rounding decides proves nothing either way, so it is left out."""
-        checks, precision = [], self.reference.model.precision
-        for case in self.special:
-            try:
-                checks += check_cases(runners, [case], self.tolerance)
-            except WrongAnswer as wrong:
-                if not is_rounding(self.reference, case, wrong.mismatch, self.tolerance, precision):
-                    raise
-        return checks
 
 
 def survey_model(reference: ModelReference, profiles: Sequence[Mapping[str, Dim]], first: Case | None = None) -> Survey:
@@ -89,7 +80,7 @@ def survey_model(reference: ModelReference, profiles: Sequence[Mapping[str, Dim]
         coverage.add_inputs("replay", first.sizes, first.inputs)
     coverage.add_usual(profiles)
     cases, example = coverage.cases, reference.example_at(sizes_to_export(reference.dims))
-    discover_contract(reference.dims, cases)  # its refusals are clearer than those of what follows
+    coverage.add_recorded(discover_contract(reference.dims, cases))  # whose refusals are clearer than later ones
     with reported_as(CheckError, "it fails on an input that it took before"):
         observed = observe(call, example.inputs, reference.device)
     for case in (example, cases[0]):  # the first too, since all the others have run in between
@@ -107,17 +98,16 @@ def survey_model(reference: ModelReference, profiles: Sequence[Mapping[str, Dim]
         if not reference.is_program:
             coverage.add_comparisons(traces, example.sizes)
     every_size = set() if reference.is_program else coverage.add_every_size(traces, example, observed)
-    frozen = FrozenValues(
-        traces, [*(case for case in cases if case.why == OTHER_VALUES), *coverage.special], every_size
-    )
+    unusual = coverage.recorded + coverage.special
+    frozen = FrozenValues(traces, [*(case for case in cases if case.why == OTHER_VALUES), *unusual], every_size)
     frozen.require_known_lines()
     if model.precision in ("fp16", "bf16") and not reference.is_program:
         runs = (functools.partial(call, to_tensors(case.inputs, reference.device)) for case in cases)
         require_used(call.module, model.keep_fp32, runs)
-    contract = discover_contract(reference.dims, [*cases, example, *coverage.special])
+    contract = discover_contract(reference.dims, [*cases, example, *unusual])
     tolerance.scales, tolerance.magnitudes = usual_scales(cases), usual_magnitudes([example], example.outputs)
     unbatchable = (
-        why_unbatchable(contract, cases, reference.run, tolerance)
+        why_unbatchable(contract, cases + coverage.recorded, reference.run, tolerance)
         or why_neighbours_matter(reference, example, lambda inputs: reference.run(inputs, example.sizes), tolerance)
         or why_special_rows_matter(reference, coverage.mixtures, tolerance)
     )
@@ -126,12 +116,13 @@ def survey_model(reference: ModelReference, profiles: Sequence[Mapping[str, Dim]
         call,
         example,
         cases,
-        coverage.special,
+        unusual,
         coverage.mixtures,
         contract,
         tolerance,
         unbatchable,
         frozen,
+        coverage.notes,
     )
 
 

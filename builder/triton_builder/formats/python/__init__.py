@@ -27,7 +27,7 @@ class Python(Format):
         for key in sorted(model.model_fields_set & (EXPORT_KEYS if model.source else EXPORT_KEYS | MODULE_KEYS)):
             yield key, "a Python model is not exported" if key in EXPORT_KEYS else "this needs a source"
         for name, tensor in model.inputs.items():
-            if tensor.dtype == "string" and not (tensor.values or model.examples):
+            if tensor.dtype == "string" and not (tensor.values or model.example_function or model.example_files):
                 yield "inputs", f"'{name}' is a string, so it needs 'values', or the model 'examples'"
         if options := [line for line in model.requirements if line.lstrip().startswith("-")]:
             yield "requirements", f"'{options[0]}' is an option of pip, not a package"

@@ -12,10 +12,12 @@ from triton_builder.sources.reference import ModelReference
 from triton_builder.spec.schema import Output
 from triton_builder.verification.artifact import WrongAnswer, check_cases
 from triton_builder.verification.batching import why_unbatchable
-from triton_builder.verification.compare import Tolerance, usual_scales
-from triton_builder.verification.coverage import usual_runs
+from triton_builder.verification.compare import Tolerance, usual_magnitudes, usual_scales
+from triton_builder.verification.coverage import Coverage, usual_runs
 from triton_builder.verification.discovery import discover_contract
+from triton_builder.verification.observation import Observation
 from triton_builder.verification.repetition import require_repeat
+from triton_builder.verification.rounding import check_unusual
 
 log = logging.getLogger(__name__)
 
@@ -30,20 +32,26 @@ def check_python_model(
         dataclasses.replace(reference.reference.case(name, sizes, draw), why=why)
         for why, sizes, draw in usual_runs(reference)
     ]
-    contract = _with_declared_shapes(discover_contract(reference.dims, cases), model.declared_outputs)
+    coverage = Coverage(reference)
+    coverage.add_recorded(discover_contract(reference.dims, cases))
+    if model.source:
+        coverage.add_special_values(Observation())
+    unusual = coverage.recorded + coverage.special
+    contract = _with_declared_shapes(discover_contract(reference.dims, cases + unusual), model.declared_outputs)
     require_repeat(cases[0], reference.run(cases[0].inputs, cases[0].sizes))
-    tolerance, checks, notes = Tolerance(reference.project.tolerance(name)), [], []
+    tolerance, checks, notes = Tolerance(reference.project.tolerance(name)), [], coverage.notes
     tolerance.scales, runner = usual_scales(cases), reference.reference.python_model(name)
+    tolerance.magnitudes = usual_magnitudes(cases, cases[0].outputs)
     if model.source:
         try:
-            checks = check_cases([runner], cases, tolerance)
+            checks = check_cases([runner], cases, tolerance) + check_unusual(reference, [runner], unusual, tolerance)
         except WrongAnswer as wrong:
             raise CheckError(f"its code differs from its source in PyTorch {wrong.message}") from wrong
     else:
         behind = ", with PyTorch behind its calls" if model.calls else ""
         notes.append(f"It has no source, so its reference answers are its own code's{behind}.")
     notes += runner.notes()
-    unbatchable = why_unbatchable(contract, cases, reference.run, tolerance, at_most=1)
+    unbatchable = why_unbatchable(contract, cases + coverage.recorded, reference.run, tolerance, at_most=1)
     evidence = Evidence(
         format="python",
         platform="python",

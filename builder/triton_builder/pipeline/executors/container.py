@@ -124,7 +124,7 @@ def _mounts(project: Project, cache: Cache) -> list[Mount]:
     for source in project.spec.sources.values():
         read += map(project.path, source.depends_on)
     for model in project.spec.models.values():
-        read += map(project.path, model.example_files)
+        read += map(project.path, [*model.example_files, *model.request_folders])
         read += [project.path(model.code)] if model.code else []
     mounted: dict[Path, bool] = {}
     for paths, read_only in ((writable, False), (read, True)):

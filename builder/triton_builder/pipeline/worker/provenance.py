@@ -30,6 +30,7 @@ def notes_on(
 ) -> list[str]:
     call, source = survey.call, project.spec.sources[str(survey.reference.model.source)]
     notes = list(loaded.checkpoint.notes) if loaded.checkpoint else []
+    notes += survey.notes
     if len(call.binding.by_order) > 1:
         pairs = ", ".join(f"{parameter}={tensor}" for parameter, tensor in call.binding.by_order.items())
         notes.append(f"These inputs name no parameter, so they are passed by order: {pairs}.")

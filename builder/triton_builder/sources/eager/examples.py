@@ -3,16 +3,14 @@
 import inspect
 import zlib
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
-import safetensors.torch
-import torch
 
 from triton_builder.core.cases import Array, Arrays, as_bytes
 from triton_builder.core.contract import BATCH, Dim, Sizes, describe
 from triton_builder.core.errors import InputError, at, suggest
 from triton_builder.sources.eager.modules import find_callable, seed_generators
+from triton_builder.sources.eager.tensor_files import as_declared, read_tensors
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.spec.project import Project
 from triton_builder.spec.schema import Input
@@ -53,15 +51,7 @@ class Examples:
         for name, value in tensors.items():
             if name not in self._declared:
                 raise InputError(f"'{name}' is not an input with a shape; {suggest(str(name), self._declared)}")
-            if isinstance(value, torch.Tensor):
-                value = (value.float() if value.dtype == torch.bfloat16 else value).detach().cpu().numpy()
-            if self._declared[name].dtype == "string":
-                arrays[name] = as_bytes(value)
-                continue
-            array, dtype = np.asarray(value), self._declared[name].served_dtype
-            if not np.can_cast(array.dtype, dtype, "same_kind"):
-                raise InputError(f"'{name}' is {array.dtype}, but is declared as {dtype}")
-            arrays[name] = array.astype(dtype)
+            arrays[name] = as_declared(name, value, self._declared[name].served_dtype)
         return arrays
 
     def _require_shapes(self, arrays: Arrays, sizes: Sizes) -> None:
@@ -98,7 +88,7 @@ class FromFiles(Examples):
         self._examples: list[tuple[Sizes, Arrays]] = []
         for file in files:
             with at(file), reported_as(InputError, "it cannot be read"):
-                arrays = self._converted(_read(project.path(file)))
+                arrays = self._converted(read_tensors(project.path(file)))
                 self._examples.append((self._sizes_of(arrays, dims), arrays))
         if len({frozenset(arrays) for _, arrays in self._examples}) > 1:
             raise InputError("examples: every file must hold the same inputs")
@@ -152,17 +142,10 @@ class FromFiles(Examples):
 
 
 def examples_for(project: Project, name: str) -> Examples:
-    given = project.spec.models[name].examples
-    if isinstance(given, str):
-        return FromFunction(project, name, given)
-    return FromFiles(project, name, given) if given else Examples(project, name)
-
-
-def _read(path: Path) -> Mapping[str, object]:
-    if path.suffix == ".safetensors":
-        return safetensors.torch.load_file(path)
-    with np.load(path, allow_pickle=False) as archive:
-        return dict(archive)
+    model = project.spec.models[name]
+    if model.example_function:
+        return FromFunction(project, name, model.example_function)
+    return FromFiles(project, name, model.example_files) if model.example_files else Examples(project, name)
 
 
 def synthetic(name: str, declared: Input, sizes: Sizes, seed: int, draw: int) -> Array:

@@ -66,7 +66,7 @@ def send_data(project: Project, names: Sequence[str], cache: Cache, shared: Shar
     sources, models = project.sources(names[0]), {model for name in names for model in project.involved(name)}
     named = [project.path(file) for source in sources for file in project.spec.sources[source].depends_on]
     for model in (project.spec.models[model] for model in models):
-        named += map(project.path, model.example_files)
+        named += map(project.path, [*model.example_files, *model.request_folders])
         named += own_files(project.path(model.code)).values() if model.code else []
     named += [file for folder in project.code_folders(sources) for file in native_files(folder)]
     in_place = [file for path in named for file in (files_under(path).values() if path.is_dir() else [path])]

@@ -1,0 +1,85 @@
+"""Turns a folder of recorded requests into cases."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from triton_builder.core.cases import RECORDED, Array, Arrays, Case, has_nan
+from triton_builder.core.contract import BATCH, Contract, Sizes, Tensor, corners
+from triton_builder.core.errors import InputError, abridge, at, suggest
+from triton_builder.sources.eager.tensor_files import SUFFIXES, as_declared, read_tensors
+from triton_builder.sources.eager.user_code import reported_as
+from triton_builder.sources.reference import ModelReference
+from triton_builder.system.files import files_under
+
+MOST_REQUESTS = 1000
+
+
+def request_cases(reference: ModelReference, contract: Contract) -> tuple[list[Case], list[str]]:
+    """Returns a case for each recorded request, and notes on the files that gave none."""
+    files, others = {}, []
+    for name, file in _files(reference):
+        if file.suffix.lower() in SUFFIXES:
+            files[name] = file
+        else:
+            others.append(name)
+    if reference.model.request_folders and not 0 < len(files) <= MOST_REQUESTS:
+        raise InputError(
+            f"examples: found {len(files)} requests in {', '.join(reference.model.request_folders)}",
+            f"Give it 1 to {MOST_REQUESTS} files, each one request: {', '.join(SUFFIXES)}.",
+        )
+    cases, undefined = [], []
+    for name, file in files.items():
+        with at(name):
+            inputs = _inputs(file, contract)
+            sizes = _sizes(inputs, contract)
+            outputs = reference.run(inputs, sizes)
+        if has_nan(outputs):
+            undefined.append(name)
+        else:
+            cases.append(Case(sizes, inputs, outputs, RECORDED + name))
+    skipped = {f"are not {' or '.join(SUFFIXES)}": others, "make PyTorch itself give NaN": undefined}
+    return cases, [f"Not checked, since they {why}: {abridge(names)}." for why, names in skipped.items() if names]
+
+
+def _files(reference: ModelReference) -> Iterator[tuple[str, Path]]:
+    for folder in reference.model.request_folders:
+        for name, file in files_under(reference.project.path(folder)).items():
+            if not any(part.startswith(".") for part in name.split("/")):
+                yield f"{Path(folder).name}/{name}", file
+
+
+def _inputs(file: Path, contract: Contract) -> Arrays:
+    with reported_as(InputError, "it cannot be read"):
+        saved = read_tensors(file)
+    names = [tensor.name for tensor in contract.inputs]
+    for name in saved.keys() - {tensor.name for tensor in contract.tensors}:  # a log may hold the answer too
+        raise InputError(f"'{name}' is not an input; {suggest(str(name), names)}")
+    if missing := [name for name in names if name not in saved]:
+        raise InputError(f"it lacks the input '{missing[0]}'", "A recorded request holds all of the model's inputs.")
+    return {one.name: _unserved(as_declared(one.name, saved[one.name], one.dtype), one) for one in contract.inputs}
+
+
+def _unserved(array: Array, tensor: Tensor) -> Array:
+    """Drops the axis that Triton adds to a scalar, and to a tensor with one value for each row."""
+    is_widened = tensor.shape in ((), (BATCH,)) and array.shape[len(tensor.shape) :] == (1,)
+    return array.reshape(array.shape[:-1]) if is_widened else array
+
+
+def _sizes(inputs: Arrays, contract: Contract) -> Sizes:
+    sizes: Sizes = {}
+    for tensor in contract.inputs:
+        shape = inputs[tensor.name].shape
+        pairs = zip(tensor.shape, shape, strict=False)
+        wanted = [sizes.setdefault(axis, size) if isinstance(axis, str) else axis for axis, size in pairs]
+        if len(shape) != len(tensor.shape) or list(shape) != wanted:
+            known = wanted if len(shape) == len(tensor.shape) else list(tensor.shape)
+            raise InputError(f"'{tensor.name}' has the shape {list(shape)}, not {known}")
+    for name, dim in contract.dims.items():
+        if name in sizes and sizes[name] not in dim.sizes:
+            steps = f" in steps of {dim.step}" if dim.step > 1 else ""
+            raise InputError(
+                f"it has {name}={sizes[name]}, and that dim goes from {dim.min} to {dim.max}{steps}",
+                "Widen the dim, or take the request out.",
+            )
+    # A dim that only a model upstream has does not show in a request.
+    return {name: sizes.get(name, usual) for name, usual in corners(contract.dims)[1].items()}
