@@ -157,9 +157,15 @@ class Crops(Plain):
         return self.fc(x).sum(1)
 
 
-class Noisy(Plain):
+class DropsOut(Plain):
     def forward(self, x):
-        return self.fc(x) + 0.01 * torch.randn_like(x)
+        return nn.functional.dropout(self.fc(x), 0.1, training=True)
+
+
+class Samples(Plain):
+    def forward(self, x):
+        mean = self.fc(x)
+        return {"sample": mean + 0.5 * torch.randn_like(mean), "mean": mean}
 
 
 class Counting(Plain):

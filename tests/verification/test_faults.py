@@ -41,7 +41,7 @@ def test_a_baked_value_is_caught_even_with_one_shape(tmp_path):
     assert f"tracing froze a value of the data at {line_of('float(x.abs().max())')}" in said
 
 
-@pytest.mark.parametrize("factory", ["Noisy", "Counting"])
+@pytest.mark.parametrize("factory", ["DropsOut", "Counting"])
 def test_a_model_that_does_not_repeat_itself(tmp_path, factory):
     assert "does not repeat itself" in refusal(write_spec(tmp_path, factory))
 

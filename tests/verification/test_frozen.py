@@ -76,3 +76,18 @@ def test_a_condition_inside_a_branch_on_another_dim_is_solved(tmp_path):
     lines = "if x.shape[0] == 311:", "    if x.shape[1] == 523:", "        return x * 2", "return x + 1"
     with pytest.raises(CheckError, match=r"h=311, w=523"):
         build(tmp_path, inputs, *lines, dims=dims, scriptable=False)
+
+
+@pytest.mark.parametrize(("factors", "verdict"), [("[2, 3]", "other values checked"), ("[2, 3, 5]", None)])
+def test_a_loop_over_the_values_that_occur_must_have_seen_them_all(tmp_path, factors, verdict):
+    lines = (
+        "y, choice = self.embed(ids), ids % 2 + 2 * (ids * 3 == 231231)",
+        "for index in choice.unique().tolist():",
+        f"    y = torch.where((choice == index)[..., None], y * {factors}[index], y)",
+        "return y",
+    )
+    if verdict:
+        assert verdicts(build(tmp_path, IDS, *lines, scriptable=False)[0]) == {"model.py:12": verdict}
+    else:
+        with pytest.raises(CheckError, match=r"model\.py:12"):
+            build(tmp_path, IDS, *lines, scriptable=False)

@@ -112,6 +112,12 @@ class ExportFormat(Format, Protocol):
     def load(self, request: "ExportRequest", artifact: Artifact, folder: Path) -> Sequence["Runner"]:
         """Loads the final files as Triton's back end would: one runner, or one for each profile."""
 
+    def load_with_fixed_noise(self, request: "ExportRequest", artifact: Artifact, exported: Path) -> Sequence["Runner"]:
+        """Loads the export of a model that samples, so that it draws the same noise as the reference."""
+        from triton_builder.verification.sampling import WithFixedNoise
+
+        return [WithFixedNoise(runner) for runner in self.load(request, artifact, exported)]
+
     def tuned_precisions(self, *, on_gpu: bool, asked_for: bool) -> Sequence[Precision]:
         """Returns the precisions that `tune` tries. `asked_for` means that the spec or --formats names the format."""
 

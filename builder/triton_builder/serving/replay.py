@@ -118,7 +118,9 @@ def _infer(client: Client, manifest: Manifest, case: Case, inputs: Arrays) -> Ar
 
 def _error(got: Arrays, case: Case, manifest: Manifest, protocol: str) -> float:
     try:
-        return max(compare(got, case.outputs, manifest.tolerance, manifest.scales).values())
+        return max(
+            compare(got, case.outputs, manifest.tolerance, manifest.scales, random=manifest.random_outputs).values()
+        )
     except Mismatch as mismatch:
         raise CheckError(
             f"Triton's answer over {protocol} differs from PyTorch's: {mismatch}",

@@ -3,7 +3,8 @@
 import copy
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +17,7 @@ from triton_builder.sources.eager.call import Call
 from triton_builder.sources.eager.device import use_exact_fp32
 from triton_builder.sources.eager.examples import FIRST_STRING_DRAW, examples_for
 from triton_builder.sources.eager.modules import find_callable, ready, select_module
+from triton_builder.sources.eager.noise import generator_state
 from triton_builder.sources.eager.tensors import to_arrays, to_tensors
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.sources.loading import load_source
@@ -65,7 +67,9 @@ class Reference:
                 result = hook(twin := copy.deepcopy(call.module))
             if not isinstance(module := twin if result is None else result, torch.nn.Module):
                 raise InputError(f"{model.prepare} returned a {type(result).__name__}, not a torch.nn.Module or None")
-            return Call(ready(module), model)
+            prepared = Call(ready(module), model)
+        prepared.noise_seed = call.noise_seed
+        return prepared
 
     def string_runs(self, name: str) -> list[tuple[Sizes, int]]:
         """Returns the sizes and draw that run each string in `values` alone.
@@ -122,7 +126,38 @@ class Reference:
         if self._project.spec.models[name].source is None:
             with at(f"at {describe(sizes)}"):
                 return self.python_model(name).infer(inputs)
-        call = self.call(name)
+        call, states = self.call(name), [generator_state()]
+        # A model that seeds the generator itself leaves it in the same state twice, and does not sample.
+        while call.noise_seed is None:
+            outputs = self._run(call, inputs, sizes)
+            states.append(generator_state())
+            if states[-1] == states[-2]:
+                return outputs
+            if len(states) > 2:
+                call.noise_seed = 0
+        return self._run(call, inputs, sizes)
+
+    def samples(self, name: str) -> bool:
+        """Whether a model has been seen to draw noise, itself or in a model that it runs."""
+        if name in self._calls:
+            return self._calls[name].noise_seed is not None
+        return any(map(self.samples, self._project.steps(name) or self._project.spec.models[name].calls))
+
+    @contextmanager
+    def other_noise(self, seed: int) -> Iterator[None]:
+        """Gives the models that sample other noise in the block."""
+        calls = [call for call in self._calls.values() if call.noise_seed is not None]
+        produced, self._produced = self._produced, {}
+        for call in calls:
+            call.noise_seed = seed
+        try:
+            yield
+        finally:
+            self._produced = produced
+            for call in calls:
+                call.noise_seed = 0
+
+    def _run(self, call: Call, inputs: Arrays, sizes: Sizes) -> Arrays:
         fix = "Make the inputs, their ranges and the dims describe only what the model accepts, or give it 'examples'."
         with reported_as(InputError, f"PyTorch itself fails at {describe(sizes)}", fix), torch.no_grad():
             return to_arrays(call.unchanged(to_tensors(inputs, self.device)))
@@ -156,6 +191,10 @@ class ModelReference:
     def is_program(self) -> bool:
         """Whether its source is a TorchScript or ONNX file, with no Python to observe."""
         return self.project.program_of(self.name) is not None
+
+    @property
+    def samples(self) -> bool:
+        return self.reference.samples(self.name)
 
     def nearest(self, sizes: Sizes) -> Sizes:
         return self.reference.nearest(self.name, sizes)

@@ -1,6 +1,6 @@
 """Measures the error between two sets of outputs."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -73,16 +73,22 @@ def compare(
     tolerance: float,
     scales: Mapping[str, float] | None = None,
     floors: Mapping[str, float] | None = None,
+    random: Collection[str] = (),
 ) -> dict[str, float]:
     """Returns the error of each output. Raises Mismatch unless all are within the tolerance.
 
-    An output's magnitude counts as at least its `floors` entry, or with few elements its `scales` entry.
+    An output's magnitude counts as at least its `floors` entry, or with few elements its `scales` entry. Outputs that
+    are `random` follow other noise, which may decide their lengths too, so they need only be of the same kind.
     """
     errors = {}
     for name, want in expected.items():
         have = got.get(name)
         if have is None:
             raise Mismatch(f"output '{name}' is missing")
+        if name in random:
+            _require_same_kind(name, have, want)
+            errors[name] = 0.0
+            continue
         if (have.dtype, have.shape) != (want.dtype, want.shape):
             raise Mismatch(f"output '{name}' is {have.dtype} {list(have.shape)}, not {want.dtype} {list(want.shape)}")
         if want.dtype.kind == "f":
@@ -104,6 +110,13 @@ def compare(
             raise Mismatch(f"output '{name}' is off by {error:.2g}{count}, and the tolerance is {tolerance:.2g}", error)
         errors[name] = error
     return errors
+
+
+def _require_same_kind(name: str, have: Array, want: Array) -> None:
+    if (have.dtype, have.ndim) != (want.dtype, want.ndim):
+        raise Mismatch(f"output '{name}' is {have.dtype} {list(have.shape)}, not like {want.dtype} {list(want.shape)}")
+    if want.dtype.kind == "f" and (np.isnan(have).any() or (np.isinf(have).any() and not np.isinf(want).any())):
+        raise Mismatch(f"output '{name}' has NaN or infinite values")
 
 
 def _relative_error(have: Array, want: Array, floor: float) -> float:

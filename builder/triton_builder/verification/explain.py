@@ -48,10 +48,8 @@ def explain(survey: Survey, wrong: WrongAnswer) -> tuple[CheckError, Case]:
             lines.append(f"a plain trace is right, so the likely cause is how this runtime rounds {precision}")
             fix = "Use keep_fp32 or precision: fp32. For an argmax, which a near tie flips, return the scores instead."
         else:
-            lines.append(
-                "a plain trace is right, so an operation is converted wrongly, or the model is now and then random"
-            )
-            fix = "Try another format or opset, and look for random numbers."
+            lines.append("a plain trace is right, so an operation is converted wrongly")
+            fix = "Try another format or opset."
     reference = "its source file" if survey.reference.is_program else "PyTorch"
     if wrong.case.is_special:
         fix += " If clients never send such values, rule them out with the input's 'range'."
@@ -158,7 +156,7 @@ def _frozen_values(survey: Survey, case: Case) -> list[str]:
     for frozen, needed in pairs:
         if frozen.site != needed.site:
             break  # the two runs took different branches
-        if repr(frozen.value) != repr(needed.value):
+        if repr(frozen.value) != repr(needed.value) or frozen.kind == "noise":
             changed[frozen.site] = frozen
     name = next((site.module for site in changed), None)
     if name is None:

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import numpy as np
 from torch.utils._pytree import tree_map
@@ -96,8 +97,9 @@ class FrozenValues:
                 return None
         if freezes[0].key[0] in self._every_size:
             return Finding(site, kind, "every size checked")
-        verdict: Verdict = "no effect"
-        for turn in itertools.zip_longest(*map(_other_values, freezes)):
+        are_sets = all(map(self._is_checked_set, freezes))
+        verdict: Verdict = "other values checked" if are_sets else "no effect"
+        for turn in itertools.zip_longest(*map(_larger_sets if are_sets else _other_values, freezes)):
             values = {freeze.key: value for freeze, value in zip(freezes, turn, strict=True) if value is not None}
             if self._is_harmless(trace, values):
                 continue
@@ -111,6 +113,15 @@ class FrozenValues:
                 can_guard = is_exported and is_constant and kind in ("data", "size condition")
                 return Finding(site, kind, None, tuple(unseen) if can_guard else ())
         return Finding(site, kind, verdict)
+
+    def _is_checked_set(self, freeze: Freeze) -> bool:
+        """Whether it lists the values that occur, as of the experts that got a token, and a subset was checked.
+
+        The trace is then right unless a further value can occur.
+        """
+        lists = [other.value for _, other in self._traces.freezes() if other.key == freeze.key]
+        sets = [set(one) for one in lists if _is_set(one)]
+        return len(sets) == len(lists) and _is_set(freeze.value) and any(one < set(freeze.value) for one in sets)
 
     def _values_had(self, like: Freeze) -> dict[Key, set[str]]:
         had: dict[Key, set[str]] = {}
@@ -146,6 +157,17 @@ class FrozenValues:
             for freeze in new
             for value in itertools.islice(_other_values(freeze), 3)
         )
+
+
+def _is_set(value: object) -> TypeGuard[list[int]]:
+    return isinstance(value, list) and all(type(item) is int for item in value) and value == sorted(set(value))
+
+
+def _larger_sets(freeze: Freeze) -> Iterator[object]:
+    assert _is_set(freeze.value)
+    near = (item + step for item in freeze.value for step in (1, -1))
+    further = dict.fromkeys([*near, 0, *(int(number) for number in freeze.numbers if math.isfinite(number))])
+    return ([item, *freeze.value] for item in further if item >= 0 and item not in freeze.value)
 
 
 def _other_values(freeze: Freeze) -> Iterator[object]:

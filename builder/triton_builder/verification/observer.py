@@ -105,7 +105,8 @@ class _Observer(TorchFunctionMode):
             with self, mock.patch.object(torch.Tensor, "__hash__", lambda tensor: self._hashed(tensor)):
                 return self._call(dict(zip(self._inputs, tensors, strict=True)))
         except Exception as error:
-            self.seen.refused = self._since_forced <= MESSAGE_OPERATIONS and _is_raised_by_statement(error)
+            is_own = isinstance(error, LookupError) or _is_raised_by_statement(error)
+            self.seen.refused = is_own and self._since_forced <= MESSAGE_OPERATIONS
             raise
 
     def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:

@@ -14,5 +14,6 @@ def require_repeat(case: Case, again: Arrays) -> None:
     except Mismatch as mismatch:
         raise CheckError(
             f"the model does not repeat itself: on a second run at {describe(case.sizes)}, {mismatch}",
-            "It draws random numbers or keeps state, even in eval mode. Make the noise or the state an input.",
+            "It has dropout on even in eval mode, keeps state, or draws noise from elsewhere than torch's default "
+            "generator. Turn the dropout off, or make the state or the noise an input.",
         ) from None

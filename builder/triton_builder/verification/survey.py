@@ -33,6 +33,7 @@ from triton_builder.verification.frozen import FrozenValues
 from triton_builder.verification.observer import observe
 from triton_builder.verification.repetition import require_repeat
 from triton_builder.verification.rounding import check_unusual
+from triton_builder.verification.sampling import NOTE, random_outputs
 from triton_builder.verification.sizes import sizes_to_export
 from triton_builder.verification.traces import Traces
 
@@ -51,6 +52,7 @@ class Survey:
     tolerance: Tolerance
     unbatchable: str | None
     frozen: FrozenValues
+    random_outputs: list[str]
     notes: list[str]
 
     def check(self, runners: Sequence[Runner]) -> tuple[list[Check], str | None]:
@@ -60,8 +62,6 @@ class Survey:
         """
         checks = check_cases(runners, self.cases, self.tolerance)
         checks += check_unusual(self.reference, runners, self.unusual, self.tolerance)
-        for runner in runners:
-            runner.require_servable()
         run = functools.partial(infer, runners)
         reason = self.unbatchable or why_neighbours_matter(self.reference, self.example, run, self.tolerance)
         # Otherwise the artifact is so close to PyTorch that it shares PyTorch's independence.
@@ -111,6 +111,7 @@ def survey_model(reference: ModelReference, profiles: Sequence[Mapping[str, Dim]
         or why_neighbours_matter(reference, example, lambda inputs: reference.run(inputs, example.sizes), tolerance)
         or why_special_rows_matter(reference, coverage.mixtures, tolerance)
     )
+    random = random_outputs(reference, lambda: reference.run(example.inputs, example.sizes))
     return Survey(
         reference,
         call,
@@ -122,7 +123,8 @@ def survey_model(reference: ModelReference, profiles: Sequence[Mapping[str, Dim]
         tolerance,
         unbatchable,
         frozen,
-        coverage.notes,
+        random,
+        coverage.notes + ([NOTE.format(", ".join(random))] if random else []),
     )
 
 

@@ -96,6 +96,7 @@ def _settings(program: torch.export.ExportedProgram) -> dict[str, object]:
         "cpp.simdlen": width,
         "aot_inductor.check_lowerbound": False,  # the check assumes that every dim is at least 2
         "aot_inductor.precompile_headers": False,  # they would be kept outside the cache
+        "fallback_random": True,  # noise comes from torch's own operators, where a check can fix it
     }
     # An index out of bounds raises an exception, and one inside a parallel loop would abort the whole server. Matrix
     # products are library calls, and stay parallel.

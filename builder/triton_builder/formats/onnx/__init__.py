@@ -44,6 +44,11 @@ class Onnx(ExportFormat):
         with request.exporting():
             return [OnnxRunner(graph_file(folder), request.contract, request.model.precision, request.target.gpu)]
 
+    def load_with_fixed_noise(self, request: "ExportRequest", artifact: Artifact, exported: Path) -> Sequence["Runner"]:
+        from triton_builder.formats.onnx.export import copy_with_fixed_noise
+
+        return self.load(request, artifact, copy_with_fixed_noise(request, exported))
+
     def serving(self, evidence: Evidence, model: Model, release: Release) -> Serving:
         on_cpu = model.instances.kind == "cpu"
         if evidence.precision == "int8" and model.instances.kind == "auto" and not model.instances.gpus:

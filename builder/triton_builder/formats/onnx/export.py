@@ -22,6 +22,7 @@ from triton_builder.formats.onnx.runner import graph_file
 from triton_builder.formats.request import ExportRequest
 from triton_builder.formats.rewrites import OnnxRewrites
 from triton_builder.sources.eager.call import has_compiled_parts
+from triton_builder.sources.eager.onnx_noise import fix_noise
 from triton_builder.system.processes import trim_heap
 
 LAST_TRACING_OPSET = 20
@@ -66,16 +67,28 @@ def _write_graph(exporter: Exporter, request: ExportRequest, folder: Path) -> Ar
         raise CheckError(f"the exporter wrote opset {opset}, not {request.model.opset}", f"Set opset: {opset}.")
     model.ir_version = min(model.ir_version, request.target.release.onnx_ir)
     _declare(model.graph, request.contract)
-    if request.model.external_data or size > LARGEST_SINGLE_FILE:
+    _save(model, folder, external_data=request.model.external_data or size > LARGEST_SINGLE_FILE)
+    return Artifact(
+        platform="onnxruntime_onnx", tools={"onnx": onnx.__version__, "onnxruntime": onnxruntime.__version__}
+    )
+
+
+def copy_with_fixed_noise(request: ExportRequest, exported: Path) -> Path:
+    """Returns a folder with a copy of the exported graph that draws the reference's noise."""
+    folder, model = Path(tempfile.mkdtemp(dir=request.target.scratch)), onnx.load(graph_file(exported))
+    fix_noise(model)
+    _save(model, folder, external_data=(exported / "model.onnx").is_dir())
+    return folder
+
+
+def _save(model: onnx.ModelProto, folder: Path, *, external_data: bool) -> None:
+    if external_data:
         (folder / "model.onnx").mkdir()
         # Not convert_model_to_external_data: that looks for the data file in the working folder.
         for tensor in model.graph.initializer:
             if len(tensor.raw_data) >= 1024:
                 onnx.external_data_helper.set_external_data(tensor, "model.onnx.data")
     onnx.save(model, graph_file(folder))
-    return Artifact(
-        platform="onnxruntime_onnx", tools={"onnx": onnx.__version__, "onnxruntime": onnxruntime.__version__}
-    )
 
 
 def _export_by_tracing(request: ExportRequest, path: Path) -> None:

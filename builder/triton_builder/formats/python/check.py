@@ -18,6 +18,7 @@ from triton_builder.verification.discovery import discover_contract
 from triton_builder.verification.observation import Observation
 from triton_builder.verification.repetition import require_repeat
 from triton_builder.verification.rounding import check_unusual
+from triton_builder.verification.sampling import NOTE, WithFixedNoise, random_outputs
 
 log = logging.getLogger(__name__)
 
@@ -43,14 +44,17 @@ def check_python_model(
     tolerance.scales, runner = usual_scales(cases), reference.reference.python_model(name)
     tolerance.magnitudes = usual_magnitudes(cases, cases[0].outputs)
     if model.source:
+        runners = [WithFixedNoise(runner) if reference.samples else runner]
         try:
-            checks = check_cases([runner], cases, tolerance) + check_unusual(reference, [runner], unusual, tolerance)
+            checks = check_cases(runners, cases, tolerance) + check_unusual(reference, runners, unusual, tolerance)
         except WrongAnswer as wrong:
             raise CheckError(f"its code differs from its source in PyTorch {wrong.message}") from wrong
     else:
         behind = ", with PyTorch behind its calls" if model.calls else ""
         notes.append(f"It has no source, so its reference answers are its own code's{behind}.")
-    notes += runner.notes()
+    usual = reference.case_at(corners(reference.dims)[1])
+    random = random_outputs(reference, lambda: reference.run(usual.inputs, usual.sizes))
+    notes += runner.notes() + ([NOTE.format(", ".join(random))] if random else [])
     unbatchable = why_unbatchable(contract, cases + coverage.recorded, reference.run, tolerance, at_most=1)
     evidence = Evidence(
         format="python",
@@ -63,13 +67,14 @@ def check_python_model(
         tolerances=tolerance.same_verdicts,
         scales=dict(tolerance.scales),
         checks=checks,
+        random_outputs=random,
         calls=model.calls,
         requirements=model.requirements,
         notes=notes,
         **provenance,
     )
     # While a model loads, those that it calls may not be ready.
-    return evidence, cases, [] if model.calls else [reference.case_at(corners(reference.dims)[1])]
+    return evidence, cases, [] if model.calls else [usual]
 
 
 def _with_declared_shapes(contract: Contract, declared: dict[str, Output]) -> Contract:

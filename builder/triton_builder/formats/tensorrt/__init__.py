@@ -1,6 +1,7 @@
 """TensorRT plans. Without a GPU the plan's ONNX graph is served, and TensorRT-RTX proves that it compiles."""
 
 import dataclasses
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -69,6 +70,16 @@ class TensorRt(Onnx):
         from triton_builder.formats.tensorrt.runner import load_plan
 
         return load_plan(library(request.target.gpu), folder / artifact.plan.file, request.contract, request.profiles)
+
+    def load_with_fixed_noise(self, request: "ExportRequest", artifact: Artifact, exported: Path) -> Sequence["Runner"]:
+        """On a GPU this builds a second plan, which differs only in where its noise comes from."""
+        from triton_builder.formats.onnx.export import copy_with_fixed_noise
+
+        folder = graph = copy_with_fixed_noise(request, exported)
+        if request.target.gpu:
+            folder = Path(tempfile.mkdtemp(dir=request.target.scratch))
+            artifact = self.compile(request, graph, artifact, folder)
+        return self.load(request, artifact, folder)
 
     def serving(self, evidence: Evidence, model: Model, release: Release) -> Serving:
         plans = evidence.plans

@@ -25,7 +25,7 @@ class Payload:
 
     def require_right(self, got: Arrays, idle: Arrays, manifest: Manifest) -> None:
         """Raises Mismatch for a wrong answer. As in validation, the error is relative to the whole case, not a row."""
-        want, limit = self.answers or idle, (manifest.tolerance, manifest.scales)
+        want, limit = self.answers or idle, (manifest.tolerance, manifest.scales, None, manifest.random_outputs)
         fitting = all(name in got and got[name].shape[1:] == array.shape[1:] for name, array in want.items())
         if not (self.answers and self.rows and fitting and all(len(got[name]) == len(self.rows) for name in want)):
             compare(got, want if not self.rows or not self.answers else _take(want, self.rows), *limit)

@@ -12,7 +12,7 @@ import torch
 
 from triton_builder import __version__
 from triton_builder.core.cases import SWEEP, Arrays, Case, largest_request, within_limit
-from triton_builder.core.contract import Sizes
+from triton_builder.core.contract import Sizes, corners
 from triton_builder.core.errors import BuilderError, CheckError, InputError, MachineError, at
 from triton_builder.core.evidence import Artifact, Evidence
 from triton_builder.core.runner import Runner
@@ -42,6 +42,7 @@ from triton_builder.verification.discovery import discover_contract
 from triton_builder.verification.explain import Unproven, explain, locate_operator
 from triton_builder.verification.failures import INPUT, Failure, read_failure, save_failure
 from triton_builder.verification.profiles import profile_shapes, usual_case
+from triton_builder.verification.sampling import random_outputs
 from triton_builder.verification.survey import Survey, survey_model
 
 log = logging.getLogger(__name__)
@@ -127,6 +128,7 @@ class ModelBuilder:
             route=passed.route,
             checks=[check.model_copy(update={"gpu_type": _type_of(artifact)}) for check in passed.checks],
             frozen=list(dict.fromkeys(finding.as_record() for finding in passed.frozen)),
+            random_outputs=survey.random_outputs,
             plans=[artifact.plan] if artifact.plan else [],
             weights=provenance["weights"],
             notes=notes_on(self._project, survey, loaded, passed.frozen, self._watcher) + artifact.notes,
@@ -166,6 +168,11 @@ class ModelBuilder:
         runs = [(sizes, self._reference.chain(name, sizes, draw)) for _, sizes, draw in usual_runs(reference)]
         steps = wire(self._project, name, runs[0][1])
         cases = [ensemble_case(steps, sizes, run) for sizes, run in runs]
+        usual = reference.nearest(corners(reference.dims)[1])
+
+        def rerun() -> Arrays:
+            return ensemble_case(steps, usual, self._reference.chain(name, usual, 0)).outputs
+
         _record_cases(folder, cases, [])
         return Evidence(
             format="ensemble",
@@ -175,6 +182,7 @@ class ModelBuilder:
             largest_request=largest_request(cases),
             tolerance=self._project.tolerance(name),
             scales=usual_scales(cases),
+            random_outputs=random_outputs(reference, rerun),
             steps=steps,
             **self._provenance(),
         )

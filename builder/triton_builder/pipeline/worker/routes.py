@@ -19,6 +19,7 @@ from triton_builder.verification.artifact import WrongAnswer
 from triton_builder.verification.coverage import with_values_of
 from triton_builder.verification.explain import Unproven
 from triton_builder.verification.frozen import Finding
+from triton_builder.verification.sampling import require_fresh_noise
 from triton_builder.verification.survey import Survey
 
 log = logging.getLogger(__name__)
@@ -117,12 +118,19 @@ class RouteSearch:
             log.info("%s: compiling for %s", name, form.name)
             return form.compile(request, exported.folder / ARTIFACT, exported.record, folder)
 
-        entry = self._steps.run("export", str(self._keys.export), attempt.inputs, export)
+        entry = exported = self._steps.run("export", str(self._keys.export), attempt.inputs, export)
         if self._keys.compile:
             inputs = [entry.record.files, request.profiles]
             entry = self._steps.run("compile", self._keys.compile, inputs, functools.partial(compile_, entry))
         log.info("%s: checking (%s)", name, attempt.name)
-        checks, unbatchable = self._survey.check(form.load(request, entry.record, entry.folder / ARTIFACT))
+        runners = served = form.load(request, entry.record, entry.folder / ARTIFACT)
+        if self._survey.reference.samples:
+            runners = form.load_with_fixed_noise(request, exported.record, exported.folder / ARTIFACT)
+        checks, unbatchable = self._survey.check(runners)
+        if random := self._survey.random_outputs:
+            require_fresh_noise(served, self._survey.example, random, self._survey.tolerance)
+        for runner in served:
+            runner.require_servable()
         frozen = self._survey.frozen.settle(request.example, attempt.route.freezes)
         return Passed(attempt.name, entry, checks, unbatchable, frozen)
 

@@ -12,6 +12,7 @@ from triton_builder.core.errors import InputError, suggest
 from triton_builder.sources.eager.binding import bind
 from triton_builder.sources.eager.fast_path import unfused_transformers
 from triton_builder.sources.eager.modules import attribute
+from triton_builder.sources.eager.noise import FixedNoise
 from triton_builder.sources.eager.outputs import name_outputs
 from triton_builder.sources.eager.precision import COMPUTE_TYPE, MatchedOperands, cast, narrowed
 from triton_builder.spec.schema import Model
@@ -27,6 +28,7 @@ class Call:
         self.binding = bind(attribute(module, model.method), model)
         self._model = model
         self._dtype = torch.float32
+        self.noise_seed: int | None = None  # set if the model samples, to give it the same noise in every run
 
     def __call__(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Runs the model in the form that is exported."""
@@ -40,7 +42,10 @@ class Call:
         positional, keywords = self.binding.arguments(cast(moved, self._dtype))
         # Calling the module itself runs its hooks too.
         function = self.module if self._model.method == "forward" else getattr(self.module, self._model.method)
-        with nullcontext() if self._dtype == torch.float32 else MatchedOperands(self._dtype):
+        with (
+            nullcontext() if self._dtype == torch.float32 else MatchedOperands(self._dtype),
+            nullcontext() if self.noise_seed is None else FixedNoise(self.noise_seed),
+        ):
             outputs = name_outputs(function(*positional, **keywords), self._model.selected_outputs)
         for name in axes.keys() - inputs.keys() - outputs.keys():
             raise InputError(f"batch_axis: there is no tensor '{name}'; {suggest(name, [*inputs, *outputs])}")
@@ -78,7 +83,8 @@ class Boundary(torch.nn.Module):
     def __init__(self, call: Call, contract: Contract, rewrites: Rewrites = nullcontext) -> None:
         super().__init__()
         self._rewrites = rewrites
-        self._call = call
+        self._call = copy.copy(call)
+        self._call.noise_seed = None  # the artifact draws its own
         self._contract = contract
         self.model = call.module
         self.training = False

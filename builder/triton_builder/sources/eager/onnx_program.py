@@ -1,5 +1,6 @@
 """Runs an ONNX file as a source. ONNX Runtime's answers from the unchanged file take the place of PyTorch's."""
 
+import copy
 import inspect
 import keyword
 import re
@@ -14,6 +15,8 @@ import torch
 
 from triton_builder.core.errors import InputError
 from triton_builder.sources.checkpoints.onnx_file import load_graph
+from triton_builder.sources.eager.noise import TABLE_LENGTH
+from triton_builder.sources.eager.onnx_noise import TABLES, draws_noise, fix_noise
 from triton_builder.system.storage.located import Located
 
 
@@ -27,7 +30,9 @@ class OnnxProgram(torch.nn.Module):
         self._find_external_data(located)
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
-        self._session = onnxruntime.InferenceSession(self.file, options, providers=["CPUExecutionProvider"])
+        self._samples = draws_noise(self.outline)
+        source = self._with_noise_as_inputs(options) if self._samples else self.file
+        self._session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
         graph = self.outline.graph
         needed = {value.name for value in self._session.get_inputs()}
         values = _by_identifier([*(value for value in graph.input if value.name in needed), *graph.output])
@@ -47,8 +52,19 @@ class OnnxProgram(torch.nn.Module):
             value.name: tensors[name].cpu().numpy().astype(self.dtype_for(value, tensors[name]))
             for name, value in self.inputs.items()
         }
+        if self._samples:  # drawn by torch, so that it is fixed as a module's noise is
+            noise = {"normal": torch.randn(1, TABLE_LENGTH), "uniform": torch.rand(1, TABLE_LENGTH)}
+            feed |= {name: noise[kind][0].numpy() for kind, name in TABLES.items()}
         results = self._session.run([value.name for value in self.outputs.values()], feed)
         return {name: torch.from_numpy(np.asarray(array)) for name, array in zip(self.outputs, results, strict=True)}
+
+    def _with_noise_as_inputs(self, options: onnxruntime.SessionOptions) -> bytes:
+        fix_noise(model := copy.deepcopy(self.outline))
+        model.graph.input.extend(
+            onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [TABLE_LENGTH]) for name in TABLES.values()
+        )
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(self.file.parent))
+        return bytes(model.SerializeToString())
 
     @staticmethod
     def dtype_for(value: onnx.ValueInfoProto, tensor: torch.Tensor) -> np.dtype[np.generic]:
