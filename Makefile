@@ -57,7 +57,7 @@ test-slow: $(READY) ## Build Whisper and transcribe speech (needs espeak-ng); fi
 test-ray: $(READY) ## Build on a Ray cluster of two nodes on loopback, and kill a worker
 	$(BIN)/pytest -m ray $(ARGS)
 
-test-hub: $(READY) ## Run init and build on four real models from the Hugging Face Hub
+test-hub: $(READY) ## Run init and build on five real models from the Hugging Face Hub
 	$(BIN)/pytest -m hub $(ARGS)
 
 test-examples: ## Build every example with its real libraries, in an environment of its own (NeMo takes 1 GB)
@@ -72,7 +72,7 @@ test-gpu: $(READY) ## Run the tests that need a GPU; add EXTRAS=dev,tensorrt
 	$(BIN)/pytest -m gpu $(ARGS)
 
 benchmarks: $(READY) ## Measure the project's own speed and memory targets, in about half an hour
-	@status=0; for name in build_speed second_machine scaling client_accuracy tuned_throughput formats; do \
+	@status=0; for name in build_speed second_machine scaling client_accuracy tuned_throughput formats check_memory; do \
 		$(BIN)/python benchmarks/$$name.py $(ARGS) || status=1; \
 	done; $(BIN)/python benchmarks/checkpoint_memory.py && exit $$status
 

@@ -97,3 +97,12 @@ def test_a_model_from_the_hub_is_validated_on_triton(tmp_path, name):
     drafted = triton_builder.init(name, tmp_path / "builder.yaml")
     report = triton_builder.build(drafted.spec, target="cpu", server="embedded")
     assert {model.name: model.level for model in report.models} == dict.fromkeys(drafted.models, "served")
+
+
+@pytest.mark.hub
+def test_a_voice_that_samples_is_validated_on_triton(tmp_path):
+    drafted = triton_builder.init("hf://rhasspy/piper-voices/en/en_US/ljspeech/medium", tmp_path / "builder.yaml")
+    assert "shape: [batch], range: [1, phonemes]" in drafted.spec.read_text()
+    (model,) = triton_builder.build(drafted.spec, target="cpu", server="embedded").models
+    manifest = json.loads((tmp_path / "model_repository" / model.name / "manifest.json").read_text())
+    assert (model.level, manifest["random_outputs"]) == ("served", ["output"])

@@ -61,10 +61,6 @@ def dtype_name(array: Array) -> str:
     return "string" if array.dtype.kind == "O" else array.dtype.name
 
 
-def has_nan(arrays: Arrays) -> bool:
-    return any(np.isnan(array).any() for array in arrays.values() if array.dtype.kind == "f")
-
-
 def rows_of(arrays: Arrays, rows: slice) -> Arrays:
     return {name: array[rows] for name, array in arrays.items()}
 

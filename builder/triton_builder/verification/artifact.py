@@ -8,6 +8,7 @@ from triton_builder.core.errors import CheckError
 from triton_builder.core.evidence import Check
 from triton_builder.core.runner import Runner
 from triton_builder.sources.eager.user_code import reported_as
+from triton_builder.system.large_arrays import release_pages
 from triton_builder.verification.compare import Mismatch, Tolerance
 
 
@@ -46,6 +47,7 @@ def _check(runners: Sequence[Runner], case: Case, tolerance: Tolerance) -> list[
                 outputs = runner.infer(case.inputs)
         except CheckError as error:
             raise Mismatch(error.message) from error
+        release_pages()
         errors = tolerance.compare(outputs, case.outputs, special=case.is_special)
         checks.append(Check(sizes=case.sizes, why=case.why, errors=errors, profile=runner.profile))
     if not checks:

@@ -11,6 +11,7 @@ from triton_builder.core.contract import BATCH, Contract, Sizes
 from triton_builder.core.errors import CheckError, InputError
 from triton_builder.sources.reference import ModelReference
 from triton_builder.spec.schema import DEFAULT_TOLERANCE
+from triton_builder.system.large_arrays import pieces, stored_copy, writable_copy
 from triton_builder.verification.compare import Mismatch, Tolerance
 from triton_builder.verification.rounding import is_rounding
 
@@ -67,8 +68,9 @@ def why_neighbours_matter(
         declared, rest = reference.model.inputs[name], (others[name] if others[name].shape == array.shape else array)
         if array.dtype.kind == "f" and not declared.mask:
             bounds = declared.range_at(example.sizes) or (-AMPLIFICATION, AMPLIFICATION)
-            rest = np.clip(rest.astype(np.float64) * AMPLIFICATION, *bounds).astype(array.dtype)
-        inputs[name] = np.concatenate([array[rows], rest[rows.stop :]])
+            for (piece,) in pieces(rest := writable_copy(rest)):
+                piece[:] = np.clip(piece.astype(np.float64) * AMPLIFICATION, *bounds)
+        inputs[name] = stored_copy(np.concatenate([array[rows], rest[rows.stop :]]))
     try:
         usual, outputs = run(example.inputs), run(inputs)
     except (CheckError, InputError):  # the model refuses such values
@@ -123,7 +125,7 @@ def _with_rows(outputs: Arrays, rows: slice, replacements: Mapping[str, Array]) 
 
     Errors are then relative to the whole output, since one row may be near zero.
     """
-    patched = {name: array.copy() for name, array in outputs.items()}
+    patched = {name: writable_copy(array) for name, array in outputs.items()}
     for name, array in replacements.items():
         if array.shape != patched[name][rows].shape:
             raise Mismatch(f"output '{name}' changes its shape")

@@ -1,10 +1,13 @@
 """Measures the error between two sets of outputs."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from triton_builder.core.cases import Array, Arrays, Case
+from triton_builder.system.large_arrays import pieces
 
 MASK_FILL = -1e4
 FEW_ELEMENTS = 16
@@ -61,10 +64,15 @@ def usual_magnitudes(cases: Sequence[Case], names: Iterable[str]) -> dict[str, f
     magnitudes = {}
     for name in names:
         if cases[0].outputs[name].dtype.kind == "f":
-            arrays = (case.outputs[name].astype(np.float64) for case in cases)
-            real = (array[np.isfinite(array) & (array > MASK_FILL)] for array in arrays)
-            magnitudes[name] = float(np.median([np.sqrt(np.mean(array**2)) if array.size else 0 for array in real]))
+            magnitudes[name] = float(np.median([_root_mean_square(case.outputs[name]) for case in cases]))
     return magnitudes
+
+
+def _root_mean_square(array: Array) -> float:
+    sums = _Difference()
+    for (piece,) in pieces(array):
+        sums.add(piece, piece, np.isfinite(piece) & (piece > MASK_FILL))
+    return sums.expected_norm / math.sqrt(max(sums.count, 1))
 
 
 def compare(
@@ -92,19 +100,15 @@ def compare(
         if (have.dtype, have.shape) != (want.dtype, want.shape):
             raise Mismatch(f"output '{name}' is {have.dtype} {list(have.shape)}, not {want.dtype} {list(want.shape)}")
         if want.dtype.kind == "f":
-            finite = np.isfinite(want)
-            # A model may well return -inf, for a masked logit. NaN equals nothing, so it never passes.
-            if not np.isfinite(have[finite]).all() or (have[~finite] != want[~finite]).any():
-                raise Mismatch(f"output '{name}' has NaN or infinite values")
             floor = (floors or (scales if want.size < FEW_ELEMENTS else None) or {}).get(name, 0)
-            error = _relative_error(have[finite], want[finite], floor)
+            error = _relative_error(name, have, want, floor)
         elif want.dtype.kind == "O":
             for text, wanted in zip(have.flat, want.flat, strict=True):
                 if text != wanted:
                     raise Mismatch(f"output '{name}' has {text!r:.200}, not {wanted!r:.200}")
             error = 0.0
         else:
-            error = float(np.count_nonzero(have != want) / max(want.size, 1))
+            error = sum(int(np.count_nonzero(got != wanted)) for got, wanted in pieces(have, want)) / max(want.size, 1)
         if not error <= tolerance:
             count = "" if want.dtype.kind == "f" else f" ({round(error * want.size)} of {want.size} elements)"
             raise Mismatch(f"output '{name}' is off by {error:.2g}{count}, and the tolerance is {tolerance:.2g}", error)
@@ -119,22 +123,47 @@ def _require_same_kind(name: str, have: Array, want: Array) -> None:
         raise Mismatch(f"output '{name}' has NaN or infinite values")
 
 
-def _relative_error(have: Array, want: Array, floor: float) -> float:
-    want = want.astype(np.float64)
+def _relative_error(name: str, have: Array, want: Array, floor: float) -> float:
+    lowest = min((float(piece.min(initial=0, where=np.isfinite(piece))) for (piece,) in pieces(want)), default=0)
+    whole, filled, rest = _Difference(), _Difference(), _Difference()
+    for got, wanted in pieces(have, want):
+        finite = np.isfinite(wanted)
+        # A model may well return -inf, for a masked logit. NaN equals nothing, so it never passes.
+        if not np.isfinite(got[finite]).all() or (got[~finite] != wanted[~finite]).any():
+            raise Mismatch(f"output '{name}' has NaN or infinite values")
+        whole.add(got, wanted, finite)
+        if lowest <= MASK_FILL:
+            filled.add(got, wanted, wanted == lowest)
+            rest.add(got, wanted, finite & (wanted != lowest))
     # A mask's fill value would dwarf every real error beside it.
-    if (lowest := want.min(initial=0)) <= MASK_FILL and not (masked := want == lowest).all() and masked.sum() > 1:
-        return max(_scaled_error(have[part], want[part], floor) for part in (masked, ~masked))
-    return _scaled_error(have, want, floor)
+    return max(part.error(floor) for part in ((filled, rest) if filled.count > 1 and rest.count else (whole,)))
 
 
-def _scaled_error(have: Array, want: Array, floor: float) -> float:
-    """Returns the larger of the relative norm error and the relative peak error.
+@dataclass
+class _Difference:
+    """Sums over the pieces of an output."""
 
-    The norm catches small errors everywhere; the peak catches one bad element among millions.
-    """
-    difference = np.abs(have - want)
-    peak = np.abs(want).max(initial=floor)
-    if peak == 0:
-        return float(difference.max(initial=0))
-    norm = max(float(np.linalg.norm(want)), floor * want.size**0.5) or peak
-    return float(max(float(np.linalg.norm(difference)) / norm, difference.max(initial=0) / peak))
+    count: int = 0
+    norm: float = 0
+    peak: float = 0
+    expected_norm: float = 0
+    expected_peak: float = 0
+
+    def add(self, have: Array, want: Array, chosen: Array) -> None:
+        want = want[chosen].astype(np.float64)
+        difference = have[chosen] - want
+        self.count += want.size
+        self.norm = math.hypot(self.norm, np.linalg.norm(difference))
+        self.peak = max(self.peak, np.abs(difference).max(initial=0))
+        self.expected_norm = math.hypot(self.expected_norm, np.linalg.norm(want))
+        self.expected_peak = max(self.expected_peak, np.abs(want).max(initial=0))
+
+    def error(self, floor: float) -> float:
+        """Returns the larger of the relative norm error and the relative peak error.
+
+        The norm catches small errors everywhere; the peak catches one bad element among millions.
+        """
+        if (peak := max(self.expected_peak, floor)) == 0:
+            return float(self.peak)
+        norm = max(self.expected_norm, floor * self.count**0.5) or peak
+        return float(max(self.norm / norm, self.peak / peak))

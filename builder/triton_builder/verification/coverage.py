@@ -8,11 +8,12 @@ from contextlib import suppress
 
 import numpy as np
 
-from triton_builder.core.cases import OTHER_VALUES, SPECIAL, STRING, SWEEP, Array, Arrays, Case, has_nan
+from triton_builder.core.cases import OTHER_VALUES, SPECIAL, STRING, SWEEP, Array, Arrays, Case
 from triton_builder.core.contract import BATCH, Contract, Dim, Sizes, corners
 from triton_builder.core.errors import InputError
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.sources.reference import ModelReference
+from triton_builder.system.large_arrays import has_nan
 from triton_builder.verification.batching import Mixture
 from triton_builder.verification.branches import other_values, sizes_at_comparisons
 from triton_builder.verification.conversions import Place
@@ -124,7 +125,7 @@ class Coverage:
             # A branch that raises is the model refusing such values.
             with suppress(InputError), reported_as(InputError, "it fails on other values within the inputs' ranges"):
                 seen = observe(reference.call, inputs, reference.device)
-                if seen.path not in paths and not has_nan(seen.outputs):
+                if seen.path not in paths and not _has_nan(seen.outputs):
                     paths.add(seen.path)
                     self.add_inputs(OTHER_VALUES, example.sizes, inputs)
                     self._add_mixed_batch(example, inputs)
@@ -137,7 +138,7 @@ class Coverage:
         rows = example.sizes.get(BATCH, 1)
         if rows > 1 and all(array.shape[:1] == (rows,) for array in unusual.values()):
             mixed = {name: np.concatenate([example.inputs[name][:1], array[1:]]) for name, array in unusual.items()}
-            if not has_nan(outputs := self._reference.run(mixed, example.sizes)):
+            if not _has_nan(outputs := self._reference.run(mixed, example.sizes)):
                 self.cases.append(Case(example.sizes, mixed, outputs, OTHER_VALUES))
 
     def add_special_values(self, observed: Observation) -> None:
@@ -172,7 +173,7 @@ class Coverage:
             outputs = self._reference.run(inputs, usual.sizes)
         except InputError:
             return None
-        if has_nan(outputs) or any(
+        if _has_nan(outputs) or any(
             _has_inf(array) and not _has_inf(usual.outputs.get(name, array)) for name, array in outputs.items()
         ):
             return None
@@ -263,6 +264,10 @@ def _has_one_outcome(traces: Traces, site: Site) -> bool:
 
 def _shapes(case: Case) -> object:
     return tuple(array.shape for array in case.inputs.values())
+
+
+def _has_nan(arrays: Arrays) -> bool:
+    return any(map(has_nan, arrays.values()))
 
 
 def _has_inf(array: Array) -> bool:

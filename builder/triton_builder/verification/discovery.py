@@ -3,11 +3,10 @@
 import typing
 from collections.abc import Sequence
 
-import numpy as np
-
 from triton_builder.core.cases import Array, Arrays, Case, dtype_name
 from triton_builder.core.contract import BATCH, Contract, Dim, DType, Sizes, Tensor, describe
 from triton_builder.core.errors import CheckError, InputError
+from triton_builder.system.large_arrays import has_nan
 
 
 def discover_contract(dims: dict[str, Dim], cases: Sequence[Case]) -> Contract:
@@ -22,7 +21,7 @@ def discover_contract(dims: dict[str, Dim], cases: Sequence[Case]) -> Contract:
                 "Triton needs the same names, dtypes and ranks at every size. Look for a squeeze() without an axis.",
             )
         for name, array in case.outputs.items():
-            if array.dtype.kind == "f" and np.isnan(array).any():
+            if has_nan(array):
                 raise CheckError(
                     f"the model itself gives NaN in output '{name}' at {describe(case.sizes)}",
                     "Check the weights, and give each input a 'range' that the model is defined on.",

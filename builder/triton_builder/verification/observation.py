@@ -55,6 +55,7 @@ class Observation:
     graph: int | None = None  # of a trace: a hash of the operations that its outputs need, whatever their sizes
     refused: bool = False  # the model raised an error of its own, straight after a forced value
     operations: int = 0
+    working_sets: list[int] = field(default_factory=list)  # by operation: the bytes of its activations
     elements: int = 0  # written, with 32 multiply-adds counted as one more
 
     @property

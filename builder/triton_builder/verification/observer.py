@@ -142,6 +142,9 @@ class _Observer(TorchFunctionMode):
 
     def _count(self, name: str, given: list[torch.Tensor], made: list[torch.Tensor]) -> None:
         self.seen.operations += 1
+        activations = [one for one in (*given, *made) if one.layout == torch.strided and not one.requires_grad]
+        storages = {storage.data_ptr(): storage.nbytes() for storage in (one.untyped_storage() for one in activations)}
+        self.seen.working_sets.append(sum(storages.values()))
         self.seen.elements += sum(tensor.numel() for tensor in made) * (1 + _sum_length(name, given) // 32)
         halves = [tensor for tensor in made if tensor.dtype == torch.float16]
         if halves and given and not self.seen.out_of_range and _finite(given):

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from triton_builder.core.cases import RECORDED, Array, Arrays, Case, has_nan
+from triton_builder.core.cases import RECORDED, Array, Arrays, Case
 from triton_builder.core.contract import BATCH, Contract, Sizes, Tensor, corners
 from triton_builder.core.errors import InputError, abridge, at, suggest
 from triton_builder.sources.eager.tensor_files import SUFFIXES, as_declared, read_tensors
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.sources.reference import ModelReference
 from triton_builder.system.files import files_under
+from triton_builder.system.large_arrays import has_nan, stored_copy
 
 MOST_REQUESTS = 1000
 
@@ -30,10 +31,10 @@ def request_cases(reference: ModelReference, contract: Contract) -> tuple[list[C
     cases, undefined = [], []
     for name, file in files.items():
         with at(name):
-            inputs = _inputs(file, contract)
+            inputs = {key: stored_copy(array) for key, array in _inputs(file, contract).items()}
             sizes = _sizes(inputs, contract)
             outputs = reference.run(inputs, sizes)
-        if has_nan(outputs):
+        if any(map(has_nan, outputs.values())):
             undefined.append(name)
         else:
             cases.append(Case(sizes, inputs, outputs, RECORDED + name))

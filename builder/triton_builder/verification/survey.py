@@ -30,6 +30,7 @@ from triton_builder.verification.compare import Mismatch, Tolerance, usual_magni
 from triton_builder.verification.coverage import Coverage
 from triton_builder.verification.discovery import discover_contract
 from triton_builder.verification.frozen import FrozenValues
+from triton_builder.verification.memory import require_memory
 from triton_builder.verification.observer import observe
 from triton_builder.verification.repetition import require_repeat
 from triton_builder.verification.rounding import check_unusual
@@ -76,6 +77,7 @@ def survey_model(reference: ModelReference, profiles: Sequence[Mapping[str, Dim]
     model, call, coverage = reference.model, reference.call, Coverage(reference)
     tolerance = Tolerance(reference.project.tolerance(reference.name))
     _require_finite_weights(call.module)
+    require_memory(reference)
     if first:
         coverage.add_inputs("replay", first.sizes, first.inputs)
     coverage.add_usual(profiles)

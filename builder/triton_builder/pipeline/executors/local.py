@@ -16,7 +16,7 @@ from pathlib import Path
 
 from triton_builder.core.errors import BuilderError, CheckError, MachineError, abridge
 from triton_builder.pipeline.events import Receiver
-from triton_builder.pipeline.executors.resources import available_memory, memory_estimate
+from triton_builder.pipeline.executors.resources import memory_estimate
 from triton_builder.pipeline.keys import keys_of
 from triton_builder.pipeline.tasks import Executor, Outcome, Policy, Task
 from triton_builder.pipeline.worker.job import WorkerJob
@@ -25,7 +25,7 @@ from triton_builder.system.cache.shared import URL
 from triton_builder.system.cache.store import Cache
 from triton_builder.system.digests import digest_of
 from triton_builder.system.hardware import choose_gpu, cores, find_gpu
-from triton_builder.system.processes import describe_exit, import_path, supervised
+from triton_builder.system.processes import available_memory, describe_exit, import_path, supervised
 from triton_builder.system.requirements import require_installed
 
 log = logging.getLogger(__name__)

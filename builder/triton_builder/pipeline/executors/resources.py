@@ -1,10 +1,6 @@
-"""Estimates how much memory a worker needs, and how much there is."""
+"""Estimates how much memory a worker needs."""
 
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
-
-import psutil
 
 from triton_builder.core.contract import corners
 from triton_builder.spec.project import Project
@@ -12,13 +8,6 @@ from triton_builder.spec.project import Project
 PROCESS_BYTES = 600 * 2**20  # torch and an exporter, with no model
 COPIES_OF_WEIGHTS = 6  # held by the module, the exporter, the graph and the runtime
 COPIES_OF_INPUTS = 50  # a guess at the activations and the recorded cases
-
-
-def available_memory() -> int:
-    available = int(psutil.virtual_memory().available)
-    with suppress(OSError, ValueError):  # in a container, the limit may be lower than the host's memory
-        return min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return available
 
 
 def memory_estimate(project: Project, names: Sequence[str]) -> int:

@@ -35,6 +35,7 @@ from triton_builder.system.cache.watcher import Watcher
 from triton_builder.system.case_files import read_cases, write_cases
 from triton_builder.system.files import files_under, link_files
 from triton_builder.system.hardware import find_gpu
+from triton_builder.system.large_arrays import spilling_into
 from triton_builder.verification.artifact import WrongAnswer
 from triton_builder.verification.compare import usual_scales
 from triton_builder.verification.coverage import usual_runs
@@ -72,7 +73,7 @@ class ModelBuilder:
             self._cache.artifacts, self._state() if self._job.policy.reuse else None, self._job.scratch
         )
         try:
-            with at(name), torch.no_grad():
+            with at(name), torch.no_grad(), spilling_into(self._job.scratch):
                 if form := export_format(self._project, name):
                     evidence = self._exported(form, reference, steps, folder)
                 else:

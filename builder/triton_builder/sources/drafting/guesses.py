@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import onnx
@@ -23,13 +23,14 @@ USUAL_SIZES = {"channel": 3, "height": 224, "width": 224}
 class Guess:
     dtype: str
     shape: tuple[int | str, ...]
-    range: tuple[int, int] | None = None
+    range: tuple[float, float | str] | None = None
     mask: str | None = None
 
 
 def guesses_for(module: torch.nn.Module) -> dict[str, list[Guess]]:
     if isinstance(module, OnnxProgram):
-        return {name: [_declared(name, value, module.outline.graph)] for name, value in module.inputs.items()}
+        declared = {name: _declared(name, value, module.outline.graph) for name, value in module.inputs.items()}
+        return {name: [_with_range(name, guess, declared.values())] for name, guess in declared.items()}
     hints = list(dict.fromkeys(guess for layer in _entry_layers(module) for guess in _fed_to(layer)))
     hints += [Guess("float32", (BATCH, LENGTH)), Guess("float32", (BATCH,)), Guess("int64", (BATCH,))]
     return {name: list(dict.fromkeys([*_by_name(name), *hints])) for name in _parameters(module)}
@@ -74,6 +75,16 @@ def _by_name(name: str) -> Iterator[Guess]:
         yield from (replace(guess, dtype="int64"), guess) if "attention" in name else (guess,)
     elif re.fullmatch(r"t|time|sigma|gain|\w*scale", name):
         yield Guess("float32", (BATCH,))
+
+
+def _with_range(name: str, guess: Guess, inputs: Iterable[Guess]) -> Guess:
+    """Gives a range to an input whose name says that it holds lengths or factors, which noise would make negative."""
+    axes = {axis for other in inputs for axis in other.shape if isinstance(axis, str) and axis != BATCH}
+    if re.search(r"(^|_)len(gth)?s?$", name) and guess.dtype.startswith("int") and len(axes) == 1:
+        return replace(guess, range=(1, axes.pop()))
+    if re.search(r"(^|_)(scales?|speed|temperature)$", name) and guess.dtype.startswith("float"):
+        return replace(guess, range=(0.5, 1))
+    return guess
 
 
 def _declared(name: str, value: onnx.ValueInfoProto, graph: onnx.GraphProto) -> Guess:

@@ -14,6 +14,7 @@ from triton_builder.sources.eager.tensor_files import as_declared, read_tensors
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.spec.project import Project
 from triton_builder.spec.schema import Input
+from triton_builder.system.large_arrays import pieces, stored_copy
 
 FIRST_STRING_DRAW = 2  # each draw from here on starts with the next of a string's `values`
 
@@ -38,7 +39,7 @@ class Examples:
         for name, declared in self._declared.items():
             array = real[name] if name in real else synthetic(name, declared, sizes, self._seed, draw)
             axis = self._model.batch_axis.get(name)
-            arrays[name] = np.ascontiguousarray(np.moveaxis(array, axis, 0)) if axis else array
+            arrays[name] = stored_copy(np.moveaxis(array, axis, 0) if axis else array)
         return arrays
 
     def _real(self, sizes: Sizes, draw: int) -> Arrays:
@@ -179,9 +180,12 @@ def _random(declared: Input, sizes: Sizes, seed: list[int]) -> Array:
     generator, bounds = np.random.default_rng([*seed, *shape]), declared.range_at(sizes)
     if bounds and bounds[0] > bounds[1]:
         raise InputError(f"the range {list(declared.range or ())} is empty at {describe(sizes)}")
-    if dtype.kind != "f":
-        low, high = bounds or (0, 1)
-        return np.asarray(generator.integers(int(low), int(high), shape, endpoint=True), dtype)
-    return np.asarray(
-        generator.uniform(*bounds, shape) if bounds else generator.standard_normal(shape, np.float32), dtype
-    )
+    array, (low, high) = np.empty(shape, dtype), bounds or (0, 1)
+    for (piece,) in pieces(array):  # the generator gives 64 bits for each element
+        if dtype.kind != "f":
+            piece[:] = generator.integers(int(low), int(high), piece.size, endpoint=True)
+        elif bounds:
+            piece[:] = generator.uniform(low, high, piece.size)
+        else:
+            piece[:] = generator.standard_normal(piece.size, np.float32)
+    return array
