@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import triton_builder
-from helpers import config_of, export, load, run, save_weights, write_spec
+from helpers import X, config_of, export, load, run, save_weights, write_spec
 from triton_builder import InputError
 from triton_builder.formats import load_project
 from triton_builder.performance.measurement.results import BenchReport, Result, read_saved
@@ -109,11 +109,16 @@ def test_extends_changes_keys_and_keeps_the_bases_paths(tmp_path):
 
 @pytest.mark.parametrize("keep_fp32", [[], ["fc"]])
 def test_int8_within_its_tolerance(tmp_path, keep_fp32):
-    model = {"format": "onnx", "precision": "int8", "keep_fp32": keep_fp32}
-    entry, x = export(write_spec(tmp_path, models={"m": model})), torch.randn(2, 6, 8)
+    model = {"format": "onnx", "precision": "int8", "keep_fp32": keep_fp32, "inputs": {"x": X | {"range": [-3, 3]}}}
+    entry, x = export(write_spec(tmp_path, models={"m": model})), torch.rand(2, 6, 8) * 6 - 3
     operators = {node.op_type for node in onnx.load(entry.folder / "artifact/model.onnx").graph.node}
     assert ("MatMulInteger" in operators) == (not keep_fp32)
     assert torch.allclose(load(entry)(x)[0], save_weights(tmp_path, "Plain")(x), atol=0.05)
+
+
+def test_int8_that_is_too_coarse_for_large_inputs_asks_for_a_range(tmp_path):
+    with pytest.raises(triton_builder.CheckError, match=r"(?s)with large values in 'x'.*the input's 'range'"):
+        export(write_spec(tmp_path, models={"m": {"format": "onnx", "precision": "int8"}}))
 
 
 class Page(html.parser.HTMLParser):

@@ -138,7 +138,7 @@ def test_jobs_wait_for_memory(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("function", "error"),
-    [("formats.torchscript.export._follow_input_device", TypeError), ("verification.observer._Observer._note", Bug)],
+    [("formats.torchscript.export._follow_input_device", TypeError), ("verification.observer._Observer._record", Bug)],
 )
 def test_our_own_bug_is_not_taken_for_a_route_that_failed(tmp_path, monkeypatch, function, error):
     def broken(*_):

@@ -35,6 +35,7 @@ class OnnxRunner(Runner):
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
         options.enable_mem_pattern = False  # it plans a block for each size, and no size comes twice
+        options.enable_cpu_mem_arena = False  # it would keep the largest run's memory, rounded up
         if precision == "fp16":  # the same level as in its config.pbtxt
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         release_gpu_memory()

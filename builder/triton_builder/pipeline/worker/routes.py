@@ -127,12 +127,13 @@ class RouteSearch:
         if self._survey.reference.samples:
             runners = form.load_with_fixed_noise(request, exported.record, exported.folder / ARTIFACT)
         checks, unbatchable = self._survey.check(runners)
-        if random := self._survey.random_outputs:
-            require_fresh_noise(served, self._survey.example, random, self._survey.tolerance)
         for runner in served:
             runner.require_servable()
         frozen = self._survey.frozen.settle(request.example, attempt.route.freezes)
-        return Passed(attempt.name, entry, checks, unbatchable, frozen)
+        passed, random = Passed(attempt.name, entry, checks, unbatchable, frozen), self._survey.random_outputs
+        if random and not any(finding.kind == "noise" for finding in passed.open):  # which is refused with its line
+            require_fresh_noise(served, self._survey.example, random, self._survey.tolerance)
+        return passed
 
     def _attempts(self, request: ExportRequest) -> Iterator[Attempt]:
         routes = self._format.routes(request)
