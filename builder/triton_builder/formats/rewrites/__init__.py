@@ -1,5 +1,6 @@
 """Replaces operators that an exporter or a runtime gets wrong or lacks by others with the same result."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,8 +11,10 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 from torch.overrides import TorchFunctionMode
 
+from triton_builder.formats.rewrites.calls import name_of
 from triton_builder.formats.rewrites.operators import ONNX_REWRITES
 from triton_builder.formats.rewrites.sequences import ShortenedSorts, WidenedBytes
+from triton_builder.formats.rewrites.views import TracedViews
 
 
 class OnnxRewrites(TorchFunctionMode):
@@ -20,9 +23,20 @@ class OnnxRewrites(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._sequences = (ShortenedSorts(), WidenedBytes())
+        self._views = TracedViews()
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        super().__exit__(kind, error, traceback)
+        if error is None:
+            self._views.refresh_all()
 
     def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.jit.is_tracing():
+            return self._views.call(name_of(func), functools.partial(self._rewritten, func), args, kwargs)
+        return self._rewritten(func, *args, **kwargs)
+
+    def _rewritten(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = ONNX_REWRITES[func](*args, **kwargs) if func in ONNX_REWRITES and "out" not in kwargs else None
         if result is None and args and isinstance(args[0], Tensor):
             results = (sequence.rewrite(func, args, kwargs) for sequence in self._sequences)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from triton_builder.formats.rewrites.tracing import overwrite
+
 # A rewrite takes its operator's arguments. It returns None for those that need no help, or that it does not cover.
 Rewrite = Callable[..., Tensor | None]
 
@@ -138,7 +140,7 @@ def istft(
 
 def _in_place(rewrite: Rewrite) -> Rewrite:
     def write(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
-        return None if (result := rewrite(tensor, *args, **kwargs)) is None else tensor.copy_(result)
+        return None if (result := rewrite(tensor, *args, **kwargs)) is None else overwrite(tensor, result)
 
     return write
 
@@ -157,6 +159,7 @@ _TABLE: list[tuple[Rewrite, list[object]]] = [
     (_adaptive_average(1), [functional.adaptive_avg_pool1d]),
     (_adaptive_average(2), [functional.adaptive_avg_pool2d]),
     (_adaptive_average(3), [functional.adaptive_avg_pool3d]),
+    (Tensor.detach, [Tensor.data.__get__]),  # the tracer takes `data` for a constant
     (istft, [torch.istft, Tensor.istft]),
 ]
 ONNX_REWRITES = {operator: rewrite for rewrite, operators in _TABLE for operator in operators}
