@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from triton_builder.core.errors import CheckError
 from triton_builder.formats.rewrites import OnnxRewrites, inlined_autograd_functions
 
 EDGES = [0.0, -0.0, 1.0, -1.0, 0.5, -7.0, 3.0, -100.0, 100.0, 1e-20]
@@ -28,6 +29,22 @@ def hiding(length):
     return mask.index_fill(0, torch.tensor(0), -math.inf)
 
 
+def masked(*shape):
+    return edges(*shape).masked_fill(torch.rand(shape) < 0.3, -math.inf)
+
+
+def divisors(*shape):
+    return torch.tensor([0.1, -0.1, 3.0, -7.0, 2 * math.pi])[torch.randint(5, shape)]
+
+
+def attend_in_heads(x, is_padding):
+    inner, outer = torch.eye(4).repeat(3, 1), torch.eye(4)
+    options = {"training": False, "key_padding_mask": is_padding, "need_weights": False}
+    return functional.multi_head_attention_forward(
+        x, x, x, 4, 2, inner, None, None, None, False, 0.0, outer, None, **options
+    )[0]
+
+
 def attend(x, mask):
     return functional.scaled_dot_product_attention(x, x, x, attn_mask=mask, scale=0.3)
 
@@ -39,6 +56,53 @@ CASES = {
     "floor division in place": (lambda a: a.clone().floor_divide_(4), lambda n: (integers(-9, 9, n),)),
     "integer remainder": (lambda a, b: a % b, lambda n: (integers(-9, 9, n), integers(0, 2, n) * 7 - 3)),
     "float remainder": (lambda a: a % 3, lambda n: (edges(n, 9),)),
+    "floor division by a fraction": (lambda a, b: a // b, lambda n: (edges(n, 9), divisors(n, 9))),
+    "floor division of a number": (lambda a: -7 // a, lambda n: (integers(1, 9, n),)),
+    "floor division of a scalar": (lambda a: a[0] // 4, lambda n: (integers(0, 3, n) + 12 - 2 * n,)),
+    "ceiling division of a size": (lambda a: a * -(-a.shape[0] // 4), lambda n: (edges(n),)),
+    "floor division by a size": (lambda a: a // a.shape[0] + a % a.shape[0], lambda n: (edges(n, 9),)),
+    "remainder after many turns": (lambda a, b: a % b, lambda n: (edges(n, 9) * 1e6, divisors(n, 9))),
+    "truncating division": (lambda a: a.div(-3e-20, rounding_mode="trunc"), lambda n: (edges(n, 9),)),
+    "right shift": (lambda a: a >> 28, lambda n: (integers(-(2**31), 2**31, n, 9).int(),)),
+    "right shift by a tensor": (lambda a, b: a >> b, lambda n: (integers(-99, 99, n, 9), integers(0, 63, n, 9))),
+    "integer power": (lambda a, b: a**b, lambda n: (integers(-99, 99, n, 9), integers(-2, 7, n, 9))),
+    "softplus": (lambda x: functional.softplus(x, 3, 0.2), lambda n: (edges(n, 9),)),
+    "addcmul": (lambda a: a.addcmul(a, a, value=3), lambda n: (integers(-9999, 9999, n),)),
+    "linspace": (lambda x: torch.linspace(-1, 2, x.shape[0] - 2), lambda n: (edges(n),)),
+    "integer linspace": (lambda x: torch.linspace(0, 100, x.shape[0], dtype=torch.long), lambda n: (edges(n),)),
+    "log10 and nan_to_num of a scalar": (lambda x: x[0].log10().nan_to_num(), lambda n: (edges(n),)),
+    "logit of integers": (lambda a: a.logit(0.2), lambda n: (integers(0, 2, n),)),
+    "data": (lambda x: x.data + x, lambda n: (edges(n),)),
+    "negative indices": (
+        lambda x, i: x[torch.arange(x.shape[0]), i],
+        lambda n: (torch.randn(n, n + 1, 2), integers(-3, 3, n)),
+    ),
+    "negative indices among others": (
+        lambda x, i: x[None, ..., [0, 1, -1], :, i],
+        lambda n: (torch.randn(2, n, 4, n + 1), integers(-3, 3, 3)),
+    ),
+    "narrow": (lambda x: x.narrow(0, -2, 2), lambda n: (edges(n, 9),)),
+    "diagonal": (lambda x: x.diagonal(1, 2, 0), lambda n: (masked(n, 2, 5),)),
+    "diagonal of integers": (lambda a: a.diagonal(-2), lambda n: (integers(0, 2**40, n, 5),)),
+    "unique": (lambda x: x.unique(sorted=False), lambda n: (integers(-9, 9, n, 9),)),
+    "any": (lambda x: x.any(-1), lambda n: (edges(9 * n, 2),)),
+    "logsumexp": (lambda x: x.logsumexp((0, 2)), lambda n: (masked(2, 9 * n, 1) * 200,)),
+    "the norm of all axes": (lambda x: torch.linalg.norm(x, keepdim=True), lambda n: (edges(n, 9),)),
+    "cosine_similarity": (functional.cosine_similarity, lambda n: (edges(n, 4) * 1e-7, edges(n, 1) * 1e-5)),
+    "pairwise_distance": (lambda a, b: functional.pairwise_distance(a, b, 1), lambda n: (edges(n, 4), edges(n, 4))),
+    "cdist": (lambda a, b: torch.cdist(a, b, 1) + torch.cdist(a, b, math.inf), lambda n: (edges(n, 4), edges(5, 4))),
+    "grid_sample": (
+        lambda x, grid: functional.grid_sample(x, grid, padding_mode="border", align_corners=True),
+        lambda n: (edges(1, 2, n, n), edges(1, n, 3, 2) * 3e9),
+    ),
+    "binary cross entropy": (
+        lambda x, y: functional.binary_cross_entropy_with_logits(x, y, pos_weight=y + 1, reduction="none"),
+        lambda n: (edges(n, 9), torch.rand(n, 9)),
+    ),
+    "multilabel soft margin": (functional.multilabel_soft_margin_loss, lambda n: (edges(n, 9), torch.rand(n, 9))),
+    "multi-head attention": (attend_in_heads, lambda _: (torch.randn(6, 6, 4), hiding(6) != 0)),  # it freezes sizes
+    "pooling without a batch": (lambda x: functional.adaptive_avg_pool2d(x, 1), lambda n: (edges(2, n, n),)),
+    "max pooling without a batch": (lambda x: functional.adaptive_max_pool2d(x, 1), lambda n: (edges(2, n, n),)),
     "logsigmoid": (functional.logsigmoid, lambda n: (edges(n, 9),)),
     "attention": (attend, lambda n: (torch.randn(2, 3, n, 4), hiding(n))),
     "attention with a bool mask": (attend, lambda n: (torch.randn(2, 3, n, 4), hiding(n) == 0)),
@@ -92,6 +156,21 @@ def test_the_exported_operator_gives_pytorchs_answers(name):
         inputs = draw(size)
         (got,) = session.run(None, {name: tensor.numpy() for name, tensor in zip(axes, inputs, strict=True)})
         torch.testing.assert_close(torch.from_numpy(got), function(*inputs), rtol=1e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [
+        (lambda x: functional.avg_pool2d(x, 2, divisor_override=3), "avg_pool"),
+        (torch.nn.AvgPool2d(2, divisor_override=3), "avg_pool"),
+        (lambda x: functional.embedding(torch.tensor([0]), x[0], max_norm=1.0), "embedding"),
+        (lambda x: x.var(1, correction=0.5), "var"),
+        (lambda x: functional.pad(x, (-1, 1), "circular"), "pad"),
+    ],
+)
+def test_a_call_that_would_export_wrongly_is_refused(function, name):
+    with pytest.raises(CheckError, match=f"wrong answers for .*{name}"):
+        torch.onnx.export(Rewritten(function), (torch.ones(2, 4, 4),), io.BytesIO(), dynamo=False)
 
 
 @pytest.mark.parametrize(

@@ -12,13 +12,13 @@ from torch.autograd.function import FunctionCtx
 from torch.overrides import TorchFunctionMode
 
 from triton_builder.formats.rewrites.calls import name_of
-from triton_builder.formats.rewrites.operators import ONNX_REWRITES
+from triton_builder.formats.rewrites.operators import DYNAMO_REWRITES, TRACE_REWRITES
 from triton_builder.formats.rewrites.sequences import ShortenedSorts, WidenedBytes
 from triton_builder.formats.rewrites.views import TracedViews
 
 
 class OnnxRewrites(TorchFunctionMode):
-    """Applies ONNX_REWRITES to the code that runs in its block. Scripted code stays as it is."""
+    """Applies the table of rewrites to the code that runs in its block. Scripted code stays as it is."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -37,7 +37,8 @@ class OnnxRewrites(TorchFunctionMode):
         return self._rewritten(func, *args, **kwargs)
 
     def _rewritten(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = ONNX_REWRITES[func](*args, **kwargs) if func in ONNX_REWRITES and "out" not in kwargs else None
+        table = TRACE_REWRITES if torch.jit.is_tracing() else DYNAMO_REWRITES
+        result = table[func](*args, **kwargs) if func in table and "out" not in kwargs else None
         if result is None and args and isinstance(args[0], Tensor):
             results = (sequence.rewrite(func, args, kwargs) for sequence in self._sequences)
             result = next((one for one in results if one is not None), None)

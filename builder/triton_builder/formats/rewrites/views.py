@@ -159,7 +159,7 @@ def _written_back(alias: _Alias, view: Tensor) -> Tensor:
 
 
 def _scattered(tensor: Tensor, take: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
-    positions = take(torch.arange(tensor.numel(), device=tensor.device).reshape_as(tensor)).long()
+    positions = take(torch.arange(tensor.numel(), device=tensor.device).reshape_as(tensor))
     return tensor.reshape(-1).scatter(0, positions.reshape(-1), values.expand_as(positions).reshape(-1)).view_as(tensor)
 
 

@@ -1,0 +1,114 @@
+"""Rewrites of operators that work element by element."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from triton_builder.formats.rewrites.tracing import is_size, may_be_negative
+
+
+def atan2(input: Tensor, other: Tensor) -> Tensor:
+    """The exporter divides y by x, which gives NaN where both are zero, as in silence."""
+    y, x = input, other
+    ratio = torch.where(y.abs() == x.abs(), (y != 0).to(y.dtype), y.abs() / x.abs())
+    angle = torch.where(_has_sign_bit(x), math.pi - ratio.atan(), ratio.atan())
+    return torch.where(_has_sign_bit(y), -angle, angle)
+
+
+def _has_sign_bit(x: Tensor) -> Tensor:
+    return (x < 0) | (1 / x < 0)
+
+
+def floor_divide(input: Tensor | float, other: Tensor | float) -> Tensor | None:
+    """The exporter rounds integers towards zero, and the quotient of floats before it takes the floor.
+
+    Positive sizes stay as they are, since TensorRT takes few operators on them.
+    """
+    if _are_sizes(input, other) and not (may_be_negative(input) or may_be_negative(other)):
+        return None
+    a, b = _promoted(input, other)
+    if not a.is_floating_point():
+        return torch.div(a, b, rounding_mode="floor")
+    rest = a.fmod(b)
+    return ((a - rest) / b).round() - _has_other_sign(rest, b).to(a.dtype)
+
+
+def remainder(input: Tensor | float, other: Tensor | float) -> Tensor | None:
+    """The exporter subtracts a rounded multiple, which leaves nothing of a phase after many turns."""
+    if _are_sizes(input, other) or not torch.result_type(input, other).is_floating_point:
+        return None
+    a, b = _promoted(input, other)
+    rest = a.fmod(b)
+    return torch.where(_has_other_sign(rest, b), rest + b, rest)
+
+
+def divide(input: Tensor | float, other: Tensor | float, *, rounding_mode: str | None = None) -> Tensor | None:
+    """The exporter truncates through an integer, which overflows."""
+    if rounding_mode is None or _are_sizes(input, other) or not torch.result_type(input, other).is_floating_point:
+        return None
+    if rounding_mode == "floor":
+        return floor_divide(input, other)
+    quotient = torch.div(input, other)
+    return torch.where(quotient < 0, quotient.ceil(), quotient.floor())
+
+
+def _are_sizes(*operands: Tensor | float) -> bool:
+    return all(is_size(one) for one in operands if isinstance(one, Tensor))
+
+
+def _promoted(*operands: Any) -> list[Tensor]:
+    dtype, like = torch.result_type(*operands), next(one for one in operands if isinstance(one, Tensor))
+    return [one.to(dtype) if isinstance(one, Tensor) else like.new_full((), one, dtype=dtype) for one in operands]
+
+
+def _has_other_sign(rest: Tensor, divisor: Tensor) -> Tensor:
+    return ((rest < 0) & (divisor > 0)) | ((rest > 0) & (divisor < 0))
+
+
+def right_shift(input: Tensor | int, other: Tensor | int) -> Tensor | None:
+    """The exporter rounds a negative number towards zero, which spoils weights that are packed into integers."""
+    dtype = torch.result_type(input, other)
+    if not dtype.is_signed or not isinstance(input, Tensor) or _are_sizes(input, other):
+        return None
+    divisor = (2.0**other).long() if isinstance(other, Tensor) else 2 ** min(other, 62)
+    return torch.div(input.long(), divisor, rounding_mode="floor").to(dtype)
+
+
+def power(input: Tensor | float, exponent: Tensor | float) -> Tensor | None:
+    """The exporter raises integers in single precision, which has 24 bits."""
+    if _are_sizes(input, exponent) or torch.result_type(input, exponent) not in (torch.int32, torch.int64):
+        return None
+    base, times = _promoted(input, exponent)
+    result = base.double().pow(times.double()).round()
+    return torch.where((times < 0) & (base.abs() != 1), 0.0, result).to(base.dtype)
+
+
+def logsigmoid(input: Tensor) -> Tensor:
+    """The exporter takes the log of a sigmoid, which is zero in the far tail."""
+    return input.clamp(max=0) - (-input.abs()).exp().log1p()
+
+
+def softplus(input: Tensor, beta: float = 1, threshold: float = 20) -> Tensor | None:
+    """The exporter ignores the threshold. From the default on, that changes no digit."""
+    if threshold >= 20:
+        return None
+    return torch.where(input * beta > threshold, input, functional.softplus(input, beta))
+
+
+def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:
+    """The exporter turns integers into floats, and a scalar into a vector."""
+    return input + (tensor1 if isinstance(value, int) and value == 1 else tensor1 * value) * tensor2
+
+
+def linspace(start: Any, end: Any, steps: Any, *, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
+    """The exporter divides by zero for a single step, and ignores an integer dtype."""
+    dtype = dtype or torch.get_default_dtype()
+    wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else torch.float64
+    done = torch.arange(steps, device=options.get("device")).to(wide)
+    left = done.new_full((), -1) + steps - done
+    start, end = (one.to(wide) if isinstance(one, Tensor) else one for one in (start, end))
+    step = (end - start) / (done + left).clamp(min=1)
+    return torch.where(done < left.clamp(min=1), start + step * done, end - step * left).to(dtype)  # exact at both ends

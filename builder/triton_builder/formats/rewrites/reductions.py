@@ -1,0 +1,56 @@
+"""Rewrites of operators that reduce an axis."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def any_nonzero(input: Tensor, *rest: Any, **options: Any) -> Tensor | None:
+    """The exporter adds the elements up as integers, so fractions vanish and signs cancel."""
+    return None if input.dtype in (torch.bool, torch.uint8) else (input != 0).any(*rest, **options)
+
+
+def logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
+    """ONNX Runtime keeps integers whole, and lets a row that holds minus infinity underflow."""
+    values = input if input.is_floating_point() else input.float()
+    peak = values.amax(dim, keepdim=True)
+    peak = peak.masked_fill(peak.abs() == math.inf, 0)
+    return ((values - peak).exp().sum(dim, keepdim=True).log() + peak).sum(dim, keepdim=keepdim)
+
+
+def whole_norm(operator: Callable[..., Tensor]) -> Callable[..., Tensor | None]:
+    def norm(input: Tensor, ord: Any = None, dim: Any = None, keepdim: bool = False, **options: Any) -> Tensor | None:
+        """Over all axes, the exporter ignores `keepdim`."""
+        if dim is not None or not keepdim:
+            return None
+        return operator(input, *([] if ord is None else [ord]), **options).reshape([1] * input.dim())
+
+    return norm
+
+
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """The exporter bounds the product of the lengths, not each, and takes them before it broadcasts."""
+    one, other = (functional.normalize(x, dim=dim, eps=eps) for x in torch.broadcast_tensors(x1, x2))
+    return (one * other).sum(dim)
+
+
+def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
+    """The exporter takes no absolute value, and adds `eps` to the exponent."""
+    return _length(x1 - x2 + eps, p, keepdim)
+
+
+def cdist(x1: Tensor, x2: Tensor, p: float = 2, compute_mode: str = "") -> Tensor | None:
+    """The exporter takes no absolute value, so it is right for the Euclidean distance only."""
+    return None if p == 2 else _length(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, keepdim=False)
+
+
+def _length(vectors: Tensor, p: float, keepdim: bool) -> Tensor:
+    if p == 0:
+        return (vectors != 0).to(vectors.dtype).sum(-1, keepdim)
+    if math.isinf(p):
+        return vectors.abs().amax(-1, keepdim) if p > 0 else vectors.abs().amin(-1, keepdim)
+    return vectors.abs().pow(p).sum(-1, keepdim).pow(1 / p)

@@ -1,0 +1,32 @@
+"""Calls that an ONNX export gets wrong and that have no rewrite, since models hardly make them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from triton_builder.core.errors import CheckError
+
+
+def refused(what: str, applies: Callable[..., bool]) -> Callable[..., None]:
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        if applies(*args, **kwargs):
+            raise CheckError(f"the exporter gives wrong answers for {what}", "Use format: torchscript.")
+
+    return refuse
+
+
+def overrides_divisor(*args: Any, divisor_override: int | None = None, **_: Any) -> bool:
+    return (args[6] if len(args) > 6 else divisor_override) is not None
+
+
+def renormalizes(*_: Any, max_norm: float | None = None, **__: Any) -> bool:
+    return max_norm is not None
+
+
+def corrects_by_a_fraction(*_: Any, correction: float | None = None, **__: Any) -> bool:
+    return isinstance(correction, float) and not correction.is_integer()
+
+
+def crops_circularly(input: Tensor, pad: Any, mode: str = "constant", value: float | None = None) -> bool:
+    return mode == "circular" and any(isinstance(width, int) and width < 0 for width in pad)
