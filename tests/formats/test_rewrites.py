@@ -66,6 +66,12 @@ CASES = {
     "right shift": (lambda a: a >> 28, lambda n: (integers(-(2**31), 2**31, n, 9).int(),)),
     "right shift by a tensor": (lambda a, b: a >> b, lambda n: (integers(-99, 99, n, 9), integers(0, 63, n, 9))),
     "integer power": (lambda a, b: a**b, lambda n: (integers(-99, 99, n, 9), integers(-2, 7, n, 9))),
+    "integer division": (
+        lambda a, b: torch.stack([a // b, a.div(b, rounding_mode="floor"), a.div(b, rounding_mode="trunc")]) % 1000,
+        lambda n: (integers(-(2**40), 2**40, n), integers(0, 2, n) * 10 - 3),
+    ),
+    "logaddexp": (lambda a, b: a.logaddexp(b) + a.logaddexp2(b), lambda n: (masked(n, 9) * 9, masked(n, 9) * 9)),
+    "isclose": (torch.isclose, lambda n: (masked(n, 30), masked(n, 30))),
     "softplus": (lambda x: functional.softplus(x, 3, 0.2), lambda n: (edges(n, 9),)),
     "addcmul": (lambda a: a.addcmul(a, a, value=3), lambda n: (integers(-9999, 9999, n),)),
     "linspace": (lambda x: torch.linspace(-1, 2, x.shape[0] - 2), lambda n: (edges(n),)),
@@ -130,6 +136,8 @@ CASES = {
     "pooling in 2d": (torch.nn.AdaptiveAvgPool2d((3, None)), lambda n: (edges(2, 3, n, n + 1),)),
     "pooling in 3d": (lambda x: functional.adaptive_avg_pool3d(x, 2), lambda n: (edges(1, 2, n, 3, n),)),
 }
+# That exporter is slower, so it takes the rewrites that are there for its own faults or that handle its sizes.
+BY_DYNAMO = ["floor division by a size", "integer division", "integer power", "linspace", "logaddexp", "isclose"]
 
 
 class Rewritten(torch.nn.Module):
@@ -142,16 +150,27 @@ class Rewritten(torch.nn.Module):
             return self.function(*tensors)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_the_exported_operator_gives_pytorchs_answers(name):
+def by_tracing(module, example, axes):
+    graph = io.BytesIO()
+    torch.onnx.export(module, example, graph, dynamo=False, opset_version=18, input_names=list(axes), dynamic_axes=axes)
+    return graph.getvalue()
+
+
+def by_dynamo(module, example, axes):
+    shapes = (tuple(dict.fromkeys(dynamic, torch.export.Dim.AUTO) for dynamic in axes.values()),)
+    options = {"verbose": False, "opset_version": 18, "input_names": list(axes), "dynamic_shapes": shapes}
+    return torch.onnx.export(module.eval(), example, **options).model_proto.SerializeToString()
+
+
+@pytest.mark.parametrize(
+    ("name", "export"), [*((name, by_tracing) for name in CASES), *((name, by_dynamo) for name in BY_DYNAMO)]
+)
+def test_the_exported_operator_gives_pytorchs_answers(name, export):
     function, draw = CASES[name]
     torch.manual_seed(0)
-    example, graph = draw(6), io.BytesIO()
+    example = draw(6)
     axes = {f"x{index}": list(range(tensor.dim())) for index, tensor in enumerate(example)}
-    torch.onnx.export(
-        Rewritten(function), example, graph, dynamo=False, opset_version=18, input_names=list(axes), dynamic_axes=axes
-    )
-    session = onnxruntime.InferenceSession(graph.getvalue())
+    session = onnxruntime.InferenceSession(export(Rewritten(function), example, axes))
     for size in (3, 4, 6, 7, 11, 32):
         inputs = draw(size)
         (got,) = session.run(None, {name: tensor.numpy() for name, tensor in zip(axes, inputs, strict=True)})

@@ -31,7 +31,8 @@ def floor_divide(input: Tensor | float, other: Tensor | float) -> Tensor | None:
         return None
     a, b = _promoted(input, other)
     if not a.is_floating_point():
-        return torch.div(a, b, rounding_mode="floor")
+        # Each exporter has one spelling that is exact. With this one, dynamo would divide in single precision.
+        return torch.div(a, b, rounding_mode="floor") if torch.jit.is_tracing() else torch.floor_divide(a, b)
     rest = a.fmod(b)
     return ((a - rest) / b).round() - _has_other_sign(rest, b).to(a.dtype)
 
@@ -46,11 +47,14 @@ def remainder(input: Tensor | float, other: Tensor | float) -> Tensor | None:
 
 
 def divide(input: Tensor | float, other: Tensor | float, *, rounding_mode: str | None = None) -> Tensor | None:
-    """The exporter truncates through an integer, which overflows."""
-    if rounding_mode is None or _are_sizes(input, other) or not torch.result_type(input, other).is_floating_point:
+    """The tracing exporter truncates floats through an integer, and dynamo divides integers as floats."""
+    if rounding_mode is None or _are_sizes(input, other):
         return None
     if rounding_mode == "floor":
         return floor_divide(input, other)
+    if not torch.result_type(input, other).is_floating_point:
+        a, b = _promoted(input, other)
+        return None if torch.jit.is_tracing() else torch.floor_divide(a - a.fmod(b), b)
     quotient = torch.div(input, other)
     return torch.where(quotient < 0, quotient.ceil(), quotient.floor())
 
@@ -89,6 +93,27 @@ def power(input: Tensor | float, exponent: Tensor | float) -> Tensor | None:
 def logsigmoid(input: Tensor) -> Tensor:
     """The exporter takes the log of a sigmoid, which is zero in the far tail."""
     return input.clamp(max=0) - (-input.abs()).exp().log1p()
+
+
+def logaddexp(input: Tensor, other: Tensor) -> Tensor:
+    """The exporter takes the exponentials first, which overflow."""
+    gap = (input - other).abs().masked_fill(input == other, 0)  # equal infinities have no difference
+    return torch.maximum(input, other) + (-gap).exp().log1p()
+
+
+def logaddexp2(input: Tensor, other: Tensor) -> Tensor:
+    return logaddexp(input * math.log(2), other * math.log(2)) / math.log(2)
+
+
+def isclose(
+    input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Tensor | None:
+    """The exporter's optimizer takes the default `atol` for zero, and equal infinities are not close."""
+    if not input.is_floating_point():
+        return None
+    gap = (input - other).abs()
+    is_close = (input == other) | ((gap - rtol * other.abs() <= atol) & (gap < math.inf))
+    return is_close | (input.isnan() & other.isnan()) if equal_nan else is_close
 
 
 def softplus(input: Tensor, beta: float = 1, threshold: float = 20) -> Tensor | None:

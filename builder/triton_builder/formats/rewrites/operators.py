@@ -56,10 +56,15 @@ _BOTH_EXPORTERS: Table = [
     (_reflected(arithmetic.remainder), _named("__rmod__")),
     (arithmetic.divide, _named("div", "divide")),
     (_in_place(arithmetic.divide), _named("div_", "divide_")),
-    (arithmetic.right_shift, _named("bitwise_right_shift", "__rshift__")),
-    (_in_place(arithmetic.right_shift), _named("bitwise_right_shift_", "__irshift__")),
+    (arithmetic.power, _named("pow", "__pow__")),
+    (_in_place(arithmetic.power), _named("pow_", "__ipow__")),
+    (_reflected(arithmetic.power), _named("__rpow__")),
     (arithmetic.logsigmoid, [functional.logsigmoid]),
+    (arithmetic.logaddexp, _named("logaddexp")),
+    (arithmetic.logaddexp2, _named("logaddexp2")),
+    (arithmetic.isclose, _named("isclose")),
     (arithmetic.softplus, [functional.softplus]),
+    (arithmetic.linspace, [torch.linspace]),
     (indexing.index_put, _named("index_put")),
     (_in_place(indexing.index_put), _named("index_put_")),
     (indexing.index_add, _named("index_add")),
@@ -75,14 +80,16 @@ _BOTH_EXPORTERS: Table = [
     (layers.binary_cross_entropy_with_logits, [functional.binary_cross_entropy_with_logits]),
     (layers.multilabel_soft_margin_loss, [functional.multilabel_soft_margin_loss]),
     (layers.istft, _named("istft")),
+    (
+        refused("avg_pool with divisor_override", refusals.overrides_divisor),
+        [functional.avg_pool2d, functional.avg_pool3d],
+    ),
 ]
 _TRACING_EXPORTER: Table = [
     (Tensor.detach, [Tensor.data.__get__]),  # the tracer takes `data` for a constant
-    (arithmetic.power, _named("pow", "__pow__")),
-    (_in_place(arithmetic.power), _named("pow_", "__ipow__")),
-    (_reflected(arithmetic.power), _named("__rpow__")),
+    (arithmetic.right_shift, _named("bitwise_right_shift", "__rshift__")),
+    (_in_place(arithmetic.right_shift), _named("bitwise_right_shift_", "__irshift__")),
     (arithmetic.addcmul, _named("addcmul")),
-    (arithmetic.linspace, [torch.linspace]),
     (_scalar_kept(torch.log10), _named("log10")),
     (_scalar_kept(torch.nan_to_num), _named("nan_to_num")),
     (_on_floats(torch.logit), _named("logit")),
@@ -99,10 +106,6 @@ _TRACING_EXPORTER: Table = [
     (layers.adaptive_max(functional.adaptive_max_pool1d, 1), [functional.adaptive_max_pool1d]),
     (layers.adaptive_max(functional.adaptive_max_pool2d, 2), [functional.adaptive_max_pool2d]),
     (layers.adaptive_max(functional.adaptive_max_pool3d, 3), [functional.adaptive_max_pool3d]),
-    (
-        refused("avg_pool with divisor_override", refusals.overrides_divisor),
-        [functional.avg_pool2d, functional.avg_pool3d],
-    ),
     (refused("an embedding with max_norm", refusals.renormalizes), [functional.embedding, functional.embedding_bag]),
     (
         refused("std or var with a fractional correction", refusals.corrects_by_a_fraction),
@@ -110,7 +113,9 @@ _TRACING_EXPORTER: Table = [
     ),
     (refused("pad with a negative circular width", refusals.crops_circularly), [functional.pad]),
 ]
-_DYNAMO_EXPORTER: Table = []
+_DYNAMO_EXPORTER: Table = [
+    (refused("batch_norm in training mode", refusals.trains_batch_norm), [functional.batch_norm]),
+]
 
 TRACE_REWRITES = {one: rewrite for rewrite, operators in _BOTH_EXPORTERS + _TRACING_EXPORTER for one in operators}
 DYNAMO_REWRITES = {one: rewrite for rewrite, operators in _BOTH_EXPORTERS + _DYNAMO_EXPORTER for one in operators}

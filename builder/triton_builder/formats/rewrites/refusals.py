@@ -20,6 +20,10 @@ def overrides_divisor(*args: Any, divisor_override: int | None = None, **_: Any)
     return (args[6] if len(args) > 6 else divisor_override) is not None
 
 
+def trains_batch_norm(input: Tensor, running_mean: Tensor | None, *_: Any, training: bool = False, **__: Any) -> bool:
+    return training and running_mean is not None
+
+
 def renormalizes(*_: Any, max_norm: float | None = None, **__: Any) -> bool:
     return max_norm is not None
 
