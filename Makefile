@@ -14,7 +14,7 @@ IN_CONTAINER ?= $(shell { nvidia-smi -L && $(ENGINE_ANSWERS); } >/dev/null 2>&1 
 
 .DEFAULT_GOAL := help
 .PHONY: help install build-repo build-in-container image publish validate serve bench
-.PHONY: test test-slow test-ray test-hub test-examples test-containers test-gpu benchmarks gpu
+.PHONY: test test-slow test-ray test-hub test-operators test-examples test-containers test-gpu benchmarks gpu
 .PHONY: lint lint-workflows format schema
 
 help: ## List the targets
@@ -59,6 +59,9 @@ test-ray: $(READY) ## Build on a Ray cluster of two nodes on loopback, and kill 
 
 test-hub: $(READY) ## Run init and build on four real models from the Hugging Face Hub
 	$(BIN)/pytest -m hub $(ARGS)
+
+test-operators: $(READY) ## Run PyTorch's operator samples through each route, on edge values
+	$(BIN)/pytest -m operators -n auto --maxprocesses 4 $(ARGS)
 
 test-examples: ## Build every example with its real libraries, in an environment of its own (NeMo takes 1 GB)
 	$(MAKE) VENV=$(VENV)-examples EXTRAS=dev,examples,huggingface,nemo,s3 install

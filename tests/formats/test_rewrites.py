@@ -93,6 +93,7 @@ CASES = {
     "unique": (lambda x: x.unique(sorted=False), lambda n: (integers(-9, 9, n, 9),)),
     "any": (lambda x: x.any(-1), lambda n: (edges(9 * n, 2),)),
     "logsumexp": (lambda x: x.logsumexp((0, 2)), lambda n: (masked(2, 9 * n, 1) * 200,)),
+    "logcumsumexp": (lambda x: x.logcumsumexp(0), lambda n: (masked(n, 9) * 9,)),
     "the norm of all axes": (lambda x: torch.linalg.norm(x, keepdim=True), lambda n: (edges(n, 9),)),
     "cosine_similarity": (functional.cosine_similarity, lambda n: (edges(n, 4) * 1e-7, edges(n, 1) * 1e-5)),
     "pairwise_distance": (lambda a, b: functional.pairwise_distance(a, b, 1), lambda n: (edges(n, 4), edges(n, 4))),
@@ -137,7 +138,19 @@ CASES = {
     "pooling in 3d": (lambda x: functional.adaptive_avg_pool3d(x, 2), lambda n: (edges(1, 2, n, 3, n),)),
 }
 # That exporter is slower, so it takes the rewrites that are there for its own faults or that handle its sizes.
-BY_DYNAMO = ["floor division by a size", "integer division", "integer power", "linspace", "logaddexp", "isclose"]
+SHARED = ["floor division by a size", "integer division", "integer power", "linspace", "logaddexp", "isclose"]
+DYNAMO_CASES = {name: CASES[name] for name in SHARED} | {
+    "an epsilon": (lambda x: (x.abs() + 1e-9).log() + functional.rms_norm(x, (1,), eps=1e-8), lambda n: (edges(n, 1),)),
+    "signbit and angle": (lambda x: x.signbit() + x.long().angle(), lambda n: (edges(n, 9),)),
+    "antialiasing by a factor": (
+        lambda x: functional.interpolate(x, scale_factor=(0.7, 1.5), mode="bicubic", antialias=True),
+        lambda n: (torch.randn(1, 2, n, n + 1),),
+    ),
+    "antialiasing between corners": (
+        lambda x: functional.interpolate(x, (5, 2), mode="bilinear", antialias=True, align_corners=True),
+        lambda n: (torch.randn(1, 2, n, n + 1),),
+    ),
+}
 
 
 class Rewritten(torch.nn.Module):
@@ -163,10 +176,10 @@ def by_dynamo(module, example, axes):
 
 
 @pytest.mark.parametrize(
-    ("name", "export"), [*((name, by_tracing) for name in CASES), *((name, by_dynamo) for name in BY_DYNAMO)]
+    ("name", "export"), [*((name, by_tracing) for name in CASES), *((name, by_dynamo) for name in DYNAMO_CASES)]
 )
 def test_the_exported_operator_gives_pytorchs_answers(name, export):
-    function, draw = CASES[name]
+    function, draw = (CASES | DYNAMO_CASES)[name]
     torch.manual_seed(0)
     example = draw(6)
     axes = {f"x{index}": list(range(tensor.dim())) for index, tensor in enumerate(example)}
@@ -190,6 +203,11 @@ def test_the_exported_operator_gives_pytorchs_answers(name, export):
 def test_a_call_that_would_export_wrongly_is_refused(function, name):
     with pytest.raises(CheckError, match=f"wrong answers for .*{name}"):
         torch.onnx.export(Rewritten(function), (torch.ones(2, 4, 4),), io.BytesIO(), dynamo=False)
+
+
+def test_dynamo_refuses_batch_norm_in_training_mode():
+    with pytest.raises(CheckError, match="wrong answers for batch_norm"):
+        torch.export.export(Rewritten(torch.nn.BatchNorm1d(4)), (torch.ones(2, 4),))
 
 
 @pytest.mark.parametrize(

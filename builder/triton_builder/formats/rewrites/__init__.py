@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from triton_builder.formats.rewrites.calls import name_of
 from triton_builder.formats.rewrites.operators import DYNAMO_REWRITES, TRACE_REWRITES
+from triton_builder.formats.rewrites.optimizer import keep_small_constants
 from triton_builder.formats.rewrites.sequences import ShortenedSorts, WidenedBytes
 from triton_builder.formats.rewrites.views import TracedViews
 
@@ -24,6 +25,8 @@ class OnnxRewrites(TorchFunctionMode):
         super().__init__()
         self._sequences = (ShortenedSorts(), WidenedBytes())
         self._views = TracedViews()
+        if torch.compiler.is_exporting():
+            keep_small_constants()
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         super().__exit__(kind, error, traceback)

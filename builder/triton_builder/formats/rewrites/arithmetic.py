@@ -14,12 +14,13 @@ def atan2(input: Tensor, other: Tensor) -> Tensor:
     """The exporter divides y by x, which gives NaN where both are zero, as in silence."""
     y, x = input, other
     ratio = torch.where(y.abs() == x.abs(), (y != 0).to(y.dtype), y.abs() / x.abs())
-    angle = torch.where(_has_sign_bit(x), math.pi - ratio.atan(), ratio.atan())
-    return torch.where(_has_sign_bit(y), -angle, angle)
+    angle = torch.where(signbit(x), math.pi - ratio.atan(), ratio.atan())
+    return torch.where(signbit(y), -angle, angle)
 
 
-def _has_sign_bit(x: Tensor) -> Tensor:
-    return (x < 0) | (1 / x < 0)
+def signbit(input: Tensor) -> Tensor:
+    """The exporter misses a negative zero."""
+    return (input < 0) | (1 / input < 0)
 
 
 def floor_divide(input: Tensor | float, other: Tensor | float) -> Tensor | None:

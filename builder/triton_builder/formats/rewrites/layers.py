@@ -63,6 +63,33 @@ def adaptive_max(operator: Callable[..., Any], axes: int) -> Callable[..., Tenso
     return pool
 
 
+def interpolate(
+    input: Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Tensor | None:
+    """With antialiasing, the exporter ignores the scale factor's fraction and aligns corners in another way."""
+    factor = None if recompute_scale_factor else scale_factor
+    if not antialias or mode not in ("bilinear", "bicubic") or not (align_corners or factor):
+        return None
+    shape = functional.interpolate(input, size, scale_factor, mode, align_corners, recompute_scale_factor, True).shape
+    for axis, by in enumerate(factor if isinstance(factor, Sequence) else [factor] * 2, 2):
+        pixels, centres = (torch.arange(one[axis], device=input.device) + 0.5 for one in (input.shape, shape))
+        scale = (pixels[-1] - 0.5) / (centres[-1] - 0.5).clamp(min=1) if align_corners else pixels.new_full((), 1 / by)
+        scale = scale * (centres[-1] > 1) if align_corners else scale
+        x = (pixels[:, None] - centres * scale).abs() / scale.clamp(min=1)
+        if mode == "bilinear":
+            weights = (1 - x).clamp(min=0)
+        else:  # Keys's kernel with a = -0.5
+            weights = torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, -0.5 * (x - 1) * (x - 2) ** 2 * (x < 2))
+        input = (input.transpose(axis, -1) @ (weights / weights.sum(0)).to(input.dtype)).transpose(axis, -1)
+    return input
+
+
 def grid_sample(
     input: Tensor, grid: Tensor, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool | None = None
 ) -> Tensor | None:

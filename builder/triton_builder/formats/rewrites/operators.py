@@ -39,9 +39,9 @@ def _scalar_kept(operator: Rewrite) -> Rewrite:
 
 
 def _on_floats(operator: Rewrite) -> Rewrite:
-    """The exporter rounds the other arguments to the dtype of an integer input."""
+    """The exporter computes in the dtype of an integer input."""
     return lambda input, *args, **kwargs: (
-        None if input.is_floating_point() else operator(input.float(), *args, **kwargs)
+        None if input.is_floating_point() or input.is_complex() else operator(input.float(), *args, **kwargs)
     )
 
 
@@ -71,6 +71,7 @@ _BOTH_EXPORTERS: Table = [
     (_in_place(indexing.index_add), _named("index_add_")),
     (indexing.searchsorted, [torch.searchsorted]),
     (reductions.logsumexp, _named("logsumexp")),
+    (reductions.logcumsumexp, _named("logcumsumexp")),
     (layers.attention, [functional.scaled_dot_product_attention]),
     (layers.multi_head_attention, [functional.multi_head_attention_forward]),
     (layers.adaptive_average(1), [functional.adaptive_avg_pool1d]),
@@ -114,6 +115,9 @@ _TRACING_EXPORTER: Table = [
     (refused("pad with a negative circular width", refusals.crops_circularly), [functional.pad]),
 ]
 _DYNAMO_EXPORTER: Table = [
+    (arithmetic.signbit, _named("signbit")),
+    (_on_floats(torch.angle), _named("angle")),
+    (layers.interpolate, [functional.interpolate]),
     (refused("batch_norm in training mode", refusals.trains_batch_norm), [functional.batch_norm]),
 ]
 

@@ -22,6 +22,15 @@ def logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
     return ((values - peak).exp().sum(dim, keepdim=True).log() + peak).sum(dim, keepdim=keepdim)
 
 
+def logcumsumexp(input: Tensor, dim: int) -> Tensor | None:
+    """The exporter scales all sums by the largest element, so the early ones underflow. This is quadratic in size."""
+    if not input.dim():
+        return None
+    steps = torch.arange(input.shape[dim], device=input.device)
+    rows = torch.where(steps <= steps[:, None], input.transpose(dim, -1).unsqueeze(-2), -math.inf)
+    return logsumexp(rows, -1).transpose(dim, -1)
+
+
 def whole_norm(operator: Callable[..., Tensor]) -> Callable[..., Tensor | None]:
     def norm(input: Tensor, ord: Any = None, dim: Any = None, keepdim: bool = False, **options: Any) -> Tensor | None:
         """Over all axes, the exporter ignores `keepdim`."""

@@ -1,0 +1,96 @@
+"""The inputs for which PyTorch promises no answer, and the differences that are known to remain."""
+
+import torch
+
+UNINITIALISED = ["empty_like", "new_empty", "new_empty_strided", "resize_", "resize_as_"]
+
+
+def in_domain(sample, tensors):
+    """Returns the nearest tensors for which PyTorch defines the result."""
+    first, *others = tensors
+    if sample.name == "bucketize":
+        return [first, others[0].sort().values]
+    if sample.name == "searchsorted":
+        return [first.sort().values, *others] if sample.options.get("sorter") is None else sample.tensors
+    if sample.name.startswith("_unsafe_masked_index"):  # it takes no negative index
+        return [first, *sample.tensors[1:]]
+    if sample.name == "unravel_index":
+        return [first.abs()]
+    if sample.name in ("bitwise_left_shift", "bitwise_right_shift") and others:
+        return [first, others[0] % 63]
+    if sample.name in ("topk", "sort", "argsort") and not sample.options.get("stable") and first.dtype != torch.bool:
+        # Equal elements come in any order, so their ranks stand in for them.
+        ranks = first.flatten().argsort(stable=True).argsort().reshape(first.shape)
+        return [(ranks - first.numel() // 2).to(first.dtype)]
+    return tensors
+
+
+def always(sample, tensors):
+    return True
+
+
+def holds_infinity(sample, tensors):
+    return any(tensor.isinf().any() for tensor in tensors)
+
+
+def holds_nan(sample, tensors):
+    return any(tensor.isnan().any() for tensor in tensors)
+
+
+def exceeds_a_double(sample, tensors):
+    exact = sample.answer([tensor.double() if tensor.dtype == torch.int64 else tensor for tensor in tensors])
+    return tensors[0].dtype == torch.int64 and bool((exact[0].abs() > 2**53).any())
+
+
+# Each has its routes, its operators, the inputs that show it, and its cause.
+KNOWN = [
+    (
+        "trace dynamo",
+        "pow __rpow__ prod masked.prod",
+        exceeds_a_double,
+        "ONNX Runtime multiplies integers as doubles, so a result above 2**53 is rounded and does not wrap around",
+    ),
+    (
+        "trace dynamo",
+        "masked.argmax masked.argmin",
+        holds_nan,
+        "ONNX Runtime's ArgMax and ArgMin pass over a NaN, which PyTorch chooses",
+    ),
+    (
+        "dynamo",
+        "diag diagonal diagonal_copy trace",
+        holds_infinity,
+        "the exporter multiplies by an identity matrix, so an infinity off the diagonal gives NaN",
+    ),
+    (
+        "dynamo",
+        "logspace.tensor_overload",
+        lambda sample, _: sample.args[1] == 1,
+        "the exporter gives a scalar for a single step",
+    ),
+    (
+        "dynamo",
+        "nn.functional.multilabel_margin_loss",
+        lambda _, tensors: not tensors[0].dim(),
+        "the exporter counts a loss for a scalar whose label is negative",
+    ),
+    (
+        "dynamo",
+        "native_batch_norm _native_batch_norm_legit",
+        lambda sample, _: any(one is True for one in sample.args),
+        "in training mode the exporter uses the running statistics; only the public batch_norm is refused",
+    ),
+    (
+        "dynamo",
+        "_upsample_bilinear2d_aa",
+        always,
+        "the exporter ignores scales and misaligns corners; only the public interpolate is rewritten",
+    ),
+]
+
+
+def known_cause(route, sample, tensors):
+    for routes, names, applies, cause in KNOWN:
+        if route in routes.split() and sample.name in names.split() and applies(sample, tensors):
+            return cause
+    return None
