@@ -125,6 +125,10 @@ CASES = {
         lambda x, i, v: x.index_add(-2, i, v, alpha=2),
         lambda n: (edges(2, 3, 4), integers(0, 3, n), edges(2, n, 4)),
     ),
+    "scattered means": (
+        lambda x, i, v: x.scatter_reduce(0, i, v, "mean") + x.scatter_reduce(0, i, v, "mean", include_self=False),
+        lambda n: (edges(5, 2), integers(0, 5, n, 2), edges(n, 2)),
+    ),
     "searchsorted": (torch.searchsorted, lambda n: (edges(2, n).sort().values, edges(2, 9))),
     "searchsorted from the right": (
         lambda bounds, x: torch.searchsorted(bounds, x, side="right"),
@@ -205,9 +209,13 @@ def test_a_call_that_would_export_wrongly_is_refused(function, name):
         torch.onnx.export(Rewritten(function), (torch.ones(2, 4, 4),), io.BytesIO(), dynamo=False)
 
 
-def test_dynamo_refuses_batch_norm_in_training_mode():
-    with pytest.raises(CheckError, match="wrong answers for batch_norm"):
-        torch.export.export(Rewritten(torch.nn.BatchNorm1d(4)), (torch.ones(2, 4),))
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [(torch.nn.BatchNorm1d(4), "batch_norm"), (torch.special.log_ndtr, "log_ndtr"), (torch.special.erfcx, "erfcx")],
+)
+def test_a_call_that_dynamo_would_export_wrongly_is_refused(function, name):
+    with pytest.raises(CheckError, match=f"wrong answers for {name}"):
+        torch.export.export(Rewritten(function), (torch.ones(2, 4),))
 
 
 @pytest.mark.parametrize(

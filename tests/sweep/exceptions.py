@@ -58,7 +58,7 @@ KNOWN = [
     ),
     (
         "dynamo",
-        "diag diagonal diagonal_copy trace",
+        "diag diagonal diagonal_copy linalg.diagonal trace",
         holds_infinity,
         "the exporter multiplies by an identity matrix, so an infinity off the diagonal gives NaN",
     ),
@@ -79,6 +79,18 @@ KNOWN = [
         "native_batch_norm _native_batch_norm_legit",
         lambda sample, _: any(one is True for one in sample.args),
         "in training mode the exporter uses the running statistics; only the public batch_norm is refused",
+    ),
+    (
+        "trace dynamo",
+        "grid_sampler_2d grid_sampler_3d",
+        lambda _, tensors: tensors[1].abs().max() > 1e8,
+        "ONNX Runtime's pixel index overflows; only the public grid_sample is rewritten",
+    ),
+    (
+        "dynamo",
+        "special.xlog1py",
+        lambda _, tensors: bool(((tensors[-1] != 0) & (tensors[-1].abs() < 1e-3)).any()),
+        "ONNX has no log1p, and log(1 + y) loses the digits of a small y, which a large factor then shows",
     ),
     (
         "dynamo",

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from triton_builder.formats.rewrites.arithmetic import floor_divide
 from triton_builder.formats.rewrites.tracing import bind, may_be_negative, untraced
 
 
@@ -80,6 +81,18 @@ def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: 
     return input.scatter_add(
         dim, index.long().reshape(shape).expand_as(source), source if alpha == 1 else source * alpha
     )
+
+
+def scatter_reduce(
+    input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor | None:
+    """For a mean, the exporter keeps one of the values."""
+    if reduce != "mean":
+        return None
+    counts = torch.zeros_like(input).scatter_add(dim, index, torch.ones_like(src))
+    sums = (input if include_self else input.masked_fill(counts > 0, 0)).scatter_add(dim, index, src)
+    counts = counts + 1 if include_self else counts.clamp(min=1)
+    return sums / counts if input.is_floating_point() else floor_divide(sums, counts)
 
 
 def searchsorted(

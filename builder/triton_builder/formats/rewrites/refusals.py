@@ -8,9 +8,9 @@ from torch import Tensor
 from triton_builder.core.errors import CheckError
 
 
-def refused(what: str, applies: Callable[..., bool]) -> Callable[..., None]:
+def refused(what: str, applies: Callable[..., bool] | None = None) -> Callable[..., None]:
     def refuse(*args: Any, **kwargs: Any) -> None:
-        if applies(*args, **kwargs):
+        if applies is None or applies(*args, **kwargs):
             raise CheckError(f"the exporter gives wrong answers for {what}", "Use format: torchscript.")
 
     return refuse
