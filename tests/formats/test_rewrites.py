@@ -92,7 +92,7 @@ CASES = {
     "diagonal of integers": (lambda a: a.diagonal(-2), lambda n: (integers(0, 2**40, n, 5),)),
     "unique": (lambda x: x.unique(sorted=False), lambda n: (integers(-9, 9, n, 9),)),
     "any": (lambda x: x.any(-1), lambda n: (edges(9 * n, 2),)),
-    "logsumexp": (lambda x: x.logsumexp((0, 2)), lambda n: (masked(2, 9 * n, 1) * 200,)),
+    "logsumexp": (lambda x: x.logsumexp(axis=(0, 2)), lambda n: (masked(2, 9 * n, 1) * 200,)),
     "logcumsumexp": (lambda x: x.logcumsumexp(0), lambda n: (masked(n, 9) * 9,)),
     "the norm of all axes": (lambda x: torch.linalg.norm(x, keepdim=True), lambda n: (edges(n, 9),)),
     "cosine_similarity": (functional.cosine_similarity, lambda n: (edges(n, 4) * 1e-7, edges(n, 1) * 1e-5)),

@@ -17,6 +17,8 @@ from triton_builder.formats.rewrites.optimizer import keep_small_constants
 from triton_builder.formats.rewrites.sequences import ShortenedSorts, WidenedBytes
 from triton_builder.formats.rewrites.views import TracedViews
 
+NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}  # which PyTorch's operators take too
+
 
 class OnnxRewrites(TorchFunctionMode):
     """Applies the table of rewrites to the code that runs in its block. Scripted code stays as it is."""
@@ -41,7 +43,8 @@ class OnnxRewrites(TorchFunctionMode):
 
     def _rewritten(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         table = TRACE_REWRITES if torch.jit.is_tracing() else DYNAMO_REWRITES
-        result = table[func](*args, **kwargs) if func in table and "out" not in kwargs else None
+        named = {NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
+        result = table[func](*args, **named) if func in table and "out" not in kwargs else None
         if result is None and args and isinstance(args[0], Tensor):
             results = (sequence.rewrite(func, args, kwargs) for sequence in self._sequences)
             result = next((one for one in results if one is not None), None)

@@ -53,7 +53,8 @@ def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Te
     matrices = input.movedim((dim1, dim2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
     rows: Any = matrices.shape[-2]  # a traced size is a tensor
     columns: Any = matrices.shape[-1]
-    steps = torch.arange(torch.minimum(rows, columns), device=input.device)
+    length: Any = torch.minimum(rows, columns)
+    steps = torch.arange(length, device=input.device)
     with untraced():
         view = input.diagonal(offset, dim1, dim2)
     bind(view, matrices.flatten(-2).index_select(input.dim() - 2, steps * (columns + 1)))

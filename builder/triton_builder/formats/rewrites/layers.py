@@ -73,7 +73,7 @@ def interpolate(
     antialias: bool = False,
 ) -> Tensor | None:
     """With antialiasing, the exporter ignores the scale factor's fraction and aligns corners in another way."""
-    factor = None if recompute_scale_factor else scale_factor
+    factor: Any = None if recompute_scale_factor else scale_factor
     if not antialias or mode not in ("bilinear", "bicubic") or not (align_corners or factor):
         return None
     shape = functional.interpolate(input, size, scale_factor, mode, align_corners, recompute_scale_factor, True).shape

@@ -91,7 +91,8 @@ _BOTH_EXPORTERS: Table = [
     ),
 ]
 _TRACING_EXPORTER: Table = [
-    (Tensor.detach, [Tensor.data.__get__]),  # the tracer takes `data` for a constant
+    # The tracer takes `data` for a constant.
+    (Tensor.detach, [Tensor.data.__get__]),  # type: ignore[attr-defined]
     (arithmetic.right_shift, _named("bitwise_right_shift", "__rshift__")),
     (_in_place(arithmetic.right_shift), _named("bitwise_right_shift_", "__irshift__")),
     (arithmetic.addcmul, _named("addcmul")),

@@ -184,7 +184,7 @@ def _write_out(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _share_memory(one: Tensor, other: Tensor) -> bool:
-    return one.layout == other.layout == torch.strided and torch._C._is_alias_of(one, other)
+    return one.layout == other.layout == torch.strided and torch._C._is_alias_of(one, other)  # type: ignore[attr-defined]
 
 
 def _adds_axes(index: object) -> bool:
