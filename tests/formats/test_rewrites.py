@@ -91,6 +91,7 @@ CASES = {
     "diagonal": (lambda x: x.diagonal(1, 2, 0), lambda n: (masked(n, 2, 5),)),
     "diagonal of integers": (lambda a: a.diagonal(-2), lambda n: (integers(0, 2**40, n, 5),)),
     "unique": (lambda x: x.unique(sorted=False), lambda n: (integers(-9, 9, n, 9),)),
+    "the inverse of unique": (lambda x: x.unique(return_inverse=True)[1], lambda n: (integers(-9, 9, n, 9),)),
     "any": (lambda x: x.any(-1), lambda n: (edges(9 * n, 2),)),
     "logsumexp": (lambda x: x.logsumexp(axis=(0, 2)), lambda n: (masked(2, 9 * n, 1) * 200,)),
     "logcumsumexp": (lambda x: x.logcumsumexp(0), lambda n: (masked(n, 9) * 9,)),
@@ -200,7 +201,9 @@ def test_the_exported_operator_gives_pytorchs_answers(name, export):
         (lambda x: functional.avg_pool2d(x, 2, divisor_override=3), "avg_pool"),
         (torch.nn.AvgPool2d(2, divisor_override=3), "avg_pool"),
         (lambda x: functional.embedding(torch.tensor([0]), x[0], max_norm=1.0), "embedding"),
+        (lambda x: functional.embedding_bag(torch.tensor([[0]]), x[0], padding_idx=-1), "embedding_bag"),
         (lambda x: x.var(1, correction=0.5), "var"),
+        (lambda x: x.std(dim=None, keepdim=True), "std"),
         (lambda x: functional.pad(x, (-1, 1), "circular"), "pad"),
     ],
 )

@@ -1,5 +1,7 @@
 """The inputs for which PyTorch promises no answer, and the differences that are known to remain."""
 
+import itertools
+
 import torch
 
 UNINITIALISED = ["empty_like", "new_empty", "new_empty_strided", "resize_", "resize_as_"]
@@ -37,6 +39,15 @@ def holds_nan(sample, tensors):
     return any(tensor.isnan().any() for tensor in tensors)
 
 
+def has_an_empty_bag(sample, tensors):
+    offsets = sample.options.get("offsets")
+    if offsets is None:
+        return False
+    starts = tensors[2].tolist()
+    ends = [] if sample.options.get("include_last_offset") else [len(tensors[1])]
+    return any(start >= end for start, end in itertools.pairwise(starts + ends))
+
+
 def exceeds_a_double(sample, tensors):
     exact = sample.answer([tensor.double() if tensor.dtype == torch.int64 else tensor for tensor in tensors])
     return tensors[0].dtype == torch.int64 and bool((exact[0].abs() > 2**53).any())
@@ -55,6 +66,18 @@ KNOWN = [
         "masked.argmax masked.argmin",
         holds_nan,
         "ONNX Runtime's ArgMax and ArgMin pass over a NaN, which PyTorch chooses",
+    ),
+    (
+        "trace",
+        "nn.functional.embedding_bag",
+        has_an_empty_bag,
+        "the exporter reduces an empty bag to minus infinity or NaN, where PyTorch gives zeros",
+    ),
+    (
+        "trace",
+        "nn.functional.triplet_margin_with_distance_loss",
+        lambda _, tensors: any(one.dtype == torch.int64 and one.abs().max() > 2**24 for one in tensors),
+        "distances between large integers round in another order in single precision, and then cancel",
     ),
     (
         "dynamo",

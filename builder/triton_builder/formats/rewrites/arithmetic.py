@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from triton_builder.formats.rewrites.tracing import is_size, may_be_negative
+from triton_builder.formats.rewrites.tracing import as_tensor, is_size, may_be_negative
 
 
 def atan2(input: Tensor, other: Tensor) -> Tensor:
@@ -87,7 +87,8 @@ def power(input: Tensor | float, exponent: Tensor | float) -> Tensor | None:
     if _are_sizes(input, exponent) or torch.result_type(input, exponent) not in (torch.int32, torch.int64):
         return None
     base, times = _promoted(input, exponent)
-    result = base.double().pow(times.double()).round()
+    # With an axis, since the exporter computes scalars in single precision.
+    result = base[..., None].double().pow(times[..., None].double()).round()[..., 0]
     return torch.where((times < 0) & (base.abs() != 1), 0.0, result).to(base.dtype)
 
 
@@ -135,6 +136,8 @@ def linspace(start: Any, end: Any, steps: Any, *, dtype: torch.dtype | None = No
     wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else torch.float64
     done = torch.arange(steps, device=options.get("device")).to(wide)
     left = done.new_full((), -1) + steps - done
-    start, end = (one.to(wide) if isinstance(one, Tensor) else one for one in (start, end))
+    # As vectors, since the exporter computes scalars in single precision. PyTorch truncates them for an integer dtype.
+    ends = (as_tensor(one, done).reshape(1) for one in (start, end))
+    start, end = (one if dtype.is_floating_point else one.to(dtype).to(wide) for one in ends)
     step = (end - start) / (done + left).clamp(min=1)
     return torch.where(done < left.clamp(min=1), start + step * done, end - step * left).to(dtype)  # exact at both ends

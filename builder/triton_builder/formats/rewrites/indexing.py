@@ -107,6 +107,9 @@ def searchsorted(
     return (bounds <= values if right or side == "right" else bounds < values).long().sum(-1)
 
 
-def unique(input: Tensor, sorted: bool = True, *rest: Any, **options: Any) -> Any:
-    """PyTorch sorts the result whether or not it is asked to."""
-    return torch.unique(input, True, *rest, **options)
+def unique(input: Tensor, sorted: bool = True, return_inverse: bool = False, **options: Any) -> Any:
+    """PyTorch sorts the result whether or not it is asked to, and the exporter flattens the inverse."""
+    results = torch.unique(input, True, return_inverse, **options)
+    if return_inverse and options.get("dim") is None:
+        return results[0], results[1].reshape_as(input), *results[2:]
+    return results

@@ -110,9 +110,10 @@ _TRACING_EXPORTER: Table = [
     (layers.adaptive_max(functional.adaptive_max_pool1d, 1), [functional.adaptive_max_pool1d]),
     (layers.adaptive_max(functional.adaptive_max_pool2d, 2), [functional.adaptive_max_pool2d]),
     (layers.adaptive_max(functional.adaptive_max_pool3d, 3), [functional.adaptive_max_pool3d]),
-    (refused("an embedding with max_norm", refusals.renormalizes), [functional.embedding, functional.embedding_bag]),
+    (refused("an embedding with max_norm", refusals.renormalizes), [functional.embedding]),
+    (refused("embedding_bag with max_norm or padding_idx", refusals.renormalizes_or_pads), [functional.embedding_bag]),
     (
-        refused("std or var with a fractional correction", refusals.corrects_by_a_fraction),
+        refused("std or var with a fractional correction, or with keepdim and no dim", refusals.is_unusual_variance),
         _named("std", "var", "std_mean", "var_mean"),
     ),
     (refused("pad with a negative circular width", refusals.crops_circularly), [functional.pad]),

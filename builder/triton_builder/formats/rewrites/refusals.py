@@ -28,8 +28,14 @@ def renormalizes(*_: Any, max_norm: float | None = None, **__: Any) -> bool:
     return max_norm is not None
 
 
-def corrects_by_a_fraction(*_: Any, correction: float | None = None, **__: Any) -> bool:
-    return isinstance(correction, float) and not correction.is_integer()
+def renormalizes_or_pads(*_: Any, padding_idx: int | None = None, **options: Any) -> bool:
+    return padding_idx is not None or renormalizes(**options)
+
+
+def is_unusual_variance(
+    input: Tensor, dim: Any = None, *_: Any, correction: float | None = None, keepdim: bool = False, **__: Any
+) -> bool:
+    return (isinstance(correction, float) and not correction.is_integer()) or (dim is None and keepdim)
 
 
 def crops_circularly(input: Tensor, pad: Any, mode: str = "constant", value: float | None = None) -> bool:
