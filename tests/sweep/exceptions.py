@@ -1,6 +1,7 @@
 """The inputs for which PyTorch promises no answer, and the differences that are known to remain."""
 
 import itertools
+import math
 
 import torch
 
@@ -48,6 +49,12 @@ def has_an_empty_bag(sample, tensors):
     return any(start >= end for start, end in itertools.pairwise(starts + ends))
 
 
+def has_a_point_on_an_integer(sample, tensors):
+    (points,) = sample.answer(tensors)
+    steps = len(points) - 1
+    return not points.is_floating_point() and steps > 1 and math.gcd(int(points[-1] - points[0]), steps) > 1
+
+
 def exceeds_a_double(sample, tensors):
     exact = sample.answer([tensor.double() if tensor.dtype == torch.int64 else tensor for tensor in tensors])
     return tensors[0].dtype == torch.int64 and bool((exact[0].abs() > 2**53).any())
@@ -78,6 +85,12 @@ KNOWN = [
         "nn.functional.triplet_margin_with_distance_loss",
         lambda _, tensors: any(one.dtype == torch.int64 and one.abs().max() > 2**24 for one in tensors),
         "distances between large integers round in another order in single precision, and then cancel",
+    ),
+    (
+        "trace dynamo",
+        "linspace.tensor_overload",
+        has_a_point_on_an_integer,
+        "a point that falls on an integer is truncated to either side, by the last bit of the step",
     ),
     (
         "dynamo",

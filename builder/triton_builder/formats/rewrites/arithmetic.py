@@ -86,10 +86,10 @@ def power(input: Tensor | float, exponent: Tensor | float) -> Tensor | None:
     """The exporter raises integers in single precision, which has 24 bits."""
     if _are_sizes(input, exponent) or torch.result_type(input, exponent) not in (torch.int32, torch.int64):
         return None
-    base, times = _promoted(input, exponent)
     # With an axis, since the exporter computes scalars in single precision.
-    result = base[..., None].double().pow(times[..., None].double()).round()[..., 0]
-    return torch.where((times < 0) & (base.abs() != 1), 0.0, result).to(base.dtype)
+    base, times = (one[..., None] for one in _promoted(input, exponent))
+    result = base.double().pow(times.double()).round()
+    return torch.where((times < 0) & (base.abs() != 1), 0.0, result).to(base.dtype).squeeze(-1)
 
 
 def logsigmoid(input: Tensor) -> Tensor:
