@@ -93,3 +93,10 @@ def test_what_tensorrt_lacks_is_rewritten(tmp_path, dtype, line):
 def test_an_operator_that_no_exporter_has_is_refused_with_its_line(tmp_path):
     with pytest.raises(CheckError, match=r"linalg_eigvalsh is called at model.py:12"):
         build(tmp_path, SIGNAL, "y = x.transpose(1, 2) @ x", "return torch.linalg.eigvalsh(y)", format="onnx")
+
+
+def test_what_a_low_precision_leaves_out_is_reported(tmp_path):
+    record = build(tmp_path, SIGNAL, "return (self.fc(x) * 8).sin()", precision="fp16")[0].record
+    assert f"{SPECIAL}large values in 'x'" in [one.why for one in record.left_out]
+    assert all(one.error > record.tolerance for one in record.left_out)
+    assert any(note.startswith("fp16 rounding takes") for note in record.notes)

@@ -34,6 +34,14 @@ class Check(Frozen):
     gpu_type: str | None = None  # the GPU type of the checked plan, if the spec lists types
 
 
+class LeftOut(Frozen):
+    """A case on which the artifact is beyond the tolerance, and rounding moves PyTorch's own answer comparably."""
+
+    sizes: Sizes
+    why: str
+    error: float
+
+
 class Plan(Frozen):
     file: str
     library: Literal["tensorrt", "tensorrt_rtx"]
@@ -95,6 +103,7 @@ class Evidence(Frozen):
     scales: dict[str, float] = {}  # the typical magnitude of each output that may be too small to estimate it from
     route: str | None = None
     checks: list[Check] = []
+    left_out: list[LeftOut] = []
     frozen: list[FrozenValue] = []
     random_outputs: list[str] = []  # those that follow noise which the model draws afresh for each request
     plans: list[Plan] = []  # one for each type of GPU

@@ -10,6 +10,7 @@ from triton_builder.core.evidence import (
     PLAN_PLATFORM,
     Check,
     FrozenValue,
+    LeftOut,
     Level,
     Plan,
     Step,
@@ -53,6 +54,7 @@ class Manifest(Frozen):
     scales: dict[str, float] = {}
     route: str | None = None
     checks: list[Check] = []
+    left_out: list[LeftOut] = []
     frozen: list[FrozenValue] = []
     random_outputs: list[str] = []
     plans: list[Plan] = []

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from triton_builder.core.cases import Case
+from triton_builder.core.cases import SPECIAL, Case
 from triton_builder.core.contract import Precision
 from triton_builder.core.errors import InputError
-from triton_builder.core.evidence import Check
+from triton_builder.core.evidence import Check, LeftOut
 from triton_builder.core.runner import Runner
 from triton_builder.sources.eager.precision import COMPUTE_TYPE
 from triton_builder.sources.reference import ModelReference
@@ -31,9 +31,9 @@ LEEWAY = 10  # noise gives only the order of magnitude
 
 def check_unusual(
     reference: ModelReference, runners: Sequence[Runner], cases: Sequence[Case], tolerance: Tolerance
-) -> list[Check]:
+) -> tuple[list[Check], list[LeftOut]]:
     """Checks special or recorded cases. One that rounding decides proves nothing either way, so it is left out."""
-    checks = []
+    checks, left_out = [], []
     for case in cases:
         try:
             checks += check_cases(runners, [case], tolerance)
@@ -42,7 +42,19 @@ def check_unusual(
             precision = "fp32" if case.is_recorded else reference.model.precision
             if not is_rounding(reference, case, wrong.mismatch, tolerance, precision):
                 raise
-    return checks
+            left_out.append(LeftOut(sizes=case.sizes, why=case.why, error=wrong.mismatch.error or 0))
+    return checks, left_out
+
+
+def note_on(left_out: Sequence[LeftOut], precision: Precision) -> list[str]:
+    """Tells the user of cases that only fp32 could get right. In fp32 they are ties, which no runtime can settle."""
+    if not left_out or precision == "fp32":
+        return []
+    worst = max(left_out, key=lambda one: one.error)
+    return [
+        f"{precision} rounding takes {len(left_out)} cases beyond the tolerance, by up to {worst.error:.2g} for "
+        f"{worst.why.removeprefix(SPECIAL)}. PyTorch is about as sensitive there. Check it on recorded requests."
+    ]
 
 
 def is_rounding(

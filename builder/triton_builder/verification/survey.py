@@ -10,7 +10,7 @@ import torch
 from triton_builder.core.cases import OTHER_VALUES, Case
 from triton_builder.core.contract import Contract, Dim, describe
 from triton_builder.core.errors import CheckError, InputError
-from triton_builder.core.evidence import Check
+from triton_builder.core.evidence import Check, LeftOut
 from triton_builder.core.runner import Runner
 from triton_builder.sources.eager.call import Call
 from triton_builder.sources.eager.precision import require_used
@@ -42,6 +42,13 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class Checked:
+    checks: list[Check]
+    left_out: list[LeftOut]
+    unbatchable: str | None  # why Triton must not batch the artifact
+
+
+@dataclass(frozen=True)
 class Survey:
     reference: ModelReference
     call: Call  # what gets exported: the module after its `prepare` hook
@@ -56,19 +63,18 @@ class Survey:
     random_outputs: list[str]
     notes: list[str]
 
-    def check(self, runners: Sequence[Runner]) -> tuple[list[Check], str | None]:
-        """Checks an artifact, and returns the checks and any reason why Triton must not batch it.
-
-        Raises WrongAnswer if it fails a case.
-        """
+    def check(self, runners: Sequence[Runner]) -> Checked:
+        """Checks an artifact. Raises WrongAnswer if it fails a case."""
         checks = check_cases(runners, self.cases, self.tolerance)
-        checks += check_unusual(self.reference, runners, self.unusual, self.tolerance)
+        unusual, left_out = check_unusual(self.reference, runners, self.unusual, self.tolerance)
+        checks += unusual
         run = functools.partial(infer, runners)
         reason = self.unbatchable or why_neighbours_matter(self.reference, self.example, run, self.tolerance)
         # Otherwise the artifact is so close to PyTorch that it shares PyTorch's independence.
-        if not reason and any(error > ROW_TOLERANCE / 2 for check in checks for error in check.errors.values()):
+        differs = left_out or any(error > ROW_TOLERANCE / 2 for check in checks for error in check.errors.values())
+        if differs and not reason:
             reason = why_special_neighbours_matter(self.mixtures, run, self.tolerance)
-        return checks, reason
+        return Checked(checks, left_out, reason)
 
 
 def survey_model(reference: ModelReference, profiles: Sequence[Mapping[str, Dim]], first: Case | None = None) -> Survey:

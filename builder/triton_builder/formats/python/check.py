@@ -7,7 +7,7 @@ from typing import Any
 from triton_builder.core.cases import Case, largest_request
 from triton_builder.core.contract import Contract, Tensor, corners
 from triton_builder.core.errors import CheckError, InputError
-from triton_builder.core.evidence import Evidence
+from triton_builder.core.evidence import Evidence, LeftOut
 from triton_builder.sources.reference import ModelReference
 from triton_builder.spec.schema import Output
 from triton_builder.verification.artifact import WrongAnswer, check_cases
@@ -41,12 +41,15 @@ def check_python_model(
     contract = _with_declared_shapes(discover_contract(reference.dims, cases + unusual), model.declared_outputs)
     require_repeat(cases[0], reference.run(cases[0].inputs, cases[0].sizes))
     tolerance, checks, notes = Tolerance(reference.project.tolerance(name)), [], coverage.notes
+    left_out = list[LeftOut]()
     tolerance.scales, runner = usual_scales(cases), reference.reference.python_model(name)
     tolerance.magnitudes = usual_magnitudes(cases, cases[0].outputs)
     if model.source:
         runners = [WithFixedNoise(runner) if reference.samples else runner]
         try:
-            checks = check_cases(runners, cases, tolerance) + check_unusual(reference, runners, unusual, tolerance)
+            checks = check_cases(runners, cases, tolerance)
+            more, left_out = check_unusual(reference, runners, unusual, tolerance)
+            checks += more
         except WrongAnswer as wrong:
             raise CheckError(f"its code differs from its source in PyTorch {wrong.message}") from wrong
     else:
@@ -67,6 +70,7 @@ def check_python_model(
         tolerances=tolerance.same_verdicts,
         scales=dict(tolerance.scales),
         checks=checks,
+        left_out=left_out,
         random_outputs=random,
         calls=model.calls,
         requirements=model.requirements,

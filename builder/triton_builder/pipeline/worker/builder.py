@@ -43,6 +43,7 @@ from triton_builder.verification.discovery import discover_contract
 from triton_builder.verification.explain import Unproven, explain, locate_operator
 from triton_builder.verification.failures import INPUT, Failure, read_failure, save_failure
 from triton_builder.verification.profiles import profile_shapes, usual_case
+from triton_builder.verification.rounding import note_on
 from triton_builder.verification.sampling import random_outputs
 from triton_builder.verification.survey import Survey, survey_model
 
@@ -114,6 +115,7 @@ class ModelBuilder:
         link_files({file: passed.entry.path(file) for file in artifact.files}, folder)
         _record_cases(folder, [case for case in survey.cases if case.why != SWEEP], usual)
         loaded = self._reference.sources[str(model.source)]
+        notes = notes_on(self._project, survey, loaded, passed.frozen, self._watcher)
         return Evidence(
             format=model.format,
             precision=model.precision,
@@ -128,11 +130,12 @@ class ModelBuilder:
             scales=dict(survey.tolerance.scales),
             route=passed.route,
             checks=[check.model_copy(update={"gpu_type": _type_of(artifact)}) for check in passed.checks],
+            left_out=passed.left_out,
             frozen=list(dict.fromkeys(finding.as_record() for finding in passed.frozen)),
             random_outputs=survey.random_outputs,
             plans=[artifact.plan] if artifact.plan else [],
             weights=provenance["weights"],
-            notes=notes_on(self._project, survey, loaded, passed.frozen, self._watcher) + artifact.notes,
+            notes=notes + note_on(passed.left_out, model.precision) + artifact.notes,
             tools=provenance["tools"] | artifact.tools,
             gpu=self._target.gpu,
             files=artifact.files,

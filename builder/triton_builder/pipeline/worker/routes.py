@@ -9,7 +9,7 @@ from pathlib import Path
 
 from triton_builder.core.contract import corners, describe
 from triton_builder.core.errors import CheckError
-from triton_builder.core.evidence import Artifact, Check
+from triton_builder.core.evidence import Artifact, Check, LeftOut
 from triton_builder.formats.base import ExportFormat, Route
 from triton_builder.formats.request import ExportRequest
 from triton_builder.pipeline.keys import Keys
@@ -52,6 +52,7 @@ class Passed:
     route: str
     entry: Entry[Artifact]
     checks: list[Check]
+    left_out: list[LeftOut]
     unbatchable: str | None
     frozen: Sequence[Finding] = ()
 
@@ -126,11 +127,12 @@ class RouteSearch:
         runners = served = form.load(request, entry.record, entry.folder / ARTIFACT)
         if self._survey.reference.samples:
             runners = form.load_with_fixed_noise(request, exported.record, exported.folder / ARTIFACT)
-        checks, unbatchable = self._survey.check(runners)
+        checked = self._survey.check(runners)
         for runner in served:
             runner.require_servable()
         frozen = self._survey.frozen.settle(request.example, attempt.route.freezes)
-        passed, random = Passed(attempt.name, entry, checks, unbatchable, frozen), self._survey.random_outputs
+        passed = Passed(attempt.name, entry, checked.checks, checked.left_out, checked.unbatchable, frozen)
+        random = self._survey.random_outputs
         if random and not any(finding.kind == "noise" for finding in passed.open):  # which is refused with its line
             require_fresh_noise(served, self._survey.example, random, self._survey.tolerance)
         return passed
