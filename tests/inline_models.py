@@ -9,7 +9,7 @@ from helpers import export
 IDS = {"ids": {"dtype": "int64", "shape": ["batch", "seq"], "range": [0, 199999]}}
 SIGNAL = {"x": {"dtype": "float32", "shape": ["batch", "seq", 4]}}
 DIMS = {"batch": {"min": 1, "opt": 2, "max": 4}, "seq": {"min": 4, "opt": 8, "max": 12}}
-NET = """import torch
+NET = """import types, torch
 
 class Net(torch.nn.Module):
     def __init__(self):
@@ -17,7 +17,7 @@ class Net(torch.nn.Module):
         torch.manual_seed(0)
         self.embed, self.fc = torch.nn.Embedding(200000, 4), torch.nn.Linear(4, 4)
         self.register_buffer("stop_words", torch.tensor([70001, 80002]))
-
+        self.fc.settings = types.SimpleNamespace(eos=20102, special={{20103, 20104}}, by_name={{"eos": 20105}})
     def forward(self, {arguments}):
 {body}
 """

@@ -41,6 +41,7 @@ def test_an_equivalent_shortcut_builds(tmp_path):
 def test_a_scriptable_branch_is_kept(tmp_path):
     entry, net = build(tmp_path, IDS, *RARE)
     assert (entry.record.route, entry.record.frozen) == ("script", [])
+    assert "the branch at model.py:12 is taken for a whole batch" in entry.record.unbatchable
     torch.testing.assert_close(load(entry)(TAKES_IT)[0], net(TAKES_IT))
 
 
@@ -48,7 +49,7 @@ def test_a_scriptable_branch_is_kept(tmp_path):
 def test_a_guard_fails_the_request_that_takes_the_other_branch(tmp_path, form):
     entry, net = build(tmp_path, IDS, *RARE, scriptable=False, format=form)
     assert verdicts(entry) == {"model.py:12": "guarded"}
-    assert "would fail those merged with it" in entry.record.unbatchable
+    assert "the branch at model.py:12" in entry.record.unbatchable
     torch.testing.assert_close(load(entry)(USUAL)[0], net(USUAL))
     with pytest.raises(Exception, match=r"this input takes another path at model\.py:12"):
         load(entry)(TAKES_IT)
@@ -91,3 +92,24 @@ def test_a_loop_over_the_values_that_occur_must_have_seen_them_all(tmp_path, fac
     else:
         with pytest.raises(CheckError, match=r"model\.py:12"):
             build(tmp_path, IDS, *lines, scriptable=False)
+
+
+def test_a_branch_for_each_row_keeps_batching(tmp_path):
+    lines = "y = self.embed(ids)", "for row in range(ids.shape[0]):", "    if ids[row, 0] * 3 + ids[row, 1] == 77:"
+    entry, _ = build(tmp_path, IDS, *lines, "        y[row] = -y[row]", "return y")
+    assert (entry.record.route, entry.record.unbatchable) == ("script", None)
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        "ids[0, -1].item() == self.fc.settings.eos",
+        "int(ids[0, 0]) in self.fc.settings.special",
+        "(lambda: ids[0, 0].item())() == self.fc.settings.by_name['eos']",
+        "any(self.fc.settings.eos in row for row in ids.tolist())",
+    ],
+)
+def test_a_token_held_in_an_attribute_is_tried(tmp_path, test):
+    lines = "y = self.embed(ids)", f"if {test}:", "    return -y", "return y"
+    with pytest.raises(CheckError, match=r"model\.py:12"):
+        build(tmp_path, IDS, *lines, scriptable=False)

@@ -108,3 +108,10 @@ def test_a_new_request_is_checked_without_a_new_export(tmp_path, requests):
     np.savez(requests / "b.npz", x=signal(1, 6), gain=[2])
     (model,) = json.loads(run("build", "--server", "none", "--json", cwd=tmp_path).stdout)["models"]
     assert model["steps"] == ["check", "publish"]
+
+
+def test_all_requests_that_do_not_fit_are_named_at_once(tmp_path, requests):
+    np.savez(requests / "a.npz", ids=[[1, 2, 3, 999999]])
+    (requests / "b.json").write_text('{"inputs": [{"name": "ids", "shape": [1, 5], "data": [1, 2]}]}')
+    with pytest.raises(InputError, match=r"(?s)2 of 2.*a.npz: PyTorch itself fails.*b.json: 'ids' has 2 values"):
+        build(tmp_path, IDS, "return self.embed(ids)", examples="requests")

@@ -41,14 +41,14 @@ def explain(survey: Survey, wrong: WrongAnswer) -> tuple[CheckError, Case]:
         if frozen:
             lines += frozen
             fix = (
-                "Compute with tensors there (torch.where for a branch, x.shape[0] for len(x)), or make the module "
-                "scriptable, or narrow the dims and ranges."
+                "Compute with tensors there: drop an int() or .item(), use x.shape[0] for len(x), and torch.where for "
+                "a branch. Or make the module scriptable, or narrow the dims and ranges."
             )
         elif precision != "fp32":
-            lines.append(f"a plain trace is right, so the likely cause is how this runtime rounds {precision}")
+            lines.append(f"TorchScript's trace is right, so the likely cause is how this runtime rounds {precision}")
             fix = "Use keep_fp32 or precision: fp32. For an argmax, which a near tie flips, return the scores instead."
         else:
-            lines.append("a plain trace is right, so an operation is converted wrongly")
+            lines.append("TorchScript's trace is right, so this format converts an operation wrongly")
             fix = "Try another format or opset."
     reference = "its source file" if survey.reference.is_program else "PyTorch"
     if wrong.case.is_special:

@@ -10,6 +10,7 @@ import numpy as np
 from torch.utils._pytree import tree_map
 
 from triton_builder.core.cases import Case
+from triton_builder.core.contract import BATCH
 from triton_builder.core.errors import InputError, suggest
 from triton_builder.core.evidence import FrozenKind, FrozenValue, Verdict
 from triton_builder.verification.conversions import Key, Place
@@ -57,6 +58,23 @@ class FrozenValues:
             for case in self._unusual:
                 self._traces.of(case)
         return self._findings(own, kinds)
+
+    def why_rows_may_meet(self, example: Case) -> str | None:
+        """Returns a reason if one test of the data decides for a whole batch, and no case showed its other outcome.
+
+        A route that keeps the branch is right for each request, and one request could still change another's answer.
+        """
+        traces = self._traces
+        lines = [one.site.line for one in self.settle(example, ["data"]) if one.verdict is None and one.guardable]
+        for line in lines:
+            fewest = traces.at(example.sizes | {BATCH: traces.reference.dims[BATCH].min})
+            tests = [
+                [one for one in trace.seen.freezes if one.site.line == line and isinstance(one.value, bool)]
+                for trace in (traces.of(example), fewest)
+            ]
+            if tests[0] and len(tests[0]) == len(tests[1]):  # a loop over the rows tests each alone
+                return f"the branch at {line} is taken for a whole batch, and no case showed whether rows then mix"
+        return None
 
     def add(self, case: Case) -> None:
         """Takes a checked case as evidence."""
@@ -180,7 +198,7 @@ def _other_values(freeze: Freeze) -> Iterator[object]:
         yield tree_map(lambda item: not item if isinstance(item, bool) else item + 1, value)
         yield from (
             tree_map(lambda item, to=to: type(item)(to) if np.isscalar(item) else item * 0 + to, value)
-            for to in (0, *freeze.numbers[:3])
+            for to in dict.fromkeys([0, *filter(math.isfinite, freeze.numbers)])
         )
         return
     if isinstance(value, int | float):

@@ -201,7 +201,9 @@ class _Observer(TorchFunctionMode):
     def _freeze(self, key: Key, taint: Taint, value: object, tensor: torch.Tensor) -> None:
         site, derivation = current_site(self._names), self._derivations.get(tensor, Derivation())
         # What Python does with a number cannot be seen, but those at hand are what it may be compared with.
-        numbers = [] if isinstance(value, bool) else numbers_at_hand(callers()[0][0])
+        # A value of the data may be handed back to a caller first.
+        frames = [frame for frame, _ in callers()[: len(key[0]) if Taint.DATA in taint else 1]]
+        numbers = [] if isinstance(value, bool) else numbers_at_hand(frames)
         if Taint.DATA in taint:
             self.seen.thresholds += numbers
         elif isinstance(value, bool):

@@ -1,11 +1,12 @@
 """Turns a folder of recorded requests into cases."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from triton_builder.core.cases import RECORDED, Array, Arrays, Case
 from triton_builder.core.contract import BATCH, Contract, Sizes, Tensor, corners
-from triton_builder.core.errors import InputError, abridge, at, suggest
+from triton_builder.core.errors import InputError, abridge, suggest
 from triton_builder.sources.eager.tensor_files import SUFFIXES, as_declared, read_tensors
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.sources.reference import ModelReference
@@ -13,6 +14,7 @@ from triton_builder.system.files import files_under
 from triton_builder.system.large_arrays import has_nan, stored_copy
 
 MOST_REQUESTS = 1000
+MOST_ERRORS = 20
 
 
 def request_cases(reference: ModelReference, contract: Contract) -> tuple[list[Case], list[str]]:
@@ -28,25 +30,33 @@ def request_cases(reference: ModelReference, contract: Contract) -> tuple[list[C
             f"examples: found {len(files)} requests in {', '.join(reference.model.request_folders)}",
             f"Give it 1 to {MOST_REQUESTS} files, each one request: {', '.join(SUFFIXES)}.",
         )
-    cases, undefined = [], []
+    cases, undefined, errors = [], [], []
     for name, file in files.items():
-        with at(name):
+        try:
             inputs = {key: stored_copy(array) for key, array in _inputs(file, contract).items()}
-            sizes = _sizes(inputs, contract)
-            outputs = reference.run(inputs, sizes)
+            outputs = reference.run(inputs, sizes := _sizes(inputs, contract))
+        except InputError as error:
+            errors.append(f"{name}: {error.message}")
+            continue
         if any(map(has_nan, outputs.values())):
             undefined.append(name)
         else:
             cases.append(Case(sizes, inputs, outputs, RECORDED + name))
+    if errors:
+        raise InputError(
+            "\n  ".join([f"{len(errors)} of {len(files)} recorded requests do not fit", *errors[:MOST_ERRORS]]),
+            "Each must hold all of the model's inputs, at sizes within the dims. Correct them or take them out.",
+        )
     skipped = {f"are not {' or '.join(SUFFIXES)}": others, "make PyTorch itself give NaN": undefined}
-    return cases, [f"Not checked, since they {why}: {abridge(names)}." for why, names in skipped.items() if names]
+    notes = [f"Not checked, since they {why}: {abridge(names)}." for why, names in skipped.items() if names]
+    return cases, [f"Recorded requests checked: {len(cases)}.", *notes] if files else []
 
 
 def _files(reference: ModelReference) -> Iterator[tuple[str, Path]]:
     for folder in reference.model.request_folders:
         for name, file in files_under(reference.project.path(folder)).items():
             if not any(part.startswith(".") for part in name.split("/")):
-                yield f"{Path(folder).name}/{name}", file
+                yield str(Path(os.path.basename(folder.rstrip("/")) if os.path.isabs(folder) else folder, name)), file
 
 
 def _inputs(file: Path, contract: Contract) -> Arrays:
@@ -56,7 +66,7 @@ def _inputs(file: Path, contract: Contract) -> Arrays:
     for name in saved.keys() - {tensor.name for tensor in contract.tensors}:  # a log may hold the answer too
         raise InputError(f"'{name}' is not an input; {suggest(str(name), names)}")
     if missing := [name for name in names if name not in saved]:
-        raise InputError(f"it lacks the input '{missing[0]}'", "A recorded request holds all of the model's inputs.")
+        raise InputError(f"it lacks the input '{missing[0]}'")
     return {one.name: _unserved(as_declared(one.name, saved[one.name], one.dtype), one) for one in contract.inputs}
 
 
@@ -78,9 +88,6 @@ def _sizes(inputs: Arrays, contract: Contract) -> Sizes:
     for name, dim in contract.dims.items():
         if name in sizes and sizes[name] not in dim.sizes:
             steps = f" in steps of {dim.step}" if dim.step > 1 else ""
-            raise InputError(
-                f"it has {name}={sizes[name]}, and that dim goes from {dim.min} to {dim.max}{steps}",
-                "Widen the dim, or take the request out.",
-            )
+            raise InputError(f"it has {name}={sizes[name]}, and that dim goes from {dim.min} to {dim.max}{steps}")
     # A dim that only a model upstream has does not show in a request.
     return {name: sizes.get(name, usual) for name, usual in corners(contract.dims)[1].items()}

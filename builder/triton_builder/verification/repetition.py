@@ -12,8 +12,9 @@ def require_repeat(case: Case, again: Arrays) -> None:
     try:
         compare(again, case.outputs, REPEAT_TOLERANCE)
     except Mismatch as mismatch:
+        difference = str(mismatch).partition(", and the tolerance")[0]  # which is not the user's
         raise CheckError(
-            f"the model does not repeat itself: on a second run at {describe(case.sizes)}, {mismatch}",
+            f"the model does not repeat itself: on a second run at {describe(case.sizes)}, {difference}",
             "It has dropout on even in eval mode, keeps state, or draws noise from elsewhere than torch's default "
             "generator. Turn the dropout off, or make the state or the noise an input.",
         ) from None

@@ -17,7 +17,10 @@ from triton_builder.verification.repetition import REPEAT_TOLERANCE
 
 OTHER_SEEDS = (1, 2, 3)
 FRESH_RUNS = 8
-NOTE = "It samples, so it was compared with PyTorch on the same noise. Each request gets fresh noise in: {}."
+NOTE = (
+    "It samples, so it was compared with its source on the same noise. On a server each request gets fresh noise, "
+    "and only dtype, rank and finite values can be checked in: {}."
+)
 
 
 class WithFixedNoise(Runner):

@@ -118,6 +118,7 @@ def survey_model(reference: ModelReference, profiles: Sequence[Mapping[str, Dim]
         why_unbatchable(contract, cases + coverage.recorded, reference.run, tolerance)
         or why_neighbours_matter(reference, example, lambda inputs: reference.run(inputs, example.sizes), tolerance)
         or why_special_rows_matter(reference, coverage.mixtures, tolerance)
+        or frozen.why_rows_may_meet(example)
     )
     random = random_outputs(reference, lambda: reference.run(example.inputs, example.sizes))
     return Survey(

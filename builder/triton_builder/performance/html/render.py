@@ -7,7 +7,7 @@ from pathlib import Path
 import jinja2
 
 from triton_builder import __version__
-from triton_builder.core.cases import RECORDED, SPECIAL
+from triton_builder.core.cases import SPECIAL
 from triton_builder.core.contract import describe
 from triton_builder.core.manifest import Manifest
 from triton_builder.performance.html import charts
@@ -32,7 +32,6 @@ def render(
             {
                 "model": manifest,
                 "tried": _kinds_tried(manifest),
-                "requests": _recorded_requests(manifest),
                 "charts": drawn,
                 "results": results,
                 "notes": notes_of(results),
@@ -55,10 +54,6 @@ def _kinds_tried(manifest: Manifest) -> list[str]:
     return list(
         dict.fromkeys(check.why.removeprefix(SPECIAL) for check in manifest.checks if check.why.startswith(SPECIAL))
     )
-
-
-def _recorded_requests(manifest: Manifest) -> int:
-    return len({check.why for check in manifest.checks if check.why.startswith(RECORDED)})
 
 
 def _error_charts(manifest: Manifest) -> list[Chart]:

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import platform
 import tempfile
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -157,7 +158,9 @@ class ModelBuilder:
         elif place := locate_operator(survey, error):
             error.message += f"\n  {place}"
         others = {other: failure.message.splitlines()[0] for other, failure in failures.items() if other != route}
-        error.message += "".join(f"\n  also tried {other}: {reason[:160]}" for other, reason in others.items())
+        error.message += "".join(
+            f"\n  also tried {other}: {textwrap.shorten(reason, 160)}" for other, reason in others.items()
+        )
         return error
 
     def _own_code(self, reference: ModelReference, folder: Path) -> Evidence:

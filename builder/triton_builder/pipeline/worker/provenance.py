@@ -47,8 +47,8 @@ def notes_on(
         notes.append("Its source has no checkpoint and its factory read no file, so the weights may be untrained.")
     for line in dict.fromkeys(finding.site.lines[0] for finding in frozen if finding.verdict is None):
         notes.append(
-            f"The export froze a Python value at {line}. A request that gives another fails with an error. "
-            f'To serve it the frozen path instead, set accept_frozen: ["{line}"].'
+            f"The export froze a Python value at {line}, so a request that needs another value fails with an error. "
+            f'With accept_frozen: ["{line}"] it would get an answer, which may be wrong.'
         )
     if accepted := dict.fromkeys(finding.site.line for finding in frozen if finding.verdict == "accepted"):
         notes.append(f"By accept_frozen, nothing guards what the export froze at {' and '.join(accepted)}.")

@@ -27,8 +27,13 @@ def read_tensors(path: Path) -> Mapping[str, object]:
 def _request_body(body: object) -> dict[str, Array]:
     if not (isinstance(body, dict) and isinstance(inputs := body.get("inputs"), list)):
         raise InputError(JSON_FORM)
-    if not all(isinstance(one, dict) and one.keys() >= {"name", "shape", "data"} for one in inputs):
-        raise InputError(JSON_FORM)
+    for one in inputs:
+        if not (isinstance(one, dict) and one.keys() >= {"name", "shape"}):
+            raise InputError(JSON_FORM)
+        if "data" not in one:
+            raise InputError(f"'{one['name']}' has no data in the JSON; save binary tensors as .npz")
+        if np.size(one["data"]) != np.prod(one["shape"]):
+            raise InputError(f"'{one['name']}' has {np.size(one['data'])} values, and the shape {one['shape']}")
     return {one["name"]: np.reshape(one["data"], one["shape"]) for one in inputs}
 
 
