@@ -1,11 +1,13 @@
 """What watching one run of a model shows."""
 
+import functools
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from triton_builder.core.cases import Arrays
 from triton_builder.core.evidence import FrozenKind
 from triton_builder.verification.conversions import Key
+from triton_builder.verification.graphs import fingerprint
 from triton_builder.verification.sites import Site
 
 Operands = dict[tuple[Site, int], tuple[float, float]]
@@ -52,11 +54,17 @@ class Observation:
     marks: list[Mark] = field(default_factory=list)
     out_of_range: tuple[Literal["overflows", "underflows"], Site] | None = None  # the first fp16 result that did
     path: int = 0  # a hash of the operations and their Python arguments: all that a trace would record
-    graph: int | None = None  # of a trace: a hash of the operations that its outputs need, whatever their sizes
+    traced: Any = None  # the trace, if it froze anything
     refused: bool = False  # the model raised an error of its own, straight after a forced value
     operations: int = 0
     working_sets: list[int] = field(default_factory=list)  # by operation: the bytes of its activations
     elements: int = 0  # written, with 32 multiply-adds counted as one more
+
+    @functools.cached_property
+    def graph(self) -> int | None:
+        """A hash of the operations that the trace's outputs need, whatever their sizes. It is slow to compute."""
+        traced, self.traced = self.traced, None
+        return None if traced is None else fingerprint(traced.inlined_graph)
 
     @property
     def data_freezes(self) -> list[Freeze]:

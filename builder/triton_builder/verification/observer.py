@@ -18,7 +18,6 @@ from triton_builder.sources.eager.call import Call, has_compiled_parts
 from triton_builder.sources.eager.tensors import to_arrays, to_tensors
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.verification.conversions import Key, Keys, is_conversion, operator_name
-from triton_builder.verification.graphs import fingerprint
 from triton_builder.verification.numbers import numbers_at_hand
 from triton_builder.verification.observation import Derivation, Freeze, Mark, Observation
 from triton_builder.verification.sites import Site, callers, current_site
@@ -60,7 +59,7 @@ def observe_trace(call: Call, inputs: Arrays, device: str, forced: Mapping[Key, 
         log.debug("%s", error)
         return observer.seen if forced else Observation()
     if observer.seen.freezes:
-        observer.seen.graph = fingerprint(traced.inlined_graph)
+        observer.seen.traced = traced
     return observer.seen
 
 

@@ -59,7 +59,7 @@ def _patterns(model: Model, name: str, array: Array, sizes: Sizes, marks: Sequen
     bounds = declared.range_at(sizes)
     # Another model decides what a linked input holds, and only the user knows which integers go with the examples.
     is_supplied = (model.example_function or model.example_files) and not is_float and not bounds
-    if declared.link or declared.dtype == "string" or not array.size or is_supplied:
+    if declared.link or not array.size or is_supplied:
         return {}
     low, high = bounds or ((-np.inf, np.inf) if is_float else (0, 1))
     fills: dict[str, float] = {"zeros": 0} if low <= 0 <= high else {}

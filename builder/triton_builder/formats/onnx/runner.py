@@ -1,5 +1,6 @@
 """Runs an ONNX graph, with real half-precision rounding where a CPU would skip it."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ import onnx
 import onnxruntime
 
 from triton_builder.core.cases import Arrays
-from triton_builder.core.contract import Contract, Precision
+from triton_builder.core.contract import Contract, Precision, corners
 from triton_builder.core.errors import CheckError, MachineError
 from triton_builder.core.gpu import Gpu
 from triton_builder.core.runner import Runner
@@ -16,6 +17,7 @@ from triton_builder.sources.eager.device import release_gpu_memory
 from triton_builder.system.processes import trim_heap
 
 CPU = ["CPUExecutionProvider"]
+LARGE_INPUT = 2**24  # elements
 
 
 def choose_providers(precision: Precision, gpu: Gpu | None) -> list[Any]:
@@ -35,7 +37,8 @@ class OnnxRunner(Runner):
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
         options.enable_mem_pattern = False  # it plans a block for each size, and no size comes twice
-        options.enable_cpu_mem_arena = False  # it would keep the largest run's memory, rounded up
+        # The arena saves time, and rounds each block up, which for large tensors costs gigabytes.
+        options.enable_cpu_mem_arena = _most_elements(contract) < LARGE_INPUT
         if precision == "fp16":  # the same level as in its config.pbtxt
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         release_gpu_memory()
@@ -64,6 +67,14 @@ class OnnxRunner(Runner):
                     f"ONNX Runtime infers {inferred} for output '{tensor.name}', so Triton would refuse its config, "
                     f"{list(tensor.served_shape)}"
                 )
+
+
+def _most_elements(contract: Contract) -> int:
+    largest = corners(contract.dims)[2]
+    shapes = (
+        [largest.get(axis, 1) if isinstance(axis, str) else axis for axis in one.shape] for one in contract.inputs
+    )
+    return max(map(math.prod, shapes))
 
 
 def _fixed(shape: list[Any]) -> list[int]:

@@ -15,7 +15,6 @@ from triton_builder.verification.batching import why_unbatchable
 from triton_builder.verification.compare import Tolerance, usual_magnitudes, usual_scales
 from triton_builder.verification.coverage import Coverage, usual_runs
 from triton_builder.verification.discovery import discover_contract
-from triton_builder.verification.observation import Observation
 from triton_builder.verification.repetition import require_repeat
 from triton_builder.verification.rounding import check_unusual
 from triton_builder.verification.sampling import NOTE, WithFixedNoise, random_outputs
@@ -35,15 +34,13 @@ def check_python_model(
     ]
     coverage = Coverage(reference)
     coverage.add_recorded(discover_contract(reference.dims, cases))
-    if model.source:
-        coverage.add_special_values(Observation())
     unusual = coverage.recorded + coverage.special
     contract = _with_declared_shapes(discover_contract(reference.dims, cases + unusual), model.declared_outputs)
     require_repeat(cases[0], reference.run(cases[0].inputs, cases[0].sizes))
     tolerance, checks, notes = Tolerance(reference.project.tolerance(name)), [], coverage.notes
     left_out = list[LeftOut]()
-    tolerance.scales, runner = usual_scales(cases), reference.reference.python_model(name)
     tolerance.magnitudes = usual_magnitudes(cases, cases[0].outputs)
+    tolerance.scales, runner = usual_scales(cases), reference.reference.python_model(name)
     if model.source:
         runners = [WithFixedNoise(runner) if reference.samples else runner]
         try:
