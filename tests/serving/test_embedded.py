@@ -5,6 +5,7 @@ import platform
 import signal
 import socket
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -105,3 +106,9 @@ def test_a_wheel_with_another_digest_is_not_unpacked(tmp_path, monkeypatch):
     with pytest.raises(MachineError, match="not the file that NVIDIA published"):
         embedded_install.install(tmp_path)
     assert not list((tmp_path / "server").iterdir())
+
+
+def test_the_installers_need_only_the_standard_library():
+    """A slim image runs them before it has any package."""
+    imports = "from triton_builder.serving.launchers import embedded_install, embedded_numpy"
+    subprocess.run([sys.executable, "-S", "-c", imports], cwd=triton_builder.__path__[0] + "/..", check=True)

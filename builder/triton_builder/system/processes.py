@@ -12,8 +12,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import psutil
-
 log = logging.getLogger(__name__)
 
 PR_SET_CHILD_SUBREAPER = 36
@@ -91,10 +89,3 @@ def describe_exit(status: int) -> str:
 def import_path() -> list[str]:
     """Returns sys.path as absolute paths, for a child that must find the same modules from another folder."""
     return [os.path.abspath(entry) for entry in sys.path]
-
-
-def available_memory() -> int:
-    available = int(psutil.virtual_memory().available)
-    with suppress(OSError, ValueError):  # in a container, the limit may be lower than the host's memory
-        return min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return available

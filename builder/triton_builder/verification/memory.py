@@ -14,7 +14,7 @@ from triton_builder.core.contract import BATCH, Sizes, corners, describe
 from triton_builder.core.errors import InputError, MachineError
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.sources.reference import ModelReference
-from triton_builder.system.processes import available_memory
+from triton_builder.system.memory import available_memory
 from triton_builder.verification.observer import observe
 from triton_builder.verification.special_values import small_sizes
 

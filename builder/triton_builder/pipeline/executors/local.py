@@ -25,7 +25,8 @@ from triton_builder.system.cache.shared import URL
 from triton_builder.system.cache.store import Cache
 from triton_builder.system.digests import digest_of
 from triton_builder.system.hardware import choose_gpu, cores, find_gpu
-from triton_builder.system.processes import available_memory, describe_exit, import_path, supervised
+from triton_builder.system.memory import available_memory
+from triton_builder.system.processes import describe_exit, import_path, supervised
 from triton_builder.system.requirements import require_installed
 
 log = logging.getLogger(__name__)
