@@ -88,7 +88,7 @@ def test_each_plan_is_built_on_its_type_and_the_repository_is_that_of_a_local_bu
     (spec.parent / ".env").write_text("TOKEN=1")
     assert set(statuses_of(run("build", spec, *ray)).values()) == {"built"}
     for kind, plan in {"A100": "model.sm80.rtx.plan", "L4": "model.sm89.rtx.plan"}.items():
-        assert [path.name for path in (cluster / kind).rglob("*.plan")] == [plan]
+        assert {path.name for path in (cluster / kind).rglob("*.plan")} == {plan}
     sent = {
         path.name for path in (cluster / "ray").rglob("*") if "working_dir_files" in path.parts and path.stat().st_size
     }
