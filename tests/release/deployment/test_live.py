@@ -110,8 +110,9 @@ def test_every_request_is_answered_rightly(releases, repository, place, cache, t
         triton_builder.validate(repository, url=server.grpc_url)  # whole, the moment that it is there
         adding.join()
 
-        loads = [line for line in server._log() if re.search(r"\bloading: alone:1", line)]
-        assert len(loads) == 1, "an upload beside the served version reloaded it"
+        # Triton logs "loading" whenever the folder has changed, also for a version that it then keeps as it is.
+        starts = [line for line in server._log() if re.search(r"ModelInstanceInitialize: alone_0_0\b", line)]
+        assert len(starts) == 2, "an upload beside the served version reloaded it"
         triton_builder.prune(place, keep=2)
         triton_builder.rollback(place, to=1)
         until_answered_by(0)
