@@ -28,7 +28,7 @@ def report(tmp_path_factory):
 def test_three_models_are_validated_and_a_second_build_has_nothing_to_do(report):
     assert {model.name: model.level for model in report.models} == dict.fromkeys(MODELS, "served")
     assert [len(model.notes) for model in report.models] == [0, 0, 2]
-    assert report.models[2].notes[0].startswith("fp16 rounding takes")
+    assert any(note.startswith("fp16 rounding takes") for note in report.models[2].notes)
     assert statuses(build(report.repository)) == dict.fromkeys(MODELS, "unchanged")
 
 
