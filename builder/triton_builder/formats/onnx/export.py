@@ -21,6 +21,7 @@ from triton_builder.formats.onnx.quantization import quantize
 from triton_builder.formats.onnx.runner import graph_file
 from triton_builder.formats.request import ExportRequest
 from triton_builder.formats.rewrites import OnnxRewrites
+from triton_builder.sources.checkpoints.onnx_file import opset_of
 from triton_builder.sources.eager.call import has_compiled_parts
 from triton_builder.sources.eager.onnx_noise import fix_noise
 from triton_builder.system.processes import trim_heap
@@ -59,7 +60,7 @@ def _write_graph(exporter: Exporter, request: ExportRequest, folder: Path) -> Ar
     size = sum(file.stat().st_size for file in exported.iterdir())
     model = onnx.load(exported / "model.onnx")
     shutil.rmtree(exported)
-    opset = max(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+    opset = opset_of(model)
     if opset > request.target.release.onnx_opset:
         limit = f"Triton {request.target.release.tag} loads opsets up to {request.target.release.onnx_opset}"
         raise CheckError(f"the graph has opset {opset}, and {limit}", "Set 'triton' to a later release.")

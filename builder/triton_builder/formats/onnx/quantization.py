@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 from triton_builder.core.errors import InputError, suggest
 from triton_builder.formats.onnx.copy import INNER
 from triton_builder.formats.request import ExportRequest
+from triton_builder.sources.checkpoints.onnx_file import opset_of
 from triton_builder.sources.eager.precision import sub_modules
 
 PRODUCTS = ("Gemm", "MatMul")
@@ -41,7 +42,7 @@ def quantize(request: ExportRequest, exported: Path) -> None:
             use_external_data_format=True,
         )
     model = onnx.load(exported, load_external_data=False)
-    _scale_by_row(model.graph, max(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")))
+    _scale_by_row(model.graph, opset_of(model))
     onnx.save(model, exported)
 
 

@@ -22,6 +22,11 @@ def load_graph(path: Path) -> onnx.ModelProto:
     return model
 
 
+def opset_of(model: onnx.ModelProto) -> int:
+    """Returns the version of the standard operators that it uses."""
+    return int(max(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")))
+
+
 def read(path: Path) -> Checkpoint:
     def refuse(keys: Sequence[str]) -> dict[str, Any]:
         raise InputError("a module cannot take its weights from an ONNX file", "Remove 'factory' to serve the file.")

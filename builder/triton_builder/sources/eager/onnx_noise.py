@@ -10,6 +10,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from triton_builder.core.errors import CheckError
+from triton_builder.sources.checkpoints.onnx_file import opset_of
 from triton_builder.sources.eager.noise import TABLE_LENGTH, Distribution, noise_table
 
 DISTRIBUTIONS: dict[str, Distribution] = {
@@ -30,7 +31,7 @@ def draws_noise(model: onnx.ModelProto) -> bool:
 
 def fix_noise(model: onnx.ModelProto) -> None:
     """Replaces each random operator in place. The tables become initializers, named as in `TABLES`."""
-    opset = max(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+    opset = opset_of(model)
     if opset < FIRST_OPSET:
         raise CheckError(f"a graph that samples can be checked from opset {FIRST_OPSET} on, and this has {opset}")
     numbers = itertools.count()
