@@ -1,6 +1,7 @@
 """Checks a Python model without a server."""
 
 import dataclasses
+import functools
 import logging
 from typing import Any
 
@@ -52,8 +53,8 @@ def check_python_model(
     else:
         behind = ", with PyTorch behind its calls" if model.calls else ""
         notes.append(f"It has no source, so its reference answers are its own code's{behind}.")
-    usual = reference.case_at(corners(reference.dims)[1])
-    random = random_outputs(reference, lambda: reference.run(usual.inputs, usual.sizes))
+    usual = functools.cache(lambda: reference.case_at(corners(reference.dims)[1]))  # a whole pipeline's run
+    random = random_outputs(reference, lambda: reference.run(usual().inputs, usual().sizes))
     notes += runner.notes() + ([NOTE.format(", ".join(random))] if random else [])
     unbatchable = why_unbatchable(contract, cases + coverage.recorded, reference.run, tolerance, at_most=1)
     evidence = Evidence(
@@ -75,7 +76,7 @@ def check_python_model(
         **provenance,
     )
     # While a model loads, those that it calls may not be ready.
-    return evidence, cases, [] if model.calls else [usual]
+    return evidence, cases, [] if model.calls else [usual()]
 
 
 def _with_declared_shapes(contract: Contract, declared: dict[str, Output]) -> Contract:
