@@ -295,3 +295,32 @@ class Scorer(Tied):
     def forward(self, ids, gain):
         logits = super().forward(ids) * gain[:, None, None]
         return logits, logits.amax((1, 2))
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(8, 5, num_layers=2, batch_first=True)
+        self.start = nn.Parameter(torch.randn(2, 1, 5))
+
+    def forward(self, x, h, c):
+        y, (h, c) = self.lstm(x, (h, c))
+        return y, h, c
+
+
+class Remembering(Plain):
+    """Attends to all that it has seen, and counts its calls."""
+
+    def forward(self, x, memory, count):
+        memory = torch.cat([memory, x], 1)
+        return (x @ memory.transpose(1, 2)).softmax(-1) @ memory + count[:, None, None] / 50, memory, count + 1
+
+
+class Accumulating(Plain):
+    def forward(self, x, total):
+        return total + x / 8, total + x / 8
+
+
+class Strided(Plain):
+    def forward(self, x, skip, mask):
+        return x[:, 3::4] + skip, mask.sum(1)

@@ -53,3 +53,7 @@ models:
       cache_last_time: {dtype: float32, shape: [batch, 2, 32, 4]}
       cache_last_channel_len: {dtype: int64, shape: [batch], range: [0, 8]}
     outputs: [logprobs, encoded_lengths, cache_last_channel_next, cache_last_time_next, cache_last_channel_next_len]
+    state:  # Triton keeps the caches, and a client sends only its chunks
+      cache_last_channel: cache_last_channel_next
+      cache_last_time: cache_last_time_next
+      cache_last_channel_len: cache_last_channel_next_len

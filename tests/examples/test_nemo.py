@@ -9,7 +9,7 @@ import torch
 import yaml
 
 import triton_builder
-from helpers import ask, export, levels, load
+from helpers import ROOT, ask, export, levels, load
 from triton_builder import InputError
 
 pytestmark = pytest.mark.examples
@@ -69,22 +69,23 @@ def test_rnnt(server, models, form):
 
 
 @pytest.mark.parametrize("form", FORMATS)
-def test_a_stream_carries_its_caches_from_chunk_to_chunk(server, models, form):
-    model, names = models["streaming"], ["cache_last_channel", "cache_last_time", "cache_last_channel_len"]
-    caches, length = model.encoder.get_initial_cache_state(2), torch.tensor([21, 21])
-    sent = [caches[0].transpose(0, 1), caches[1].transpose(0, 1), caches[2][:, None]]
-    outputs = ["logprobs", "cache_last_channel_next", "cache_last_time_next", "cache_last_channel_next_len"]
-    for chunk in FEATURES[:, :, :84].split(21, dim=2):
-        state = dict(zip(names, sent, strict=True))
-        got, *sent = ask(server, f"streaming_{form}", *outputs, audio_signal=chunk, length=length[:, None], **state)
-        encoded, _, *caches = model.encoder.cache_aware_stream_step(chunk, length, *caches, keep_all_outputs=False)
-        assert torch.allclose(got, model.decoder(encoder_output=encoded), atol=1e-4)
+def test_a_stream_matches_nemos_own_streaming_step(example, server, models, form):
+    model, client = models["streaming"], runpy.run_path(str(example / "stream.py"))
+    chunks = list(client["chunks_of"](model, str(ROOT / "examples/whisper/speech.wav")))
+    caches, answers = (
+        model.encoder.get_initial_cache_state(1),
+        client["stream"](server.grpc_url, f"streaming_{form}", chunks),
+    )
+    assert len(chunks) > 10
+    for (chunk, length), got in zip(chunks, answers, strict=True):
+        encoded, frames, *caches = model.encoder.cache_aware_stream_step(chunk, length, *caches, keep_all_outputs=False)
+        assert torch.allclose(torch.tensor(got), model.decoder(encoder_output=encoded)[0, :frames], atol=1e-4)
 
 
 @pytest.mark.parametrize(("name", "args"), [("ctc", {}), ("rnnt", {}), ("streaming", {"cache_support": True})])
 def test_init_declares_what_the_example_has(example, models, tmp_path, name, args):
     def declared(model):
-        return {key: model.get(key) for key in ("module", "batch_axis", "inputs", "outputs")}
+        return {key: model.get(key) for key in ("module", "batch_axis", "inputs", "outputs", "state")}
 
     drafted = yaml.safe_load(
         triton_builder.init(example / f"models/{name}.nemo", tmp_path / "a", args=args).spec.read_text()

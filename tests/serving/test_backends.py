@@ -107,3 +107,25 @@ def test_onnx_configs(tmp_path, shape, inputs, outputs, complaint):
             load(onnx_backend, tmp_path, inputs, outputs)
     else:
         assert load(onnx_backend, tmp_path, inputs, outputs).run({"x": rows(3)})["y"][0, 0] == -3
+
+
+STATE = {"input_name": "h", "output_name": "next_h", "data_type": "TYPE_FP32", "dims": [2], "initial_state": [{}]}
+
+
+@pytest.mark.parametrize(
+    ("state", "fields", "complaint"),
+    [
+        ({"initial_state": []}, {}, "uninitialised memory"),
+        ({"dims": [-1]}, {}, "merge different lengths"),
+        ({}, {"model_warmup": [{}]}, "cannot be warmed up"),
+        ({}, {"output": tensors("y", "next_h")}, "both a state and an output"),
+        ({}, {}, "naming convention"),
+    ],
+)
+def test_state_refusals(tmp_path, state, fields, complaint):
+    scripted(tmp_path, "a): return a", tensors("a"))
+    config = {"input": tensors("a"), "output": tensors("y"), "max_batch_size": 4} | fields
+    config = json.dumps(config | {"sequence_batching": {"state": [STATE | state]}})
+    arguments = {"model_config": config, "model_repository": str(tmp_path), "model_version": "."}
+    with pytest.raises(Refusal, match=complaint):
+        torchscript_backend.TritonPythonModel().initialize(arguments)

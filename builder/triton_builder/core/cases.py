@@ -1,7 +1,8 @@
 """A case is a set of inputs with eager PyTorch's outputs. Recorded ones let a server be checked without the model."""
 
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ class Case:
     inputs: Arrays
     outputs: Arrays
     why: str = ""  # why this case was chosen
+    step: int = 0  # its place in a sequence of requests
 
     @property
     def bytes(self) -> int:
@@ -43,7 +45,7 @@ class Case:
 
     def served(self) -> "Case":
         """Returns the case with scalars reshaped to [1], since Triton has no rank-0 tensors."""
-        return Case(self.sizes, at_least_1d(self.inputs), at_least_1d(self.outputs), self.why)
+        return replace(self, inputs=at_least_1d(self.inputs), outputs=at_least_1d(self.outputs))
 
 
 def at_least_1d(arrays: Arrays) -> Arrays:
@@ -65,15 +67,26 @@ def rows_of(arrays: Arrays, rows: slice) -> Arrays:
     return {name: array[rows] for name, array in arrays.items()}
 
 
+def sequences_in(cases: Sequence[Case]) -> list[list[Case]]:
+    """Splits cases into their sequences. A case of a model without state is a sequence of its own."""
+    starts = [index for index, case in enumerate(cases) if case.step == 0]
+    return [list(cases[start:end]) for start, end in itertools.pairwise([*starts, len(cases)])]
+
+
 def largest_request(cases: Sequence[Case]) -> int:
     return max(sum(array.nbytes for array in case.inputs.values()) for case in cases)
 
 
 def within_limit(cases: Sequence[Case], limit: int = RECORDING_LIMIT) -> list[Case]:
-    """Returns the cases that fit in `limit` bytes, in order. If none fits, the smallest: validation needs one."""
-    kept = []
-    for case in cases:
-        if case.bytes <= limit:
-            kept.append(case)
-            limit -= case.bytes
-    return kept or [min(cases, key=lambda case: case.bytes)]
+    """Returns the cases that fit in `limit` bytes, in order. If none fits, the smallest: validation needs one.
+
+    Sequences are cut short at about the same step.
+    """
+    sequences = sequences_in(cases)
+    kept: list[list[Case]] = [[] for _ in sequences]
+    for step in range(max(map(len, sequences))):
+        for sequence, start in zip(sequences, kept, strict=True):
+            if len(start) == step < len(sequence) and sequence[step].bytes <= limit:
+                start.append(sequence[step])
+                limit -= sequence[step].bytes
+    return list(itertools.chain(*kept)) or min(sequences, key=lambda sequence: sequence[0].bytes)[:2]

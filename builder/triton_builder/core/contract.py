@@ -1,10 +1,13 @@
 """A model's signature in named dims. Export axes, profiles, configs and checks all derive from it."""
 
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
+
+from triton_builder.core.axes import Axis, dims_in, is_known, size_of, solve
 
 BATCH = "batch"
 
@@ -34,10 +37,10 @@ class Dim(Frozen):
 class Tensor(Frozen):
     name: str
     dtype: DType
-    shape: tuple[int | str, ...]  # a name marks an axis that varies
+    shape: tuple[Axis, ...]  # text marks an axis that varies
 
     @property
-    def served_shape(self) -> tuple[int | str, ...]:
+    def served_shape(self) -> tuple[Axis, ...]:
         """Triton has no rank 0, so a scalar crosses the boundary as [1]."""
         return self.shape or (1,)
 
@@ -50,10 +53,39 @@ class Contract(Frozen):
     dims: dict[str, Dim]
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
+    state: dict[str, str] = {}  # by input: the output that the server feeds it with in a sequence's next request
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
         return self.inputs + self.outputs
+
+    @property
+    def growing(self) -> list[str]:
+        """The dims along which its state grows."""
+        axes = (axis for tensor in self.inputs if tensor.name in self.state for axis in tensor.shape)
+        return list(dict.fromkeys(dim for axis in axes for dim in dims_in(axis) if dim != BATCH))
+
+    @property
+    def for_clients(self) -> "Contract":
+        """The contract without its state, which stays in the server. A request of a sequence has one row."""
+        if not self.state:
+            return self
+        one_row = {BATCH: Dim(min=1, opt=1, max=1)} if BATCH in self.dims else {}
+        return Contract(
+            dims={name: dim for name, dim in self.dims.items() if name not in self.growing} | one_row,
+            inputs=tuple(tensor for tensor in self.inputs if tensor.name not in self.state),
+            outputs=tuple(tensor for tensor in self.outputs if tensor.name not in self.state.values()),
+        )
+
+    def most_elements(self, tensor: Tensor) -> int:
+        """Returns a tensor's number of elements at the largest sizes. An axis that follows no dim counts as 1."""
+        largest = corners(self.dims)[2]
+        return math.prod(size_of(axis, largest) for axis in tensor.shape if is_known(axis, largest))
+
+
+def sizes_for(lengths: Iterable[tuple[Axis, int]], dims: Mapping[str, Dim]) -> Sizes:
+    """Returns the sizes that give these axes these lengths, if any do."""
+    return solve(lengths, {name: dim.sizes for name, dim in dims.items()})
 
 
 def corners(dims: Mapping[str, Dim]) -> tuple[Sizes, Sizes, Sizes]:

@@ -71,6 +71,7 @@ class Manifest(Frozen):
     fell_back: bool = False  # a plan fell back to its ONNX graph because no GPU was found
     max_batch_size: int
     dynamic_batching: bool
+    takes_sequences: bool = False  # each request must have a sequence id
     needs_gpu: bool
     needs_python: bool = False  # it is a Python model, or needs one
     python_config: str | None = None  # the digest of a Python model's `config`, which can change its answers

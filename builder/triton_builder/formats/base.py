@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from triton_builder.core.contract import Dim, Precision
+from triton_builder.core.contract import Contract, Dim, Precision
 from triton_builder.core.errors import Bug
 from triton_builder.core.evidence import Artifact, Evidence, FrozenKind
 from triton_builder.core.manifest import Manifest
@@ -128,3 +128,14 @@ class ExportFormat(Format, Protocol):
 
 def threads_parameter(name: str, model: Model) -> dict[str, Any]:
     return {"parameters": {name: {"string_value": str(model.threads)}}} if model.threads else {}
+
+
+def indexed_names(contract: Contract) -> dict[str, str]:
+    """Returns each tensor's name in the PyTorch back end's form NAME__index. The states sort as they pair."""
+    stems = {tensor.name: "INPUT" for tensor in contract.inputs} | {
+        tensor.name: "OUTPUT" for tensor in contract.outputs
+    }
+    for rank, (name, output) in enumerate(contract.state.items()):
+        stems |= {name: f"STATE{rank:04}", output: f"NEXT{rank:04}"}
+    sides = (contract.inputs, contract.outputs)
+    return {one.name: f"{stems[one.name]}__{index}" for side in sides for index, one in enumerate(side)}

@@ -28,6 +28,7 @@ from triton_builder.performance.measurement.payloads import (
     recorded_sizes,
     require_known_dims,
     sizes_to_send,
+    varied_sequence,
 )
 from triton_builder.performance.measurement.results import (
     BenchReport,
@@ -201,6 +202,8 @@ def _workloads(
     root: Path, manifest: Manifest, sweeps: Mapping[str, Sequence[int]], *, mixed: bool
 ) -> list[list[Payload]]:
     cases, sizes = recorded_cases(root / manifest.name, manifest), sizes_to_send(manifest, sweeps)
+    if mixed and manifest.contract.state:
+        return [varied_sequence(manifest, cases)]
     if mixed and sweeps.keys() <= {BATCH}:
         sizes = recorded_sizes(manifest, cases, sweeps.get(BATCH, ()))
     each = [payloads_at(manifest, cases, one) for one in sizes]

@@ -17,7 +17,7 @@ from triton_builder.system.cache.store import Cache
 from triton_builder.system.digests import digest_of
 from triton_builder.verification.sizes import sizes_to_export
 
-EAGER_KEYS = {"module", "method", "inputs", "constants", "outputs", "examples", "batch_axis"}
+EAGER_KEYS = {"module", "method", "inputs", "constants", "outputs", "examples", "batch_axis", "state"}
 FORMAT_KEYS = {"format", "opset", "external_data", "tf32", "profiles", "tensorrt"}  # each format says which it uses
 # Every other key of a model decides its export, so a new key cannot be forgotten.
 NOT_EXPORTED = SERVING_KEYS | FORMAT_KEYS | EAGER_KEYS | {"source", "dims", "tolerance", "accept_frozen", "export_as"}
@@ -69,6 +69,7 @@ def _eager(project: Project, name: str, cache: Cache) -> dict[str, object]:
     """Returns the inputs that determine a model's PyTorch outputs. Models that it feeds depend only on these."""
     model = project.spec.models[name]
     what: dict[str, object] = model.model_dump(include=EAGER_KEYS)
+    what |= {"the state's layout": [vars(one) for one in project.state(name)]} if model.state else {}
     what |= _source(project, model.source, cache) if model.source else {}
     what["a model that feeds it"] = [_eager(project, producer, cache) for producer, _ in model.links.values()]
     if model.has_own_code:  # a Python model's code can see all of these

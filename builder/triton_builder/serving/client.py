@@ -1,6 +1,7 @@
 """One interface to Triton over gRPC and HTTP, on tritonclient's asyncio clients."""
 
 import dataclasses
+import secrets
 import ssl
 from collections.abc import Awaitable, Mapping, Sequence
 from contextlib import closing
@@ -36,6 +37,21 @@ class Endpoint:
 
 
 @dataclass(frozen=True)
+class Position:
+    """A request's place in a sequence. The id 0 means none."""
+
+    sequence_id: int = 0
+    sequence_start: bool = False
+    sequence_end: bool = False
+
+
+def new_sequence(length: int) -> list[Position]:
+    """Returns the positions of a sequence, under an id that no other client of the server is likely to have."""
+    sequence_id = secrets.randbits(52) + 1  # JSON carries no more exactly
+    return [Position(sequence_id, step == 0, step == length - 1) for step in range(length)]
+
+
+@dataclass(frozen=True)
 class Request:
     """An encoded inference request, which can be sent any number of times."""
 
@@ -43,6 +59,7 @@ class Request:
     version: str
     inputs: list[Any]
     outputs: list[Any]
+    position: Position = Position()
 
 
 class Client:
@@ -74,14 +91,20 @@ class Client:
         return Request(model, str(version), given, wanted)
 
     async def send(self, request: Request) -> Any:
-        return await self._call("infer", request.model, request.inputs, request.version, request.outputs)
+        arguments = request.model, request.inputs, request.version, request.outputs
+        return await self._call("infer", *arguments, **vars(request.position))
 
     def decode(self, answer: Any, outputs: Sequence[str]) -> Arrays:
         return {name: array for name in outputs if (array := answer.as_numpy(name)) is not None}
 
-    def infer(self, model: str, version: int, inputs: Arrays, outputs: Sequence[str]) -> Arrays:
+    def infer(
+        self, model: str, version: int, inputs: Arrays, outputs: Sequence[str], position: Position | None = None
+    ) -> Arrays:
+        request = dataclasses.replace(
+            self.request(model, version, inputs, outputs, {}), position=position or Position()
+        )
         with at(f"the {self.protocol} request failed"):
-            return self.decode(wait_for(self.send(self.request(model, version, inputs, outputs, {}))), outputs)
+            return self.decode(wait_for(self.send(request)), outputs)
 
     def server_version(self) -> str:
         return str(self._metadata("get_server_metadata").get("version"))

@@ -1,18 +1,20 @@
 """Sends a model's recorded cases to Triton, and compares the answers with PyTorch's."""
 
+import functools
 import logging
+import random
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 
-from triton_builder.core.cases import Arrays, Case, rows_of
+from triton_builder.core.cases import Arrays, Case, rows_of, sequences_in
 from triton_builder.core.contract import BATCH, describe
 from triton_builder.core.errors import CheckError, at
 from triton_builder.core.manifest import Manifest, Served, called_by_clients
-from triton_builder.serving.client import Client, Endpoint, GrpcClient, HttpClient, RequestFailed
+from triton_builder.serving.client import Client, Endpoint, GrpcClient, HttpClient, RequestFailed, new_sequence
 from triton_builder.serving.launchers.base import Launcher
 from triton_builder.system.cache.store import CASES
 from triton_builder.system.case_files import read_cases
@@ -22,6 +24,7 @@ log = logging.getLogger(__name__)
 
 MERGE_ATTEMPTS = 6
 CONNECTIONS = 32
+INTERLEAVED_STEPS = 16
 
 
 def replay_on_launched(
@@ -63,12 +66,10 @@ def replay(folder: Path, manifest: Manifest, clients: Sequence[Client], server: 
     errors, merged = [], None
     with at(manifest.name):
         for client in clients:
-            for case in cases:
-                with at(f"at {describe(case.sizes)}"):
-                    errors.append(_error(_infer(client, manifest, case, case.inputs), case, manifest, client.protocol))
-        if manifest.max_batch_size:
+            errors += [_replay_sequence(client, manifest, sequence) for sequence in sequences_in(cases)]
+        if manifest.max_batch_size or manifest.takes_sequences:
             with at("under concurrent requests"):
-                merged, error = _replay_concurrently(clients[0], manifest, cases)
+                merged, error = _until_merged(clients[0], manifest, cases)
             errors.append(error)
     return Served(
         server=server,
@@ -80,22 +81,27 @@ def replay(folder: Path, manifest: Manifest, clients: Sequence[Client], server: 
     )
 
 
-def _replay_concurrently(client: Client, manifest: Manifest, cases: Sequence[Case]) -> tuple[int | None, float]:
-    """Send the rows of a case as requests of their own, until the server's statistics show that it merged some."""
-    rows = manifest.contract.dims[BATCH].min
-    # Several different rows show a mix-up, and small ones are quick.
-    case = min(cases, key=lambda case: (case.sizes[BATCH] < 2 * rows, case.bytes))
-    parts = [rows_of(case.inputs, slice(start, start + rows)) for start in range(0, case.sizes[BATCH] - rows + 1, rows)]
-    whole = Case(case.sizes, {}, rows_of(case.outputs, slice(len(parts) * rows)))
+def _replay_sequence(client: Client, manifest: Manifest, sequence: Sequence[Case]) -> float:
+    errors = []
+    for case, position in zip(sequence, new_sequence(len(sequence)), strict=True):
+        with at(f"at {describe(case.sizes)}" + (f", request {case.step + 1} of a sequence" if case.step else "")):
+            place = position if manifest.takes_sequences else None
+            got = client.infer(manifest.name, manifest.version, case.inputs, list(case.outputs), place)
+            errors.append(_error(got, case, manifest, client.protocol))
+    return max(errors)
+
+
+def _until_merged(client: Client, manifest: Manifest, cases: Sequence[Case]) -> tuple[int | None, float]:
+    """Sends more and more requests at once, until the server's statistics show that it merged some."""
+    rows = manifest.contract.dims[BATCH].min if manifest.max_batch_size else 1
+    send = _interleave_sequences if manifest.takes_sequences else _send_rows
     can_merge = manifest.dynamic_batching and 2 * rows <= manifest.max_batch_size
     batching = batching_model(manifest, client)
     before, errors = client.executions(*batching), []
     pool = ThreadPoolExecutor(CONNECTIONS)
     try:
         for attempt in range(1, MERGE_ATTEMPTS + 1):
-            answers = list(pool.map(lambda part: _infer(client, manifest, case, part), parts * 2**attempt))
-            for start in range(0, len(answers), len(parts)):
-                errors.append(_error(_joined(answers[start : start + len(parts)]), whole, manifest, client.protocol))
+            errors.append(send(pool, client, manifest, cases, 2**attempt))
             after = client.executions(*batching)
             merged = max((size for size in after if size > rows and after[size] > before.get(size, 0)), default=None)
             if merged or not can_merge:
@@ -105,15 +111,37 @@ def _replay_concurrently(client: Client, manifest: Manifest, cases: Sequence[Cas
     return merged, max(errors)
 
 
+def _send_rows(pool: Executor, client: Client, manifest: Manifest, cases: Sequence[Case], copies: int) -> float:
+    """Sends the rows of a case as requests of their own."""
+    rows = manifest.contract.dims[BATCH].min
+    # Several different rows show a mix-up, and small ones are quick.
+    case = min(cases, key=lambda case: (case.sizes[BATCH] < 2 * rows, case.bytes))
+    parts = [rows_of(case.inputs, slice(start, start + rows)) for start in range(0, case.sizes[BATCH] - rows + 1, rows)]
+    whole = Case(case.sizes, {}, rows_of(case.outputs, slice(len(parts) * rows)))
+    infer = functools.partial(client.infer, manifest.name, manifest.version, outputs=list(case.outputs))
+    answers = list(pool.map(infer, parts * copies))
+    groups = (answers[start : start + len(parts)] for start in range(0, len(answers), len(parts)))
+    return max(_error(_joined(group), whole, manifest, client.protocol) for group in groups)
+
+
+def _interleave_sequences(
+    pool: Executor, client: Client, manifest: Manifest, cases: Sequence[Case], copies: int
+) -> float:
+    """Each connection sends the sequences in another order and cut to other lengths, so that they start at any time."""
+    sequences = sequences_in(cases)
+
+    def connection(index: int) -> float:
+        ordered = random.Random(index).sample(sequences, len(sequences))
+        return max(_replay_sequence(client, manifest, one[: INTERLEAVED_STEPS + index]) for one in ordered)
+
+    return max(pool.map(connection, range(2 * copies)))
+
+
 def _joined(answers: Sequence[Arrays]) -> Arrays:
     try:
         return {name: np.concatenate([answer[name] for answer in answers]) for name in answers[0]}
     except (ValueError, KeyError) as error:
         raise CheckError(f"the rows of one case came back in different shapes: {error}") from error
-
-
-def _infer(client: Client, manifest: Manifest, case: Case, inputs: Arrays) -> Arrays:
-    return client.infer(manifest.name, manifest.version, inputs, list(case.outputs))
 
 
 def _error(got: Arrays, case: Case, manifest: Manifest, protocol: str) -> float:
@@ -134,9 +162,10 @@ def recorded_cases(folder: Path, manifest: Manifest) -> list[Case]:
     def widen(arrays: Arrays) -> Arrays:
         return {name: array[:, None] if array.ndim == 1 else array for name, array in arrays.items()}
 
+    def as_sent(case: Case) -> Case:
+        rows, sizes = (slice(1), {BATCH: 1}) if manifest.takes_sequences else (slice(None), {})
+        inputs, outputs = (widen(rows_of(arrays, rows)) for arrays in (case.inputs, case.outputs))
+        return Case(case.sizes | sizes, inputs, outputs, step=case.step)
+
     cases = read_cases(folder / CASES)
-    return (
-        [Case(case.sizes, widen(case.inputs), widen(case.outputs)) for case in cases]
-        if manifest.max_batch_size
-        else cases
-    )
+    return list(map(as_sent, cases)) if manifest.max_batch_size else cases

@@ -1,6 +1,5 @@
 """The flags and environment variables that a Triton server needs for a set of models."""
 
-import math
 from collections.abc import Collection
 
 from triton_builder.core.contract import item_size
@@ -50,8 +49,6 @@ def notes_on_server(manifests: Collection[Manifest], release: str) -> list[str]:
 
 def _request_bytes(manifest: Manifest) -> int:
     """Returns the size of the largest request. For axes with no dim, it relies on the largest checked request."""
-    dims, total = manifest.contract.dims, 0
-    for tensor in manifest.contract.inputs:
-        sizes = (axis if isinstance(axis, int) else dims[axis].max if axis in dims else 1 for axis in tensor.shape)
-        total += math.prod(sizes) * item_size(tensor.dtype)
+    contract = manifest.contract
+    total = sum(contract.most_elements(tensor) * item_size(tensor.dtype) for tensor in contract.inputs)
     return max(total, manifest.largest_request)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
+from triton_builder.core.axes import is_derived
 from triton_builder.core.cases import Arrays, Case
 from triton_builder.core.contract import Dim, Sizes, corners, describe
 from triton_builder.core.errors import InputError, at, suggest
@@ -18,6 +19,7 @@ from triton_builder.sources.eager.device import use_exact_fp32
 from triton_builder.sources.eager.examples import FIRST_STRING_DRAW, examples_for
 from triton_builder.sources.eager.modules import find_callable, ready, select_module
 from triton_builder.sources.eager.noise import generator_state
+from triton_builder.sources.eager.state import initial_value
 from triton_builder.sources.eager.tensors import to_arrays, to_tensors
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.sources.loading import load_source
@@ -51,7 +53,8 @@ class Reference:
     def call(self, name: str) -> Call:
         if name not in self._calls:
             model = self._project.spec.models[name]
-            self._calls[name] = Call(select_module(self.sources[str(model.source)].module, model.module), model)
+            module = select_module(self.sources[str(model.source)].module, model.module)
+            self._calls[name] = Call(module, model, self._project.state(name))
         return self._calls[name]
 
     def prepared(self, name: str) -> Call:
@@ -67,7 +70,7 @@ class Reference:
                 result = hook(twin := copy.deepcopy(call.module))
             if not isinstance(module := twin if result is None else result, torch.nn.Module):
                 raise InputError(f"{model.prepare} returned a {type(result).__name__}, not a torch.nn.Module or None")
-            prepared = Call(ready(module), model)
+            prepared = Call(ready(module), model, call.state)
         prepared.noise_seed = call.noise_seed
         return prepared
 
@@ -180,6 +183,18 @@ class ModelReference:
         return self.project.dims(self.name)
 
     @property
+    def axes(self) -> list[str]:
+        """Its dims, and then the axes that derive from them."""
+        served = (axis for carried in self.project.state(self.name) for axis in carried.shape)
+        return [*self.dims, *(str(axis) for axis in (*served, *self.project.axes(self.name)) if is_derived(axis))]
+
+    @functools.cached_property
+    def initial_state(self) -> Arrays:
+        """The state that a sequence starts with, as it is served."""
+        sizes, state = corners(self.dims)[0], self.project.state(self.name)
+        return {one.input: initial_value(self.call.module, self.model, one, sizes) for one in state}
+
+    @property
     def device(self) -> str:
         return self.reference.device
 
@@ -199,9 +214,9 @@ class ModelReference:
     def nearest(self, sizes: Sizes) -> Sizes:
         return self.reference.nearest(self.name, sizes)
 
-    def inputs_at(self, sizes: Sizes) -> Arrays:
-        """Returns the inputs of `case_at`, without running the model."""
-        return self.reference.inputs(self.name, sizes, draw=0)
+    def inputs_at(self, sizes: Sizes, draw: int = 0) -> Arrays:
+        """Returns the inputs of `case_at`, or of another draw, without running the model."""
+        return self.reference.inputs(self.name, sizes, draw)
 
     def case_at(self, sizes: Sizes) -> Case:
         return self.reference.case(self.name, sizes)

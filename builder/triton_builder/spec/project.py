@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from triton_builder.core.axes import Axis, dims_in
 from triton_builder.core.contract import Dim
 from triton_builder.core.errors import InputError, suggest
 from triton_builder.core.gpu import Gpu
 from triton_builder.core.releases import Release, find_release
 from triton_builder.spec.schema import DimRange, Ensemble, Model, Spec
 from triton_builder.spec.sources import file_of
+from triton_builder.spec.state import Carried, carried_by
 from triton_builder.system.storage.located import Located
 
 
@@ -143,8 +145,17 @@ class Project:
         dims = resolve_dims(self.spec.dims, {})
         for model in lineage:
             dims = resolve_dims(model.dims, dims)
-        used = {axis for model in lineage for tensor in model.inputs.values() for axis in tensor.shape or ()}
+        used = {dim for axis in self.axes(name) for dim in dims_in(axis)}
         return {dim: sizes for dim, sizes in dims.items() if dim in used}
+
+    def axes(self, name: str) -> list[Axis]:
+        """Returns every axis that the inputs of a model, or of those that feed it, declare."""
+        tensors = (tensor for model in self.lineage(name) for tensor in self.spec.models[model].inputs.values())
+        return list(dict.fromkeys(axis for tensor in tensors for axis in tensor.shape or ()))
+
+    def state(self, name: str) -> list[Carried]:
+        model = self.spec.models.get(name)
+        return carried_by(model, self.dims(name)) if model and model.state else []
 
     def tolerance(self, name: str) -> float:
         section = self.section(name)

@@ -8,6 +8,7 @@ import pydantic
 import yaml
 
 from triton_builder.core.errors import InputError, suggest
+from triton_builder.spec.derived import with_derived_dims_inlined
 from triton_builder.spec.loader import MOST_BYTES, SpecLoader
 from triton_builder.spec.overrides import apply_override, overrides_in
 from triton_builder.spec.project import Project
@@ -60,6 +61,7 @@ def read_project(path: Path, overrides: Sequence[str], formats: Mapping[str, For
         path, overrides = base, [*overrides_in(changes, document), *overrides]
     for override in overrides:
         document = apply_override(document, override)
+    document = with_derived_dims_inlined(document)
     problems = list(wrong_references(document))
     try:
         project = Project(Spec.model_validate(document), path.parent.resolve() / path.name, tuple(overrides))

@@ -1,8 +1,10 @@
 """Finds references to undefined names. It reads the raw document, so they are reported along with schema errors."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
+from triton_builder.core.axes import dims_in, normalized
 from triton_builder.core.errors import suggest
 
 Place = tuple[str | int, ...]
@@ -18,7 +20,7 @@ def wrong_references(document: dict[str, Any]) -> Iterator[Problem]:
         dims = _mapping(document, "dims") | _mapping(model, "dims")
         for tensor in (inputs := _mapping(model, "inputs")):
             place, declared = ("models", name, "inputs", tensor), _mapping(inputs, tensor)
-            yield from _unknown((*place, "shape"), "dim", declared.get("shape"), dims)
+            yield from _unknown((*place, "shape"), "dim", _dims_named(declared.get("shape")), dims)
             if isinstance(link := declared.get("from"), str) and "." in link:
                 producer, _, output = link.rpartition(".")
                 yield from _unknown((*place, "from"), "model", [producer], models)
@@ -29,6 +31,14 @@ def wrong_references(document: dict[str, Any]) -> Iterator[Problem]:
         yield from _unknown(("ensembles", name), "model", steps, models)
         if name in models:
             yield ("ensembles", name), "a model has this name already"
+
+
+def _dims_named(shape: object) -> list[str]:
+    names = []
+    for axis in shape if isinstance(shape, list) else ():
+        with suppress(ValueError):  # the schema reports it
+            names += dims_in(normalized(axis)) if isinstance(axis, str) else []
+    return names
 
 
 def _mapping(node: dict[Any, Any], key: object) -> dict[Any, Any]:

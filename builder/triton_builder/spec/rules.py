@@ -4,12 +4,14 @@ import graphlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Protocol
 
+from triton_builder.core.axes import dims_in, size_of
 from triton_builder.core.contract import BATCH, Dim, corners, describe
 from triton_builder.core.errors import suggest
 from triton_builder.core.releases import Release
 from triton_builder.spec.project import Project
 from triton_builder.spec.references import Problem
 from triton_builder.spec.schema import Model
+from triton_builder.spec.state import wrong_state, wrong_state_sizes
 
 MOST_EXAMPLE_BYTES = 2 * 2**30
 
@@ -37,23 +39,26 @@ def wrong_sizes(project: Project, formats: Mapping[str, FormatRules]) -> Iterato
             yield (*place, "dims") if model else place, str(error)
         else:
             if model:
-                yield from (
-                    ((*place, key), problem)
-                    for key, problem in (*_misfits(model, dims), *formats[model.format].wrong_sizes(model, dims))
-                )
+                for check in (_misfits, wrong_state_sizes, formats[model.format].wrong_sizes):
+                    yield from (((*place, key), problem) for key, problem in check(model, dims))
 
 
 def _misfits(model: Model, dims: dict[str, Dim]) -> Iterator[tuple[str, str]]:
     for dim in [dim for dim in model.dims if dim not in dims]:
         yield "dims", f"no input uses '{dim}'; {suggest(dim, dims)}"
-    largest = corners(dims)[2]
+    smallest, _, largest = corners(dims)
     declared = [tensor for tensor in model.inputs.values() if not tensor.link]
     if (size := model.input_bytes(largest)) > MOST_EXAMPLE_BYTES:
         limit = f"the limit for one example is {MOST_EXAMPLE_BYTES // 2**30} GiB of memory"
         yield "inputs", f"at {describe(largest)} they take {size / 2**30:.3g} GiB, and {limit}"
-    for bound in [bound for tensor in declared for bound in tensor.range or () if isinstance(bound, str)]:
-        if bound not in dims:
-            yield "inputs", f"a range names '{bound}', which no shape has; {suggest(bound, dims)}"
+    for dim in [dim for tensor in declared for bound in tensor.range or () for dim in dims_in(bound)]:
+        if dim not in dims:
+            yield "inputs", f"a range names '{dim}', which no shape has; {suggest(dim, dims)}"
+    for axis in [axis for tensor in declared for axis in tensor.shape or ()]:
+        if size_of(axis, smallest) < 0:
+            yield "inputs", f"the axis '{axis}' is negative at {describe(smallest)}"
+    if BATCH in dims and dims[BATCH].min == 0:
+        yield "dims", f"Triton takes no empty batch, so '{BATCH}' starts at 1 or more"
     for tensor, axis in model.batch_axis.items():
         if (
             tensor in model.inputs
@@ -69,10 +74,13 @@ def _misfits(model: Model, dims: dict[str, Dim]) -> Iterator[tuple[str, str]]:
 
 
 def wrong_settings(project: Project, formats: Mapping[str, FormatRules]) -> Iterator[Problem]:
-    release = project.release
+    release, stateful = project.release, [name for name, model in project.spec.models.items() if model.state]
     for name, model in project.spec.models.items():
         place = ("models", name)
         yield from (((*place, key), problem) for key, problem in formats[model.format].wrong_settings(model, release))
+        yield from (((*place, key), problem) for key, problem in wrong_state(model))
+        for callee in [callee for callee in model.calls if callee in stateful]:
+            yield (*place, "calls"), f"{callee} has state, which only clients can use; call a model without it"
         if (model.export_as or "").endswith((".py", ".yaml", ".yml")):
             yield (*place, "export_as"), "a model must not take the name of code or of a spec"
         if model.instances.kind == "cpu" and model.instances.gpus:
@@ -84,3 +92,5 @@ def wrong_settings(project: Project, formats: Mapping[str, FormatRules]) -> Iter
     for name, ensemble in project.spec.ensembles.items():
         if len(set(ensemble.steps)) < len(ensemble.steps):
             yield ("ensembles", name), "a model can be a step only once"
+        for step in [step for step in ensemble.steps if step in stateful]:
+            yield ("ensembles", name), f"{step} has state, so it cannot be a step; clients call it directly"

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     ByteSize,
     Field,
     FiniteFloat,
@@ -13,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from triton_builder.core.axes import Axis, normalized, shape_at, size_of
 from triton_builder.core.contract import Dim, DType, FormatName, Precision, Sizes, item_size
 from triton_builder.core.fields import Line, Location, Section, matching
 from triton_builder.core.gpu import Target
@@ -29,8 +31,10 @@ from triton_builder.spec.values import (
     GpuTypes,
     Identifier,
     ModelName,
+    NamedAxis,
     Passthrough,
     ReleaseTag,
+    Size,
     SourceLine,
     Tolerance,
     example_kind,
@@ -42,19 +46,19 @@ DEFAULT_TOLERANCE = {"fp32": 1e-3, "tf32": 1e-2, "fp16": 2e-2, "bf16": 5e-2, "in
 
 
 InputDType = Literal[DType, "bfloat16"]
-Bound = int | FiniteFloat | Identifier
+Bound = int | FiniteFloat | NamedAxis
 
 
 class DimRange(Section):
     """The sizes min, min + step, ... max. In a model or a profile, keys that are left out are inherited."""
 
-    min: Count | None = Field(None, description="Smallest size. Default: 1.")
-    opt: Count | None = Field(None, description="Usual size, for TensorRT and warm-up. Default: the middle.")
+    min: Size | None = Field(None, description="Smallest size, which may be 0. Default: 1.")
+    opt: Size | None = Field(None, description="Usual size, for TensorRT and warm-up. Default: the middle.")
     max: Count | None = Field(None, description="Largest size.")
     step: Count | None = Field(None, description="Distance between sizes. Default: 1.")
 
     def resolve(self, base: Dim | None = None) -> Dim:
-        low = self.min or (base.min if base else 1)
+        low = (base.min if base else 1) if self.min is None else self.min
         high = self.max or (base.max if base else None)
         step = self.step or (base.step if base else 1)
         if high is None:
@@ -63,7 +67,7 @@ class DimRange(Section):
             raise ValueError(f"max {high} is below min {low}")
         sizes = range(low, high + 1, step)
         usual = min(max(base.opt, low), high) if base else (low + high) // 2
-        opt = self.opt or sizes[(usual - low) // step]
+        opt = sizes[(usual - low) // step] if self.opt is None else self.opt
         for key, size in (("max", high), ("opt", opt)):
             if size not in sizes:
                 steps = f" in steps of {step}" if step > 1 else ""
@@ -76,7 +80,14 @@ def _complete(dim: DimRange) -> DimRange:
     return dim
 
 
-AnyDim = Annotated[DimRange, shorthand(int, DimRange, "min", "opt", "max")]
+def _dim(value: object) -> object:
+    """Reads a number as a dim of that one size. The reader has inlined every derived dim that is sound."""
+    if isinstance(value, str):
+        raise ValueError(f"{normalized(value)!r} must derive from dims that are defined, and not in a circle")
+    return dict.fromkeys(("min", "opt", "max"), value) if isinstance(value, int) else value
+
+
+AnyDim = Annotated[DimRange, BeforeValidator(_dim, json_schema_input_type=int | str | DimRange)]
 Dims = dict[Identifier, AnyDim]
 
 
@@ -84,7 +95,9 @@ class Input(Section):
     """One input tensor: a dtype and a shape, or a link to another model's output."""
 
     dtype: Annotated[InputDType, one_of(InputDType, DTYPE_ALIASES)] | None = None
-    shape: list[Count | Identifier] | None = Field(None, max_length=16, description="Fixed sizes and names of dims.")
+    shape: list[Count | NamedAxis] | None = Field(
+        None, max_length=16, description="Fixed sizes, names of dims, and arithmetic on them such as frames // 4."
+    )
     range: tuple[Bound, Bound] | None = Field(
         None,
         description="Lowest and highest example value, each a number or a dim. Default: standard normal, or 0 and 1.",
@@ -106,12 +119,12 @@ class Input(Section):
         return "float32" if self.dtype == "bfloat16" else str(self.dtype)
 
     def shape_at(self, sizes: Sizes) -> list[int]:
-        return [sizes[axis] if isinstance(axis, str) else axis for axis in self.shape or ()]
+        return shape_at(self.shape or (), sizes)
 
     def range_at(self, sizes: Sizes) -> tuple[float, float] | None:
         if self.range is None:
             return None
-        low, high = (sizes[bound] if isinstance(bound, str) else bound for bound in self.range)
+        low, high = (size_of(bound, sizes) if isinstance(bound, str) else bound for bound in self.range)
         return low, high
 
     @property
@@ -129,9 +142,13 @@ class Input(Section):
 
     @field_validator("shape", mode="before")
     @classmethod
-    def _has_no_wildcard(cls, shape: object) -> object:
-        if isinstance(shape, list) and (-1 in shape or None in shape):
-            raise ValueError("give an axis that varies a name, such as batch, and its sizes under 'dims'")
+    def _has_sound_axes(cls, shape: object) -> object:
+        """Reports a wrong axis here, since a union reports its first alternative's complaint."""
+        for axis in shape if isinstance(shape, list) else ():
+            if axis in (-1, None):
+                raise ValueError("give an axis that varies a name, such as batch, and its sizes under 'dims'")
+            if isinstance(axis, str):
+                normalized(axis)
         return shape
 
     @model_validator(mode="after")
@@ -165,7 +182,7 @@ class Output(Section):
     """One output of a Python model, whose code may ask for the dtype before it has run."""
 
     dtype: Annotated[DType, one_of(DType, DTYPE_ALIASES)]
-    shape: list[Count | Identifier] | None = Field(
+    shape: list[Count | NamedAxis] | None = Field(
         None, max_length=16, description="Default: discovered. Any name marks an axis that varies."
     )
 
@@ -177,6 +194,22 @@ class Batching(Section):
     dynamic: bool = Field(True, description="Whether the server merges requests into batches.")
     max_queue_delay_us: NonNegativeInt = Field(100, lt=2**63, description="How long a request may wait for others.")
     preferred_sizes: list[Count] = Field([], description="Batch sizes that the server tries to form.")
+
+
+class State(Section):
+    """An input that the server carries from each request of a sequence to the next."""
+
+    next: Identifier = Field(description="The output that is its next value.")
+    initial: int | FiniteFloat | AttributePath = Field(
+        0, description="What a sequence starts with: a number, or the path of a tensor in the module."
+    )
+
+
+class Sequences(Section):
+    """How Triton keeps the sequences of a model that has state."""
+
+    idle_timeout: FiniteFloat = Field(60, ge=1e-3, le=1e9, description="Seconds after which a silent one is dropped.")
+    max_live: Count = Field(256, description="Live sequences in each instance. Further ones wait for a place.")
 
 
 class Instances(Section):
@@ -225,6 +258,9 @@ class Model(Section):
     outputs: list[Identifier] | dict[Identifier, Output | NonNegativeInt | str] | None = Field(
         None, description="Names for the outputs, or a mapping from name to index or key; for Python, to a dtype."
     )
+    state: dict[Identifier, Annotated[State, shorthand(str, State, "next")]] = Field(
+        {}, description="By input: the output that is its next value. Clients then send neither, and use sequences."
+    )
     code: Location | None = Field(None, description="A Python model's file, or its folder with a model.py.")
     files: list[Location] = Field([], description="Further files or URLs to put beside its model.py.")
     calls: list[str] = Field([], description="The models that it sends requests to.")
@@ -246,6 +282,7 @@ class Model(Section):
     tensorrt: TensorRT = Field(default_factory=TensorRT)
     version: Count = Field(1, description="Triton's model version.")
     batching: Annotated[Batching, shorthand(bool, Batching, "enabled")] = Field(default_factory=Batching)
+    sequences: Sequences = Field(default_factory=Sequences)
     instances: Annotated[Instances, shorthand(int, Instances, "count")] = Field(default_factory=Instances)
     threads: Count | None = Field(None, description="CPU threads within one instance. Default: the runtime's own.")
     warmup: bool = Field(True, description="Run an example through each instance when it loads.")
@@ -255,6 +292,13 @@ class Model(Section):
     def has_own_code(self) -> bool:
         """Whether Triton runs the user's code itself, so that nothing is exported."""
         return self.code is not None
+
+    def batch_first_shape(self, name: str) -> list[Axis]:
+        """Returns an input's declared shape, with its `batch_axis` moved to the front."""
+        shape = list(self.inputs[name].shape or ())
+        if 0 < (axis := self.batch_axis.get(name, 0)) < len(shape):
+            shape.insert(0, shape.pop(axis))
+        return shape
 
     def input_bytes(self, sizes: Sizes) -> int:
         """Returns the total bytes, at these sizes, of the inputs that declare their own shape."""
@@ -306,7 +350,7 @@ class Model(Section):
 
 
 # These shape config.pbtxt alone, so changing one exports nothing.
-SERVING_KEYS = {"version", "batching", "instances", "threads", "warmup", "config"}
+SERVING_KEYS = {"version", "batching", "sequences", "instances", "threads", "warmup", "config"}
 
 
 class Ensemble(Section):

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat
 
+from triton_builder.core.axes import normalized
 from triton_builder.core.errors import suggest
 from triton_builder.core.fields import _path, matching
 from triton_builder.core.gpu import COMPUTE_CAPABILITIES
@@ -109,6 +110,8 @@ ExampleSource = Annotated[str, AfterValidator(_path), matching(r"[^\0]+", "a fun
 ExampleSources = Annotated[ExampleSource | list[ExampleSource], AfterValidator(_example_sources)]
 SourceLine = Annotated[str, matching(r"[^\0]+:[1-9]\d*", "a file and a line, such as model.py:31")]
 Count = Annotated[int, Field(strict=True, gt=0, lt=2**31)]
+Size = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
+NamedAxis = Annotated[str, AfterValidator(normalized)]
 Tolerance = Annotated[FiniteFloat, Field(gt=0, lt=1)]
 Passthrough = Annotated[dict[str, Any], AfterValidator(_checked_config)]
 ReleaseTag = Annotated[str, BeforeValidator(_release_tag, json_schema_input_type=str | float)]

@@ -20,10 +20,11 @@ def write_cases(path: Path, cases: Sequence[Case]) -> None:
                     strings[f"{index}/{side}/{name}"] = [array.shape, [text.decode("latin1") for text in array.flat]]
                 else:
                     arrays[f"{index}/{side}/{name}"] = np.ascontiguousarray(array)
-    metadata = {"sizes": json.dumps([case.sizes for case in cases])}
-    if strings:
+    sizes, steps = [case.sizes for case in cases], [case.step for case in cases]
+    metadata = {"sizes": json.dumps(sizes)}
+    if strings or any(steps):
         # One key only: safetensors writes several in any order, and a repository must come out the same every time.
-        metadata = {"cases": json.dumps({"sizes": [case.sizes for case in cases], "strings": strings})}
+        metadata = {"cases": json.dumps({"sizes": sizes, "strings": strings, "steps": steps})}
     path.write_bytes(safetensors.numpy.save(arrays, metadata))
 
 
@@ -34,7 +35,8 @@ def read_cases(path: Path) -> list[Case]:
     metadata = metadata.get("cases", metadata)
     for key, (shape, texts) in metadata.get("strings", {}).items():
         arrays[key] = as_bytes([text.encode("latin1") for text in texts]).reshape(shape)
-    cases = [Case(sizes, {}, {}) for sizes in metadata["sizes"]]
+    steps = metadata.get("steps") or [0] * len(metadata["sizes"])
+    cases = [Case(sizes, {}, {}, step=step) for sizes, step in zip(metadata["sizes"], steps, strict=True)]
     for key, array in arrays.items():
         index, side, name = key.split("/")
         getattr(cases[int(index)], side)[name] = array

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from triton_builder.core.axes import dims_in
 from triton_builder.core.cases import OTHER_VALUES, SWEEP, Array, Arrays, Case, rows_of
 from triton_builder.core.contract import BATCH, Contract, Sizes
 from triton_builder.core.errors import CheckError, InputError
@@ -41,7 +42,7 @@ def why_unbatchable(
     if BATCH not in contract.dims:
         return f"no input has the dim '{BATCH}'"
     for tensor in contract.tensors:
-        if tensor.shape[:1] != (BATCH,) or BATCH in tensor.shape[1:]:
+        if tensor.shape[:1] != (BATCH,) or any(BATCH in dims_in(axis) for axis in tensor.shape[1:]):
             return f"'{tensor.name}' has the shape {list(tensor.shape)}, and only its first axis may be the batch"
     fewest = contract.dims[BATCH].min
     multi_row = [case for case in cases if case.sizes[BATCH] > fewest and case.why != SWEEP]

@@ -107,7 +107,7 @@ class Coverage:
             ranges = {name: dim.sizes for name, dim in reference.dims.items() if name in names}
             if not ranges or math.prod(map(len, ranges.values())) > MOST_SIZES:
                 continue
-            small, cost = small_sizes(reference.dims), _cost(reference, example, observed)
+            small, cost = small_sizes(reference.dims), cost_of(reference, example, observed)
             grid = [small | dict(zip(ranges, sizes, strict=True)) for sizes in itertools.product(*ranges.values())]
             if sum(map(cost, grid)) <= EVERY_SIZE_BUDGET and all(reference.nearest(one) == one for one in grid):
                 covered.add(place)
@@ -197,7 +197,7 @@ class Coverage:
 
     def add_sweep(self, example: Case, observed: Observation) -> None:
         """Adds cases at as many further sizes as the budget allows."""
-        left, cost = SWEEP_BUDGET, _cost(self._reference, example, observed)
+        left, cost = SWEEP_BUDGET, cost_of(self._reference, example, observed)
         for sizes in sizes_to_sweep(self._reference.dims, self._reference.project.spec.seed):
             if cost(sizes) <= left and self.add_sizes(SWEEP, sizes):
                 left -= cost(sizes)
@@ -228,7 +228,7 @@ def usual_runs(reference: ModelReference) -> list[tuple[str, Sizes, int]]:
     return [*found.values(), *((STRING, *run) for run in reference.reference.string_runs(reference.name))]
 
 
-def _cost(reference: ModelReference, example: Case, observed: Observation) -> Callable[[Sizes], float]:
+def cost_of(reference: ModelReference, example: Case, observed: Observation) -> Callable[[Sizes], float]:
     """Returns a function that estimates the cost of one case, producers included."""
     project, fixed, elements = reference.project, 0.0, float(example.bytes)  # making and comparing them costs too
     for name in project.lineage(reference.name):
@@ -242,7 +242,7 @@ def _cost(reference: ModelReference, example: Case, observed: Observation) -> Ca
         elements += seen.elements
         if program := project.program_of(name):
             elements += ELEMENTS_PER_PROGRAM_BYTE * sum(file.stat().st_size for file in program.files.values())
-    return lambda sizes: fixed + elements * math.prod(size / example.sizes[dim] for dim, size in sizes.items())
+    return lambda sizes: fixed + elements * math.prod((size or 1) / example.sizes[dim] for dim, size in sizes.items())
 
 
 def _conditions(seen: Observation) -> dict[Place, tuple[object, ...]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from triton_builder.core.axes import is_known, size_of
 from triton_builder.core.cases import Case
 from triton_builder.core.contract import Dim, Profile, corners
 from triton_builder.verification.survey import Survey
@@ -22,10 +23,8 @@ def profile_shapes(survey: Survey, profile: Mapping[str, Dim], usual: Case) -> P
     for tensor in survey.contract.inputs:
         axes = []
         for index, axis in enumerate(tensor.served_shape):
-            if isinstance(axis, int):
-                axes.append((axis, axis, axis))
-            elif dim := profile.get(axis):
-                axes.append((dim.min, dim.opt, dim.max))
+            if is_known(axis, profile):
+                axes.append(tuple(size_of(axis, sizes) for sizes in corners(profile)))
             else:
                 seen = [case.inputs[tensor.name].shape[index] for case in (usual, *inside)]
                 axes.append((min(seen), seen[0], max(seen)))

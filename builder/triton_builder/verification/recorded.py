@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from triton_builder.core.axes import shape_at
 from triton_builder.core.cases import RECORDED, Array, Arrays, Case
-from triton_builder.core.contract import BATCH, Contract, Sizes, Tensor, corners
+from triton_builder.core.contract import BATCH, Contract, Sizes, Tensor, corners, sizes_for
 from triton_builder.core.errors import InputError, abridge, suggest
 from triton_builder.sources.eager.tensor_files import SUFFIXES, as_declared, read_tensors
 from triton_builder.sources.eager.user_code import reported_as
@@ -33,7 +34,9 @@ def request_cases(reference: ModelReference, contract: Contract) -> tuple[list[C
     cases, undefined, errors = [], [], []
     for name, file in files.items():
         try:
-            inputs = {key: stored_copy(array) for key, array in _inputs(file, contract).items()}
+            inputs = {
+                key: stored_copy(array) for key, array in _inputs(file, contract, reference.initial_state).items()
+            }
             outputs = reference.run(inputs, sizes := _sizes(inputs, contract))
         except InputError as error:
             errors.append(f"{name}: {error.message}")
@@ -59,9 +62,10 @@ def _files(reference: ModelReference) -> Iterator[tuple[str, Path]]:
                 yield str(Path(os.path.basename(folder.rstrip("/")) if os.path.isabs(folder) else folder, name)), file
 
 
-def _inputs(file: Path, contract: Contract) -> Arrays:
+def _inputs(file: Path, contract: Contract, initial_state: Arrays) -> Arrays:
+    """Reads a request. Clients do not send the state, so each counts as the first of a sequence."""
     with reported_as(InputError, "it cannot be read"):
-        saved = read_tensors(file)
+        saved = {**read_tensors(file), **initial_state}
     names = [tensor.name for tensor in contract.inputs]
     for name in saved.keys() - {tensor.name for tensor in contract.tensors}:  # a log may hold the answer too
         raise InputError(f"'{name}' is not an input; {suggest(str(name), names)}")
@@ -77,14 +81,13 @@ def _unserved(array: Array, tensor: Tensor) -> Array:
 
 
 def _sizes(inputs: Arrays, contract: Contract) -> Sizes:
-    sizes: Sizes = {}
-    for tensor in contract.inputs:
-        shape = inputs[tensor.name].shape
-        pairs = zip(tensor.shape, shape, strict=False)
-        wanted = [sizes.setdefault(axis, size) if isinstance(axis, str) else axis for axis, size in pairs]
-        if len(shape) != len(tensor.shape) or list(shape) != wanted:
-            known = wanted if len(shape) == len(tensor.shape) else list(tensor.shape)
-            raise InputError(f"'{tensor.name}' has the shape {list(shape)}, not {known}")
+    shapes = {tensor: list(inputs[tensor.name].shape) for tensor in contract.inputs}
+    lengths = (pair for tensor, shape in shapes.items() for pair in zip(tensor.shape, shape, strict=False))
+    sizes = sizes_for(lengths, contract.dims)
+    for tensor, shape in shapes.items():
+        wanted = shape_at(tensor.shape, sizes) if len(shape) == len(tensor.shape) else list(tensor.shape)
+        if shape != wanted:
+            raise InputError(f"'{tensor.name}' has the shape {shape}, not {wanted}")
     for name, dim in contract.dims.items():
         if name in sizes and sizes[name] not in dim.sizes:
             steps = f" in steps of {dim.step}" if dim.step > 1 else ""

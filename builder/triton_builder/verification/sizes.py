@@ -46,8 +46,11 @@ def sizes_to_sweep(dims: Mapping[str, Dim], seed: int) -> Iterator[Sizes]:
 
 
 def sizes_to_export(dims: Mapping[str, Dim]) -> Sizes:
-    """Returns each dim's opt, avoiding 1: exporters take such an axis for a constant, and models special-case it."""
-    return {name: dim.sizes[1] if dim.opt == 1 < dim.max else dim.opt for name, dim in dims.items()}
+    """Returns each dim's opt, avoiding 0 and 1, which exporters take for constants and models special-case."""
+    return {
+        name: dim.opt if dim.opt > 1 else next((size for size in dim.sizes if size > 1), dim.max)
+        for name, dim in dims.items()
+    }
 
 
 def sizes_around(dim: Dim, point: float, reach: int = 1) -> list[int]:

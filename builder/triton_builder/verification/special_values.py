@@ -96,9 +96,7 @@ def _masks(declared: Input, array: Array) -> Patterns:
 
 def _sequence_axes(model: Model, name: str) -> list[int]:
     """Returns the axes along which an input would be padded: those that vary, or else its last."""
-    shape = list(model.inputs[name].shape or ())
-    if axis := model.batch_axis.get(name):
-        shape.insert(0, shape.pop(axis))
+    shape = model.batch_first_shape(name)
     others = [axis for axis, size in enumerate(shape) if size != BATCH]
     return [axis for axis in others if isinstance(shape[axis], str)] or others[-1:]
 

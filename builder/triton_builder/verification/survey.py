@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from triton_builder.core.cases import OTHER_VALUES, Case
+from triton_builder.core.cases import OTHER_VALUES, SWEEP, Case
 from triton_builder.core.contract import Contract, Dim, describe
 from triton_builder.core.errors import CheckError, InputError
 from triton_builder.core.evidence import Check, LeftOut
@@ -27,14 +27,16 @@ from triton_builder.verification.batching import (
     why_unbatchable,
 )
 from triton_builder.verification.compare import Mismatch, Tolerance, usual_magnitudes, usual_scales
-from triton_builder.verification.coverage import Coverage
+from triton_builder.verification.coverage import Coverage, cost_of
 from triton_builder.verification.discovery import discover_contract
 from triton_builder.verification.frozen import FrozenValues
 from triton_builder.verification.memory import require_memory
 from triton_builder.verification.observer import observe
 from triton_builder.verification.repetition import require_repeat
+from triton_builder.verification.rollouts import Rollout, check_rollouts
 from triton_builder.verification.rounding import check_unusual
 from triton_builder.verification.sampling import NOTE, random_outputs
+from triton_builder.verification.sequences import notes_on_state, sequences_of
 from triton_builder.verification.sizes import sizes_to_export
 from triton_builder.verification.traces import Traces
 
@@ -56,6 +58,7 @@ class Survey:
     cases: list[Case]
     unusual: list[Case]  # special values and recorded requests, which are not published with the model
     mixtures: list[Mixture]
+    rollouts: list[Rollout]
     contract: Contract
     tolerance: Tolerance
     unbatchable: str | None
@@ -63,11 +66,18 @@ class Survey:
     random_outputs: list[str]
     notes: list[str]
 
+    @property
+    def to_record(self) -> list[Case]:
+        """The cases that validate it on a server."""
+        if self.contract.state:
+            return [case for rollout in self.rollouts for case in rollout.steps]
+        return [case for case in self.cases if case.why != SWEEP]
+
     def check(self, runners: Sequence[Runner]) -> Checked:
         """Checks an artifact. Raises WrongAnswer if it fails a case."""
         checks = check_cases(runners, self.cases, self.tolerance)
         unusual, left_out = check_unusual(self.reference, runners, self.unusual, self.tolerance)
-        checks += unusual
+        checks += unusual + check_rollouts(runners, self.rollouts, self.tolerance)
         run = functools.partial(infer, runners)
         reason = self.unbatchable or why_neighbours_matter(self.reference, self.example, run, self.tolerance)
         # Otherwise the artifact is so close to PyTorch that it shares PyTorch's independence.
@@ -88,7 +98,7 @@ def survey_model(reference: ModelReference, profiles: Sequence[Mapping[str, Dim]
         coverage.add_inputs("replay", first.sizes, first.inputs)
     coverage.add_usual(profiles)
     cases, example = coverage.cases, reference.example_at(sizes_to_export(reference.dims))
-    coverage.add_recorded(discover_contract(reference.dims, cases))  # whose refusals are clearer than later ones
+    coverage.add_recorded(discover_contract(reference, cases))  # whose refusals are clearer than later ones
     with reported_as(CheckError, "it fails on an input that it took before"):
         observed = observe(call, example.inputs, reference.device)
     for case in (example, cases[0]):  # the first too, since all the others have run in between
@@ -112,7 +122,7 @@ def survey_model(reference: ModelReference, profiles: Sequence[Mapping[str, Dim]
     if model.precision in ("fp16", "bf16") and not reference.is_program:
         runs = (functools.partial(call, to_tensors(case.inputs, reference.device)) for case in cases)
         require_used(call.module, model.keep_fp32, runs)
-    contract = discover_contract(reference.dims, [*cases, example, *unusual])
+    contract = discover_contract(reference, [*cases, example, *unusual])
     tolerance.scales, tolerance.magnitudes = usual_scales(cases), usual_magnitudes([example], example.outputs)
     unbatchable = (
         why_unbatchable(contract, cases + coverage.recorded, reference.run, tolerance)
@@ -121,6 +131,8 @@ def survey_model(reference: ModelReference, profiles: Sequence[Mapping[str, Dim]
         or frozen.why_rows_may_meet(example)
     )
     random = random_outputs(reference, lambda: reference.run(example.inputs, example.sizes))
+    if set(random) & set(contract.state.values()):  # the next request's answers follow it
+        random = list(example.outputs)
     return Survey(
         reference,
         call,
@@ -128,12 +140,13 @@ def survey_model(reference: ModelReference, profiles: Sequence[Mapping[str, Dim]
         cases,
         unusual,
         coverage.mixtures,
+        sequences_of(reference, contract, cost_of(reference, example, observed)) if contract.state else [],
         contract,
         tolerance,
         unbatchable,
         frozen,
         random,
-        coverage.notes + ([NOTE.format(", ".join(random))] if random else []),
+        coverage.notes + notes_on_state(contract) + ([NOTE.format(", ".join(random))] if random else []),
     )
 
 

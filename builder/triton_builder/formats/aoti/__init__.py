@@ -10,7 +10,7 @@ from triton_builder.core.evidence import Artifact, Evidence
 from triton_builder.core.manifest import Manifest
 from triton_builder.core.releases import Release
 from triton_builder.core.runtime import IN_CONTAINER, Conflict, Runtime, numbers
-from triton_builder.formats.base import ExportFormat, Route, Serving
+from triton_builder.formats.base import ExportFormat, Route, Serving, indexed_names
 from triton_builder.spec.schema import Model
 
 if TYPE_CHECKING:
@@ -32,6 +32,8 @@ class Aoti(ExportFormat):
         yield from super().wrong_settings(model, release)
         if release.tag < FIRST_RELEASE:
             yield "format", f"Triton {release.tag} cannot load aoti packages; set 'triton' to {FIRST_RELEASE} or later"
+        if model.state:
+            yield "state", "Triton runs no sequences on an aoti package; choose another format"
         if len(model.instances.gpus) > 1:
             yield "instances", "all instances of a package share one loader, so it runs on one GPU"
 
@@ -59,15 +61,12 @@ class Aoti(ExportFormat):
                 f"Build with --target {asked}.",
             )
         instances = {"kind": "KIND_GPU", "gpus": model.instances.gpus or [0]} if evidence.gpu else {"kind": "KIND_CPU"}
-        sides = {"INPUT": evidence.contract.inputs, "OUTPUT": evidence.contract.outputs}
         can_batch = release.tag >= FIRST_THAT_BATCHES
         return Serving(
             {"backend": "pytorch", "platform": evidence.platform},
             instances,
             unbatchable=None if can_batch else f"Triton batches aoti packages from {FIRST_THAT_BATCHES} on",
-            names={
-                one.name: f"{side}__{index}" for side, tensors in sides.items() for index, one in enumerate(tensors)
-            },
+            names=indexed_names(evidence.contract),
             notes=["The back end reads no parameters, so 'threads' has no effect."] if model.threads else [],
         )
 

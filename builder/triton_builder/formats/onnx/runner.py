@@ -1,6 +1,5 @@
 """Runs an ONNX graph, with real half-precision rounding where a CPU would skip it."""
 
-import math
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +7,7 @@ import onnx
 import onnxruntime
 
 from triton_builder.core.cases import Arrays
-from triton_builder.core.contract import Contract, Precision, corners
+from triton_builder.core.contract import Contract, Precision
 from triton_builder.core.errors import CheckError, MachineError
 from triton_builder.core.gpu import Gpu
 from triton_builder.core.runner import Runner
@@ -38,7 +37,7 @@ class OnnxRunner(Runner):
         options.log_severity_level = 3
         options.enable_mem_pattern = False  # it plans a block for each size, and no size comes twice
         # The arena saves time, and rounds each block up, which for large tensors costs gigabytes.
-        options.enable_cpu_mem_arena = _most_elements(contract) < LARGE_INPUT
+        options.enable_cpu_mem_arena = max(map(contract.most_elements, contract.inputs)) < LARGE_INPUT
         if precision == "fp16":  # the same level as in its config.pbtxt
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         release_gpu_memory()
@@ -67,14 +66,6 @@ class OnnxRunner(Runner):
                     f"ONNX Runtime infers {inferred} for output '{tensor.name}', so Triton would refuse its config, "
                     f"{list(tensor.served_shape)}"
                 )
-
-
-def _most_elements(contract: Contract) -> int:
-    largest = corners(contract.dims)[2]
-    shapes = (
-        [largest.get(axis, 1) if isinstance(axis, str) else axis for axis in one.shape] for one in contract.inputs
-    )
-    return max(map(math.prod, shapes))
 
 
 def _fixed(shape: list[Any]) -> list[int]:

@@ -18,6 +18,8 @@ class Python(Format):
     def wrong_settings(self, model: Model, release: Release) -> Iterator[tuple[str, str]]:
         dtypes = {name: tensor.dtype for name, tensor in model.inputs.items()}
         dtypes |= {name: output.dtype for name, output in model.declared_outputs.items()}
+        if model.state:
+            yield "state", "Triton carries none for a Python model; set config.sequence_batching, and keep it in a dict"
         if model.code is None:
             yield "code", "a Python model needs its file or folder"
         if not model.outputs or len(model.declared_outputs) < len(model.outputs):

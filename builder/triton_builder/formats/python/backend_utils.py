@@ -18,6 +18,7 @@ from triton_builder.core.cases import Array, Arrays, as_bytes
 from triton_builder.core.errors import InputError
 
 TRITONSERVER_MEMORY_CPU, TRITONSERVER_MEMORY_GPU = 0, 1
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_START, TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 1, 2
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Host:
 
     folder: Path
     infer: Callable[[str, Arrays], Arrays]
+    takes_sequences: bool
 
 
 host: ContextVar[Host] = ContextVar("host")
@@ -115,7 +117,12 @@ class InferenceRequest:
         return ""
 
     def correlation_id(self) -> int:
-        return 0
+        return int(host.get().takes_sequences)
+
+    def flags(self) -> int:
+        """Each checked request is a whole sequence."""
+        whole = TRITONSERVER_REQUEST_FLAG_SEQUENCE_START | TRITONSERVER_REQUEST_FLAG_SEQUENCE_END
+        return whole if host.get().takes_sequences else 0
 
     def parameters(self) -> str:
         return "{}"

@@ -34,9 +34,9 @@ def check_python_model(
         for why, sizes, draw in usual_runs(reference)
     ]
     coverage = Coverage(reference)
-    coverage.add_recorded(discover_contract(reference.dims, cases))
+    coverage.add_recorded(discover_contract(reference, cases))
     unusual = coverage.recorded + coverage.special
-    contract = _with_declared_shapes(discover_contract(reference.dims, cases + unusual), model.declared_outputs)
+    contract = _with_declared_shapes(discover_contract(reference, cases + unusual), model.declared_outputs)
     require_repeat(cases[0], reference.run(cases[0].inputs, cases[0].sizes))
     tolerance, checks, notes = Tolerance(reference.project.tolerance(name)), [], coverage.notes
     left_out = list[LeftOut]()

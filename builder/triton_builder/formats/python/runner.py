@@ -18,8 +18,9 @@ from unittest import mock
 import numpy as np
 from google.protobuf import json_format
 
+from triton_builder.core.axes import dims_in, shape_at
 from triton_builder.core.cases import Arrays, at_least_1d, dtype_name
-from triton_builder.core.contract import BATCH, Sizes, triton_type
+from triton_builder.core.contract import BATCH, Sizes, sizes_for, triton_type
 from triton_builder.core.errors import BuilderError, InputError, MachineError, at, suggest
 from triton_builder.core.runner import Runner
 from triton_builder.formats.python import backend_utils
@@ -77,7 +78,9 @@ class PythonRunner(Runner):
     @contextmanager
     def _hosted(self) -> Iterator[None]:
         sys.modules["triton_python_backend_utils"] = backend_utils
-        token = backend_utils.host.set(backend_utils.Host(self._folder, self._call))
+        token = backend_utils.host.set(
+            backend_utils.Host(self._folder, self._call, "sequence_batching" in self._model.config)
+        )
         try:
             with reported_as(InputError, "its code fails"), mock.patch("builtins.__import__", self._import):
                 yield
@@ -158,21 +161,16 @@ class PythonRunner(Runner):
     def _within_contract(self, name: str, inputs: Arrays) -> tuple[Arrays, Sizes]:
         """Checks a call's inputs against the callee's dims. A CPU would accept unchecked sizes that a plan refuses."""
         model, dims, inputs = self._project.spec.models[name], self._project.dims(name), dict(inputs)
-        sizes: Sizes = {}
-        for key, declared in model.inputs.items():
-            if declared.shape is None:
-                continue
-            shape, array = list(declared.shape), inputs[key]
-            if key in model.batch_axis:
-                shape.insert(0, shape.pop(model.batch_axis[key]))
+        shapes = {key: model.batch_first_shape(key) for key, declared in model.inputs.items() if not declared.link}
+        sizes = sizes_for((pair for key in shapes for pair in zip(shapes[key], inputs[key].shape, strict=False)), dims)
+        for key, shape in shapes.items():
+            declared, array = model.inputs[key], inputs[key]
             sent = [*shape, 1] if not shape or (shape == [BATCH] and _batches(model)) else shape
-            pairs = list(zip(sent, array.shape, strict=False))
-            sizes |= {axis: size for axis, size in pairs if isinstance(axis, str)}
-            fits = (size in dims[axis].sizes if isinstance(axis, str) else size == axis for axis, size in pairs)
-            if array.ndim != len(sent) or not all(fits) or dtype_name(array) != declared.served_dtype:
-                ranges = "".join(
-                    f", {axis} {dims[axis].min} to {dims[axis].max}" for axis in sent if isinstance(axis, str)
-                )
+            own = dict.fromkeys(dim for axis in sent for dim in dims_in(axis))
+            fits = array.ndim == len(sent) and list(array.shape) == shape_at(sent, sizes)
+            fits = fits and all(sizes[dim] in dims[dim].sizes for dim in own)
+            if not fits or dtype_name(array) != declared.served_dtype:
+                ranges = "".join(f", {dim} {dims[dim].min} to {dims[dim].max}" for dim in own)
                 raise InputError(
                     f"'{key}' is {dtype_name(array)} {list(array.shape)}, not {declared.served_dtype} {sent}{ranges}",
                     "Widen that model's dims, or narrow this one's.",

@@ -58,13 +58,14 @@ class PlanRunner(Runner):
     def infer(self, inputs: Arrays) -> Arrays:
         logger_of(self._trt).reset()
         tensors, stream = to_tensors(inputs, "cuda"), torch.cuda.Stream()
+        spare = torch.empty(1, device="cuda")  # an address for empty inputs
         # A context holds a profile's whole working memory, so only one exists at a time.
         context = self._engine.create_execution_context()
         self._require(context is not None, "create a context")
         self._require(context.set_optimization_profile_async(self.profile, stream.cuda_stream), "select the profile")
         for name, tensor in tensors.items():
             self._require(context.set_input_shape(name, tuple(tensor.shape)), f"set the shape of '{name}'")
-            self._require(context.set_tensor_address(name, tensor.data_ptr()), f"bind '{name}'")
+            self._require(context.set_tensor_address(name, tensor.data_ptr() or spare.data_ptr()), f"bind '{name}'")
         buffers = {
             tensor.name: self._bind_output(context, tensor.name, tensor.dtype) for tensor in self._contract.outputs
         }

@@ -9,7 +9,7 @@ from triton_builder.core.evidence import Artifact, Evidence
 from triton_builder.core.manifest import Manifest
 from triton_builder.core.releases import Release
 from triton_builder.core.runtime import IN_CONTAINER, Conflict, Runtime, numbers
-from triton_builder.formats.base import ExportFormat, Requirement, Route, Serving, threads_parameter
+from triton_builder.formats.base import ExportFormat, Requirement, Route, Serving, indexed_names, threads_parameter
 from triton_builder.spec.schema import Model
 
 if TYPE_CHECKING:
@@ -36,7 +36,8 @@ class TorchScript(ExportFormat):
             return [TorchScriptRunner(folder / "model.pt", request.contract, request.target.device)]
 
     def serving(self, evidence: Evidence, model: Model, release: Release) -> Serving:
-        return Serving({"platform": evidence.platform} | threads_parameter("INTRA_OP_THREAD_COUNT", model))
+        config = {"platform": evidence.platform} | threads_parameter("INTRA_OP_THREAD_COUNT", model)
+        return Serving(config, names=indexed_names(evidence.contract) if evidence.contract.state else {})
 
     def runtime_package(self, manifest: Manifest) -> str:
         return "torch"

@@ -6,7 +6,7 @@ import functools
 import itertools
 import random
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -32,6 +32,7 @@ class Lane:
 
     requests: Sequence[Any]
     keep: Callable[[int, Any], Any]  # returns an answer that the next request cannot overwrite
+    is_sequence: bool = False  # its requests are sent in order, and the last ends the sequence
 
 
 Send = Callable[[Any], Awaitable[Any]]
@@ -46,6 +47,8 @@ class Traffic:
         self._choose = random.Random(0).randrange
         self._stopped = asyncio.Event()
         self._next_check = 0.0
+        self._steps: dict[int, int] = {}  # the next request of each sequence, by its lane's id
+        self._busy = collections.defaultdict[int, asyncio.Lock](asyncio.Lock)
 
     @contextmanager
     def flowing(self, lanes: Sequence[Lane]) -> Iterator[None]:
@@ -67,7 +70,7 @@ class Traffic:
 
     async def _flow(self, lanes: Sequence[Lane]) -> None:
         async with asyncio.TaskGroup() as tasks:
-            turns = [functools.partial(self._send, lane) for lane in lanes]
+            turns = [functools.partial(self._take_turn, lane) for lane in lanes]
             if self._rate:
                 pacing = tasks.create_task(self._open_loop(turns, _poisson(self._rate), tasks))
                 await self._stopped.wait()
@@ -75,10 +78,20 @@ class Traffic:
             else:
                 for turn in turns:
                     tasks.create_task(self._closed_loop(turn))
+                await self._stopped.wait()
+            for lane in [lane for lane in lanes if lane.is_sequence]:
+                tasks.create_task(self._end_sequence(lane))
 
     async def _closed_loop(self, turn: Turn) -> None:
         while not self._stopped.is_set():
             await turn(perf_counter())
+
+    async def _end_sequence(self, lane: Lane) -> None:
+        """Frees the sequence's place in the server, which others may be waiting for."""
+        async with self._busy[id(lane)]:
+            with suppress(RequestFailed):
+                if self._steps.get(id(lane)):
+                    await self._send_request(lane.requests[-1])
 
     async def _open_loop(self, turns: Sequence[Turn], schedule: Iterator[float], tasks: asyncio.TaskGroup) -> None:
         """Sends requests on a schedule. The wait for a free lane counts toward a request's latency."""
@@ -95,18 +108,27 @@ class Traffic:
                 await asyncio.sleep(early)
             tasks.create_task(take(await idle.get(), due))
 
-    async def _send(self, lane: Lane, due: float) -> None:
-        payload, sent = self._choose(len(lane.requests)), perf_counter()
+    async def _take_turn(self, lane: Lane, due: float) -> None:
+        if not lane.is_sequence:
+            await self._send(lane, self._choose(len(lane.requests)), due)
+            return
+        async with self._busy[id(lane)]:
+            step = self._steps.get(id(lane), 0)
+            self._steps[id(lane)] = (step + 1) % len(lane.requests) if await self._send(lane, step, due) else 0
+
+    async def _send(self, lane: Lane, payload: int, due: float) -> bool:
+        sent = perf_counter()
         try:
             answer = await self._send_request(lane.requests[payload])
         except RequestFailed as error:
             self.samples.append(Sample(due, sent, perf_counter(), payload, str(error)))
             await asyncio.sleep(0.001)  # a server that is gone fails at once, and must not be spun on
-            return
+            return False
         self.samples.append(Sample(due, sent, answered := perf_counter(), payload, None))
         if answered > self._next_check:
             self._next_check = answered + SECONDS_BETWEEN_SPOT_CHECKS
             self.spot_checks.append((payload, lane.keep(payload, answer)))
+        return True
 
 
 def _poisson(rate: float) -> Iterator[float]:

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from triton_builder.core.cases import Arrays
@@ -24,7 +24,7 @@ from triton_builder.performance.measurement.statistics import (
     latency_of,
     server_times,
 )
-from triton_builder.serving.client import Client, RequestFailed
+from triton_builder.serving.client import Client, Request, RequestFailed, new_sequence
 from triton_builder.serving.replay import batching_model
 from triton_builder.system.event_loop import wait_for
 from triton_builder.verification.compare import Mismatch
@@ -48,7 +48,7 @@ class Load:
 class Measurement:
     def __init__(self, client: Client, manifest: Manifest, payloads: Sequence[Payload]) -> None:
         self._client, self._manifest, self._payloads = client, manifest, payloads
-        self._outputs = [tensor.name for tensor in manifest.contract.outputs]
+        self._outputs = [tensor.name for tensor in manifest.contract.for_clients.outputs]
         self._requests = [self._encode(payload, {}) for payload in payloads]
         self._idle = list(self._idle_answers())
 
@@ -96,8 +96,15 @@ class Measurement:
     def _encode(self, payload: Payload, shared: Any) -> Any:
         return self._client.request(self._manifest.name, self._manifest.version, payload.inputs, self._outputs, shared)
 
+    def _in_sequence(self, requests: Sequence[Request]) -> Sequence[Request]:
+        """Returns the requests as one new sequence, if the model takes sequences."""
+        if not self._manifest.takes_sequences:
+            return requests
+        pairs = zip(requests, new_sequence(len(requests)), strict=True)
+        return [replace(request, position=position) for request, position in pairs]
+
     def _idle_answers(self) -> Iterator[Arrays]:
-        for payload, request in zip(self._payloads, self._requests, strict=True):
+        for payload, request in zip(self._payloads, self._in_sequence(self._requests), strict=True):
             try:
                 yield self._client.decode(wait_for(self._client.send(request)), self._outputs)
             except RequestFailed as error:
@@ -105,9 +112,9 @@ class Measurement:
 
     @contextmanager
     def _lanes(self, load: Load) -> Iterator[list[Lane]]:
-        count = load.concurrency or OPEN_LOOP_LANES
+        count, in_order = load.concurrency or OPEN_LOOP_LANES, self._manifest.takes_sequences
         if not load.shared_memory:
-            yield [Lane(self._requests, lambda _, answer: answer)] * count
+            yield [Lane(self._in_sequence(self._requests), lambda _, answer: answer, in_order) for _ in range(count)]
             return
         with ExitStack() as regions:
             inputs = regions.enter_context(registered(self._client, [payload.inputs for payload in self._payloads]))
@@ -120,7 +127,7 @@ class Measurement:
                     self._encode(payload, {**inputs.placement(slot), **outputs.placement(slot)})
                     for slot, payload in enumerate(self._payloads)
                 ]
-                return Lane(requests, lambda slot, _: outputs.read(slot))
+                return Lane(self._in_sequence(requests), lambda slot, _: outputs.read(slot), in_order)
 
             yield [lane() for _ in range(count)]
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from triton_builder.core.cases import Array, Arrays, Case
+from triton_builder.core.axes import dims_in, is_known, size_of
+from triton_builder.core.cases import Array, Arrays, Case, sequences_in
 from triton_builder.core.contract import BATCH, Sizes, Tensor, describe
 from triton_builder.core.errors import InputError, suggest
 from triton_builder.core.manifest import Manifest
@@ -40,7 +41,7 @@ class Payload:
 
 def sizes_to_send(manifest: Manifest, sweeps: Mapping[str, Sequence[int]]) -> list[Sizes]:
     """Returns every combination of the swept sizes. Other dims are at their opt, and the batch at its min."""
-    dims = manifest.contract.dims
+    dims = manifest.contract.for_clients.dims
     for name, sizes in sweeps.items():
         if name in dims and (outside := [size for size in sizes if size not in dims[name].sizes]):
             dim = dims[name]
@@ -51,7 +52,7 @@ def sizes_to_send(manifest: Manifest, sweeps: Mapping[str, Sequence[int]]) -> li
 
 
 def require_known_dims(manifests: Sequence[Manifest], sweeps: Mapping[str, Sequence[int]]) -> None:
-    known = {name: None for manifest in manifests for name in manifest.contract.dims}
+    known = {name: None for manifest in manifests for name in manifest.contract.for_clients.dims}
     for name in [name for name in sweeps if name not in known]:
         raise InputError(f"no model has the dim '{name}'; {suggest(name, known)}")
 
@@ -65,6 +66,8 @@ def recorded_sizes(manifest: Manifest, cases: Sequence[Case], batches: Sequence[
 
 def payloads_at(manifest: Manifest, cases: Sequence[Case], sizes: Sizes) -> list[Payload]:
     """Returns the payloads for these sizes. `cases` must be in the form that clients see."""
+    if manifest.contract.state:
+        return _sequence_at(manifest, cases, sizes)
     free = {BATCH} if manifest.max_batch_size else set()
     exact = [case for case in cases if all(size == sizes[dim] for dim, size in case.sizes.items() if dim not in free)]
     case = max(exact, key=lambda case: case.sizes.get(BATCH, 0)) if exact else _stretched(manifest, cases, sizes, free)
@@ -75,6 +78,31 @@ def payloads_at(manifest: Manifest, cases: Sequence[Case], sizes: Sizes) -> list
     return [Payload(sizes, _take(case.inputs, rows), case.outputs or None, rows) for rows in turns]
 
 
+def varied_sequence(manifest: Manifest, cases: Sequence[Case]) -> list[Payload]:
+    """Returns the recorded sequence whose chunks have the most sizes."""
+    sequences = (_as_payloads(manifest, sequence) for sequence in sequences_in(cases))
+    return max(sequences, key=lambda payloads: len({describe(payload.sizes) for payload in payloads}))
+
+
+def _sequence_at(manifest: Manifest, cases: Sequence[Case], sizes: Sizes) -> list[Payload]:
+    """Returns the requests of a sequence whose chunks have these sizes."""
+    sequences = [_as_payloads(manifest, sequence) for sequence in sequences_in(cases)]
+    if exact := [payloads for payloads in sequences if all(payload.sizes == sizes for payload in payloads)]:
+        return max(exact, key=len)
+    if manifest.contract.growing:
+        known = sorted({describe(one[0].sizes) for one in sequences if all(step.sizes == one[0].sizes for step in one)})
+        raise InputError(
+            f"{manifest.name}'s state grows, and no sequence was recorded at {describe(sizes)}",
+            f"Choose from the recorded sizes with --dim: {'; '.join(known)}.",
+        )
+    return [Payload(sizes, _stretched(manifest, cases, sizes, set()).inputs, None)] * max(map(len, sequences))
+
+
+def _as_payloads(manifest: Manifest, sequence: Sequence[Case]) -> list[Payload]:
+    dims = manifest.contract.for_clients.dims
+    return [Payload({dim: case.sizes[dim] for dim in dims}, case.inputs, case.outputs) for case in sequence]
+
+
 def _take(arrays: Arrays, rows: Sequence[int]) -> Arrays:
     return {name: array[list(rows)] for name, array in arrays.items()}
 
@@ -82,12 +110,12 @@ def _take(arrays: Arrays, rows: Sequence[int]) -> Arrays:
 def _stretched(manifest: Manifest, cases: Sequence[Case], sizes: Sizes, free: set[str]) -> Case:
     """Tiles a smaller case up to these sizes. Cropping a larger one could leave a length input past the end."""
     fixed = {dim: size for dim, size in sizes.items() if dim not in free}
-    inputs = manifest.contract.inputs
-    named = {axis for tensor in inputs for axis in tensor.shape if isinstance(axis, str)}
+    inputs = manifest.contract.for_clients.inputs
+    named = {dim for tensor in inputs for axis in tensor.shape for dim in dims_in(axis)}
 
     def can_grow(case: Case) -> bool:
         moved = {dim for dim, size in fixed.items() if case.sizes[dim] != size}
-        return moved <= named <= sizes.keys() and all(case.sizes[dim] < fixed[dim] for dim in moved)
+        return moved <= named <= sizes.keys() and all(0 < case.sizes[dim] < fixed[dim] for dim in moved)
 
     if not (smaller := list(filter(can_grow, cases))):
         known = sorted({describe({dim: case.sizes[dim] for dim in fixed}) for case in cases})
@@ -103,6 +131,6 @@ def _stretched(manifest: Manifest, cases: Sequence[Case], sizes: Sizes, free: se
 
 def _repeat(array: Array, tensor: Tensor, sizes: Sizes) -> Array:
     for index, axis in tensor.dynamic_axes.items():
-        if axis in sizes:
-            array = array.take(np.arange(sizes[axis]), index, mode="wrap")
+        if is_known(axis, sizes):
+            array = array.take(np.arange(size_of(axis, sizes)), index, mode="wrap")
     return array

@@ -67,7 +67,7 @@ class Trials:
         manifests = Repository(self.repository).manifests()
         manifest, folder = manifests[self.name], self.repository / self.name
         self.largest_batch = self.largest_batch or manifest.max_batch_size
-        if manifest.max_batch_size != self.largest_batch:
+        if manifest.max_batch_size != self.largest_batch and not manifest.takes_sequences:
             raise CheckError(f"it cannot be batched: {manifest.unbatchable}")
         payloads = payloads_at(manifest, recorded_cases(folder, manifest), sizes_to_send(manifest, self.sizes)[0])
         with (

@@ -1,6 +1,7 @@
 """Exports and checks each of a worker's models, and stores it in the cache."""
 
 import dataclasses
+import hashlib
 import logging
 import platform
 import tempfile
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 
 from triton_builder import __version__
-from triton_builder.core.cases import SWEEP, Arrays, Case, largest_request, within_limit
+from triton_builder.core.cases import Arrays, Case, largest_request, within_limit
 from triton_builder.core.contract import Sizes, corners
 from triton_builder.core.errors import BuilderError, CheckError, InputError, MachineError, at
 from triton_builder.core.evidence import Artifact, Evidence
@@ -31,7 +32,7 @@ from triton_builder.sources.ensemble import ensemble_case, wire
 from triton_builder.sources.reference import ModelReference, Reference
 from triton_builder.spec.schema import Model
 from triton_builder.system.cache.facts import MachineState
-from triton_builder.system.cache.store import ARTIFACT, CASES, WARMUP, Cache
+from triton_builder.system.cache.store import ARTIFACT, CASES, INITIAL_STATE, WARMUP, Cache
 from triton_builder.system.cache.watcher import Watcher
 from triton_builder.system.case_files import read_cases, write_cases
 from triton_builder.system.files import files_under, link_files
@@ -114,7 +115,8 @@ class ModelBuilder:
             raise self._explained(survey, search.failures) from next(iter(search.failures.values()))
         artifact, provenance = passed.entry.record, self._provenance()
         link_files({file: passed.entry.path(file) for file in artifact.files}, folder)
-        _record_cases(folder, [case for case in survey.cases if case.why != SWEEP], usual)
+        _record_cases(folder, survey.to_record, [] if model.state else usual)  # with state, a warm-up never loads
+        _record_initial_state(folder, reference.initial_state)
         loaded = self._reference.sources[str(model.source)]
         notes = notes_on(self._project, survey, loaded, passed.frozen, self._watcher)
         return Evidence(
@@ -185,7 +187,7 @@ class ModelBuilder:
             format="ensemble",
             platform="ensemble",
             level="compiled",  # only a server can run it
-            contract=discover_contract(reference.dims, cases),
+            contract=discover_contract(reference, cases),
             largest_request=largest_request(cases),
             tolerance=self._project.tolerance(name),
             scales=usual_scales(cases),
@@ -214,6 +216,15 @@ def _type_of(artifact: Artifact) -> str | None:
 def _record_cases(folder: Path, cases: Sequence[Case], warmup: Sequence[Case]) -> None:
     write_cases(folder / CASES, within_limit(cases))
     write_cases(folder / WARMUP, [dataclasses.replace(case, outputs={}) for case in warmup])
+
+
+def _record_initial_state(folder: Path, state: Arrays) -> None:
+    """Writes the states that are not zeros. A file's name has its digest, since deployed versions share the folder."""
+    for name, array in state.items():
+        if array.any():
+            (folder / INITIAL_STATE).mkdir(exist_ok=True)
+            digest = hashlib.sha256(content := array.tobytes()).hexdigest()
+            (folder / INITIAL_STATE / f"{name}.{digest[:16]}.bin").write_bytes(content)
 
 
 def _require_onnx_settings(model: Model) -> None:

@@ -142,8 +142,7 @@ class Destination:
         The manifest goes first so that `prune` recognizes an interrupted upload.
         """
         self.remote.write(version.manifest_path, version.manifest.as_json())
-        shared = (path for file, path in version.paths.items() if file.startswith(f"{WARMUP}/"))
-        present = {path for path in shared if self.remote.size(path) is not None}
+        present = {path for path in version.shared_paths if self.remote.size(path) is not None}
         return {file: path for file, path in version.paths.items() if path not in present}
 
     def remove_version(self, version: Version, *, keep: Collection[str]) -> None:

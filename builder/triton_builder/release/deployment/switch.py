@@ -70,7 +70,7 @@ def _faults(live: Mapping[str, Live], coming: Mapping[str, Manifest]) -> Iterato
 
 def _losses(old: Manifest, new: Manifest) -> Iterator[str]:
     """Describes the requests that the new version would reject, and the outputs that it would lack."""
-    before, after = old.contract, new.contract
+    before, after = old.contract.for_clients, new.contract.for_clients
     changed = (set(before.inputs) ^ set(after.inputs)) | (set(before.outputs) - set(after.outputs))
     for name in sorted(tensor.name for tensor in changed):
         yield f"the tensor '{name}' is not the same as in the served version"
@@ -78,6 +78,8 @@ def _losses(old: Manifest, new: Manifest) -> Iterator[str]:
         wider = after.dims[name].sizes if name in after.dims else ()
         for size in [size for size in (dim.max, *dim.sizes[:2]) if size not in wider]:
             yield f"it would no longer take {name}={size}"
+    if old.takes_sequences and old.fingerprint != new.fingerprint:
+        yield "its live sequences end with the served version"
     if bool(old.max_batch_size) != bool(new.max_batch_size):
         yield f"batching would be turned {'on' if new.max_batch_size else 'off'}"
 

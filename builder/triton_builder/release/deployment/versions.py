@@ -3,6 +3,7 @@
     NAME/7/...                    the files that Triton loads
     NAME/7/triton-builder/        the config and the manifest as they were built, for a rollback
     NAME/warmup/DIGEST.bin        warm-up inputs, shared by the versions that have the same
+    NAME/initial_state/...        likewise, what a sequence starts with
 
 Triton reloads the served version when anything changes in NAME/ other than a numbered folder, so a new version writes
 nothing else there unless its warm-up inputs are new. Earlier releases wrote NAME/config.7.pbtxt, NAME/manifest.7.json
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 
 from triton_builder.core.manifest import MANIFEST, Manifest
 from triton_builder.release.layers import served_files
+from triton_builder.system.cache.store import INITIAL_STATE
 
 CONFIG, RECORDS, WARMUP = "config.pbtxt", "triton-builder", "warmup"
 
@@ -36,10 +38,17 @@ class Version:
         """Maps each file's name in the built model to its path at the destination."""
         return {file: f"{self.manifest.name}/{self._inside(file)}" for file in served_files(self.manifest)}
 
+    @property
+    def shared_paths(self) -> list[str]:
+        """The paths that other versions may use too."""
+        return [path for file, path in self.paths.items() if file.partition("/")[0] in (WARMUP, INITIAL_STATE)]
+
     def _inside(self, file: str) -> str:
         folder, _, rest = file.partition("/")
         if file == CONFIG:
             return f"config.{self.number}.pbtxt" if self.old_layout else f"{self.number}/{RECORDS}/{CONFIG}"
+        if folder == INITIAL_STATE:
+            return file
         if folder == WARMUP:
             return (
                 f"{WARMUP}/{self.number}.{rest}"

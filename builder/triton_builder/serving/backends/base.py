@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from triton_builder.serving.backends.state import States, why_unsound, with_state_as_tensors
+
 Arrays = dict[str, npt.NDArray[Any]]
 Config = dict[str, Any]
 
@@ -34,7 +36,10 @@ class Backend:
         path /= config.get("default_model_filename") or self.default_filename
         if not path.exists():
             raise Refusal(f"unable to find '{path}'")
-        self.load(path, config)
+        if reason := why_unsound(config):
+            raise Refusal(reason)
+        self._states = States[npt.NDArray[Any]](config)
+        self.load(path, with_state_as_tensors(config))
 
     def execute(self, requests: Sequence[Any]) -> list[Any]:
         import triton_python_backend_utils as triton  # exists only inside the stub
@@ -42,11 +47,13 @@ class Backend:
         # DLPack both ways: under NumPy 2 the stub's own conversions return empty tensors, with no error.
         try:
             feeds = [{tensor.name(): np.from_dlpack(tensor) for tensor in request.inputs()} for request in requests]
+            feeds = [feed | self._states.recall(request) for feed, request in zip(feeds, requests, strict=True)]
+            answers = map(self._states.remember, requests, list(self.answer(feeds)))
             return [
                 triton.InferenceResponse(
                     [triton.Tensor.from_dlpack(name, np.array(array, order="C")) for name, array in outputs.items()]
                 )
-                for outputs in self.answer(feeds)
+                for outputs in answers
             ]
         except Exception as error:  # the client gets the model's error message, as from a native back end
             return [triton.InferenceResponse(error=triton.TritonError(str(error))) for _ in requests]

@@ -1,5 +1,6 @@
 """The embedded `pytorch` back end."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,10 @@ class TritonPythonModel(Backend):
 
     def load(self, path: Path, config: Config) -> None:
         require_supported_types(config)
+        if config.get("sequence_batching", {}).get("state"):
+            for name in [tensor["name"] for tensor in (*config["input"], *config["output"])]:
+                if not re.fullmatch(r".*__\d+", name):
+                    raise Refusal(f"with sequence state, '{name}' must follow the naming convention <name>__<index>")
         if threads := parameter(config, "INTRA_OP_THREAD_COUNT"):
             torch.set_num_threads(int(threads))
         self._inference_mode = _switch(config, "INFERENCE_MODE", default=True)

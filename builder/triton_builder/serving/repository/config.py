@@ -7,26 +7,57 @@ from tritonclient.grpc import model_config_pb2 as pb
 from tritonclient.utils import serialize_byte_tensor
 
 from triton_builder.core.cases import Case
-from triton_builder.core.contract import BATCH, triton_type
+from triton_builder.core.contract import BATCH, Tensor, triton_type
 from triton_builder.core.errors import InputError
 from triton_builder.core.evidence import Evidence
 from triton_builder.formats.base import Serving
 from triton_builder.spec.passthrough import parse_passthrough
 from triton_builder.spec.schema import Ensemble, Model
+from triton_builder.system.cache.store import INITIAL_STATE
 
 
 def model_config(name: str, record: Evidence, model: Model, serving: Serving) -> pb.ModelConfig:
     batches = model.batching.enabled and record.unbatchable is None
-    config = _signature(name, record, record.contract.dims[BATCH].max if batches else 0)
+    if record.contract.state:
+        config = _signature(name, record, _most_merged_sequences(record, model))
+        _add_sequence_batching(config, record, model, serving)
+    else:
+        config = _signature(name, record, record.contract.dims[BATCH].max if batches else 0)
     if config.max_batch_size > 1 and model.batching.dynamic:
-        config.dynamic_batching.SetInParent()
-        config.dynamic_batching.max_queue_delay_microseconds = model.batching.max_queue_delay_us
-        config.dynamic_batching.preferred_batch_size.extend(model.batching.preferred_sizes)
+        batcher = config.sequence_batching.oldest if record.contract.state else config.dynamic_batching
+        batcher.SetInParent()
+        batcher.max_queue_delay_microseconds = model.batching.max_queue_delay_us
+        batcher.preferred_batch_size.extend(model.batching.preferred_sizes)
     kind = "gpu" if model.instances.gpus else model.instances.kind
     group = {"count": model.instances.count, "kind": f"KIND_{kind.upper()}", "gpus": model.instances.gpus}
     json_format.ParseDict(serving.config | {"instance_group": [group | serving.instances]}, config)
     config.MergeFrom(parse_passthrough(model.config))
     return config
+
+
+def _most_merged_sequences(record: Evidence, model: Model) -> int:
+    """Returns max_batch_size. Triton would merge states of different lengths, and give wrong answers with no error."""
+    contract = record.contract
+    if not (model.batching.enabled and all(tensor.shape[:1] == (BATCH,) for tensor in contract.tensors)):
+        return 0
+    return contract.dims[BATCH].max if model.batching.dynamic and not (record.unbatchable or contract.growing) else 1
+
+
+def _add_sequence_batching(config: pb.ModelConfig, record: Evidence, model: Model, serving: Serving) -> None:
+    batcher = config.sequence_batching
+    batcher.max_sequence_idle_microseconds = round(model.sequences.idle_timeout * 1e6)
+    batcher.oldest.max_candidate_sequences = model.sequences.max_live
+    folders_and_files = (file.partition("/")[::2] for file in record.files)
+    files = {file.partition(".")[0]: file for folder, file in folders_and_files if folder == INITIAL_STATE}
+    files = {serving.names.get(name, name): file for name, file in files.items()}
+    for tensor in [tensor for tensor in record.contract.inputs if tensor.name in record.contract.state]:
+        dims, data_type = _dims(tensor, config.max_batch_size), triton_type(tensor.dtype)
+        state = batcher.state.add(
+            input_name=tensor.name, output_name=record.contract.state[tensor.name], data_type=data_type, dims=dims
+        )
+        # Without one, a sequence would start from uninitialised memory.
+        data = {"data_file": files[tensor.name]} if tensor.name in files else {"zero_data": True}
+        state.initial_state.add(name="initial", data_type=data_type, dims=[abs(size) for size in dims], **data)
 
 
 def ensemble_config(name: str, record: Evidence, ensemble: Ensemble, step_batches: Mapping[str, int]) -> pb.ModelConfig:
@@ -52,6 +83,8 @@ def add_warmup(config: pb.ModelConfig, examples: Sequence[Case]) -> dict[str, by
     """Adds warm-up samples and returns their data files. Triton's random data would give NaNs and bad indices."""
     files = {}
     for index, example in enumerate(examples):
+        if not all(array.size for array in example.inputs.values()):
+            continue  # Triton refuses an empty sample
         sample = config.model_warmup.add(name=f"opt_{index}")
         sample.batch_size = example.sizes[BATCH] if config.max_batch_size else 1
         for tensor in config.input:
@@ -68,12 +101,18 @@ def add_warmup(config: pb.ModelConfig, examples: Sequence[Case]) -> dict[str, by
 
 
 def _signature(name: str, record: Evidence, max_batch_size: int) -> pb.ModelConfig:
-    config = pb.ModelConfig(name=name, max_batch_size=max_batch_size)
-    for entries, tensors in ((config.input, record.contract.inputs), (config.output, record.contract.outputs)):
+    config, contract = pb.ModelConfig(name=name, max_batch_size=max_batch_size), record.contract.for_clients
+    for entries, tensors in ((config.input, contract.inputs), (config.output, contract.outputs)):
         for tensor in tensors:
-            dims = [axis if isinstance(axis, int) else -1 for axis in tensor.served_shape[1 if max_batch_size else 0 :]]
+            dims = _dims(tensor, max_batch_size)
+            if record.contract.state and not max_batch_size and tensor in contract.inputs:  # the state has one row
+                dims = [1 if axis == BATCH else size for axis, size in zip(tensor.served_shape, dims, strict=True)]
             entry = entries.add(name=tensor.name, data_type=triton_type(tensor.dtype), dims=dims or [1])
             # `dims` cannot be empty, so one value per row travels as [batch, 1]. The step reshapes, not its ensemble.
             if not dims and not record.steps:
                 entry.reshape.SetInParent()
     return config
+
+
+def _dims(tensor: Tensor, max_batch_size: int) -> list[int]:
+    return [axis if isinstance(axis, int) else -1 for axis in tensor.served_shape[1 if max_batch_size else 0 :]]

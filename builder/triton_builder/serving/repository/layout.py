@@ -63,7 +63,7 @@ class Layout:
         self, name: str, entry: Entry[Evidence], model: Model, serving: Serving, needs: Mapping[str, Manifest]
     ) -> Manifest:
         config, files = model_config(name, entry.record, model, serving), {}
-        if model.warmup:
+        if model.warmup and not config.HasField("sequence_batching"):
             examples = read_cases(entry.folder / WARMUP)
             renamed = ({serving.names.get(key, key): value for key, value in one.inputs.items()} for one in examples)
             files = add_warmup(
@@ -77,6 +77,7 @@ class Layout:
             files,
             needs_gpu=is_pinned or serving.needs_gpu or any(one.needs_gpu for one in needs.values()),
             needs_python=model.has_own_code,
+            takes_sequences=config.HasField("sequence_batching"),
             python_config=digest_of(model.model_dump(include={"config"})) if model.has_own_code else None,
         )
 
@@ -91,6 +92,7 @@ class Layout:
             {f"{ensemble.version}/.keep": b""},  # Triton needs the folder; git and object stores drop an empty one
             needs_gpu=any(step.needs_gpu for step in steps.values()),
             needs_python=any(step.needs_python for step in steps.values()),
+            takes_sequences=any(step.takes_sequences for step in steps.values()),
         )
 
     def _manifest(
@@ -107,6 +109,7 @@ class Layout:
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
             (folder / file).write_bytes(content)
             digests[file] = digest_file(folder / file)
+        merges_sequences = config.max_batch_size > 1 and bool(entry.record.contract.state)
         return Manifest(
             **dict(entry.record) | {"files": dict(sorted(digests.items()))},
             **dataclasses.asdict(self.origin),
@@ -115,7 +118,7 @@ class Layout:
             version=version,
             triton=self.project.spec.triton,
             max_batch_size=config.max_batch_size,
-            dynamic_batching=config.HasField("dynamic_batching"),
+            dynamic_batching=config.HasField("dynamic_batching") or merges_sequences,
         )
 
     def _with_tf32_as_served(self, name: str, evidence: Evidence, needs: Mapping[str, Manifest]) -> Evidence:
@@ -134,14 +137,16 @@ class Layout:
 
 def _split(evidence: Evidence, inner: str, names: Mapping[str, str]) -> tuple[Evidence, Evidence]:
     """Splits the evidence between a wrapping ensemble (user's names, cases) and its inner model (the artifact)."""
-    contract = evidence.contract
-    maps = [{names[tensor.name]: tensor.name for tensor in side} for side in (contract.inputs, contract.outputs)]
+    contract, sent = evidence.contract, evidence.contract.for_clients
+    maps = [{names[tensor.name]: tensor.name for tensor in side} for side in (sent.inputs, sent.outputs)]
+    state = {names[name]: names[output] for name, output in contract.state.items()}
     inputs, outputs = (
         tuple(tensor.model_copy(update={"name": names[tensor.name]}) for tensor in side)
         for side in (contract.inputs, contract.outputs)
     )
     front = {"steps": [Step(model=inner, inputs=maps[0], outputs=maps[1])], "platform": "ensemble"}
-    behind = {"contract": Contract(dims=contract.dims, inputs=inputs, outputs=outputs), "checks": [], "notes": []}
+    renamed = Contract(dims=contract.dims, inputs=inputs, outputs=outputs, state=state)
+    behind = {"contract": renamed, "checks": [], "notes": []}
     artifact = {file: digest for file, digest in evidence.files.items() if file != CASES}
     return (
         evidence.model_copy(update={**front, "files": {CASES: evidence.files[CASES]}}),
@@ -153,7 +158,9 @@ def _notes(evidence: Evidence, model: Model, serving: Serving) -> list[str]:
     notes, contract = [*evidence.notes, *serving.notes], evidence.contract
     if evidence.route not in (None, "trace", "copy", "export"):
         notes.append(f"Exported by the route '{evidence.route}'.")
-    if evidence.unbatchable and BATCH in contract.dims:
+    if contract.growing and BATCH in contract.dims and contract.dims[BATCH].max > 1:
+        notes.append("Batching is off: its state grows, and Triton would merge states of different lengths.")
+    elif evidence.unbatchable and BATCH in contract.dims:
         notes.append(f"Batching is off: {evidence.unbatchable}.")
     elif evidence.unbatchable and model.batching.enabled:
         firsts = [axis for tensor in contract.inputs for axis in tensor.shape[:1] if axis in contract.dims]

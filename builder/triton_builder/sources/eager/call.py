@@ -1,7 +1,7 @@
 """Wraps a model of the spec as a function from named tensors to named tensors, and as a module ready for export."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Self
 
@@ -15,7 +15,9 @@ from triton_builder.sources.eager.modules import attribute
 from triton_builder.sources.eager.noise import FixedNoise
 from triton_builder.sources.eager.outputs import name_outputs
 from triton_builder.sources.eager.precision import COMPUTE_TYPE, MatchedOperands, cast, narrowed
+from triton_builder.sources.eager.state import for_module, from_module
 from triton_builder.spec.schema import Model
+from triton_builder.spec.state import Carried
 
 Rewrites = Callable[[], AbstractContextManager[object]]
 
@@ -23,8 +25,9 @@ Rewrites = Callable[[], AbstractContextManager[object]]
 class Call:
     """Calls a model on named tensors in their served layout: batch first, whatever `batch_axis` the module uses."""
 
-    def __init__(self, module: torch.nn.Module, model: Model) -> None:
+    def __init__(self, module: torch.nn.Module, model: Model, state: Sequence[Carried] = ()) -> None:
         self.module = module
+        self.state = state
         self.binding = bind(attribute(module, model.method), model)
         self._model = model
         self._dtype = torch.float32
@@ -38,7 +41,7 @@ class Call:
     def unchanged(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Runs the model as the user's own inference does, with PyTorch's defaults."""
         axes = self._model.batch_axis
-        moved = {name: _move(tensor, 0, axes.get(name, 0)) for name, tensor in inputs.items()}
+        moved = {name: _move(tensor, 0, axes.get(name, 0)) for name, tensor in for_module(inputs, self.state).items()}
         positional, keywords = self.binding.arguments(cast(moved, self._dtype))
         # Calling the module itself runs its hooks too.
         function = self.module if self._model.method == "forward" else getattr(self.module, self._model.method)
@@ -49,7 +52,7 @@ class Call:
             outputs = name_outputs(function(*positional, **keywords), self._model.selected_outputs)
         for name in axes.keys() - inputs.keys() - outputs.keys():
             raise InputError(f"batch_axis: there is no tensor '{name}'; {suggest(name, [*inputs, *outputs])}")
-        return {name: _move(tensor, axes.get(name, 0), 0) for name, tensor in outputs.items()}
+        return from_module({name: _move(one, axes.get(name, 0), 0) for name, one in outputs.items()}, self.state)
 
     def in_precision(self, *, hooks: bool = True) -> Self:
         """Returns a copy that computes in the spec's precision."""

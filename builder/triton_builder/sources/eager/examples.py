@@ -6,16 +6,19 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from triton_builder.core.axes import Axis
 from triton_builder.core.cases import Array, Arrays, as_bytes
-from triton_builder.core.contract import BATCH, Dim, Sizes, describe
+from triton_builder.core.contract import BATCH, Dim, Sizes, describe, sizes_for
 from triton_builder.core.errors import InputError, at, suggest
 from triton_builder.sources.eager.modules import find_callable, seed_generators
+from triton_builder.sources.eager.state import as_served
 from triton_builder.sources.eager.tensor_files import as_declared, read_tensors
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.spec.project import Project
 from triton_builder.spec.schema import Input
 from triton_builder.system.large_arrays import pieces, stored_copy
 
+FADES = 16  # a long sequence has many draws, and its values must not fade to nothing
 FIRST_STRING_DRAW = 2  # each draw from here on starts with the next of a string's `values`
 
 
@@ -25,6 +28,7 @@ class Examples:
     def __init__(self, project: Project, name: str) -> None:
         self._seed = project.spec.seed
         self._model = project.spec.models[name]
+        self._state = {carried.input: carried for carried in project.state(name)}
         self._declared = {tensor: declared for tensor, declared in self._model.inputs.items() if not declared.link}
 
     def stored_sizes(self) -> list[Sizes]:
@@ -39,7 +43,8 @@ class Examples:
         for name, declared in self._declared.items():
             array = real[name] if name in real else synthetic(name, declared, sizes, self._seed, draw)
             axis = self._model.batch_axis.get(name)
-            arrays[name] = stored_copy(np.moveaxis(array, axis, 0) if axis else array)
+            array = np.moveaxis(array, axis, 0) if axis else array
+            arrays[name] = stored_copy(as_served(array, self._state[name]) if name in self._state else array)
         return arrays
 
     def _real(self, sizes: Sizes, draw: int) -> Arrays:
@@ -101,15 +106,13 @@ class FromFiles(Examples):
                 )
 
     def _sizes_of(self, arrays: Arrays, dims: Mapping[str, Dim]) -> Sizes:
-        sizes: Sizes = {}
+        lengths: list[tuple[Axis, int]] = []
         for name, array in arrays.items():
             if array.ndim != len(shape := self._declared[name].shape or ()):
                 raise InputError(f"'{name}' has the shape {list(array.shape)}, but is declared as {shape}")
-            sizes |= {axis: size for axis, size in zip(shape, array.shape, strict=True) if isinstance(axis, str)}
-        self._require_shapes(arrays, sizes)
-        if outside := [
-            dim for dim, size in sizes.items() if not size or (dim != BATCH and size not in dims[dim].sizes)
-        ]:
+            lengths += zip(shape, array.shape, strict=True)
+        self._require_shapes(arrays, sizes := sizes_for(lengths, dims))
+        if outside := [dim for dim, size in sizes.items() if not (size if dim == BATCH else size in dims[dim].sizes)]:
             raise InputError(f"{outside[0]}={sizes[outside[0]]} is not among the sizes of that dim")
         return sizes
 
@@ -132,7 +135,7 @@ class FromFiles(Examples):
         made = {}
         for name, array in arrays.items():
             # Repeated rows and other draws differ a little, or mixed rows and baked values would go unseen.
-            fade = np.asarray(0.9**draw)
+            fade = np.asarray(0.9 ** (draw % FADES))
             if BATCH in (shape := self._declared[name].shape or []):
                 rows, axis = np.arange(sizes[BATCH]), shape.index(BATCH)
                 array = array.take(rows % stored[BATCH], axis)
@@ -166,12 +169,12 @@ def _strings(name: str, declared: Input, sizes: Sizes, draw: int) -> Array:
 
 
 def _mask(declared: Input, sizes: Sizes, seed: int, draw: int) -> Array:
-    """Makes a random sequence mask. No sequence is empty, and masks of one shape are equal in every model."""
+    """Makes a random sequence mask. No sequence is all padding, and masks of one shape are equal in every model."""
     *rows, length = shape = declared.shape_at(sizes)
     generator = np.random.default_rng([seed, draw, *shape])
     # Models skip the mask when nothing is padded, so that must come up too, though never in what is exported.
     unpadded = generator.random() < 0.25 and draw == 0
-    lengths = generator.integers(length if unpadded else 1, length, [*rows, 1], endpoint=True)
+    lengths = generator.integers(length if unpadded else min(1, length), length, [*rows, 1], endpoint=True)
     return np.asarray((np.arange(length) < lengths) == (declared.mask == "attention"), declared.served_dtype)
 
 

@@ -14,6 +14,11 @@ TIME_DIMS = {
     "encoder_outputs": ("steps", Noted({"min": 1, "opt": 1, "max": 16}, "greedy decoding sends one at a time")),
     "targets": ("labels", {"min": 1, "opt": 1, "max": 16}),
 }
+CACHES = {
+    "cache_last_channel": "cache_last_channel_next",
+    "cache_last_time": "cache_last_time_next",
+    "cache_last_channel_len": "cache_last_channel_next_len",
+}
 FRAMES = "frames", Noted({"min": 16, "opt": 256, "max": 2000}, "of features: usually 100 a second")
 SAMPLES = "samples", {"min": 1600, "opt": 32_000, "max": 160_000}
 
@@ -25,9 +30,10 @@ def draft(loaded: Subnets, source: Block, name: str, form: str) -> Draft:
         keys: dict[str, Any] = {} if part == WHOLE else {"module": part}
         if axes := _batch_axes(subnet):
             keys["batch_axis"] = Noted(axes, "clients send and get these with the batch first")
-        models[name if part == WHOLE else f"{name}_{part}"] = model_block(
-            name, form, inputs, subnet.output_names, **keys
-        )
+        block = model_block(name, form, inputs, subnet.output_names, **keys)
+        if state := {cache: output for cache, output in CACHES.items() if cache in inputs}:
+            block["state"] = Noted(state, "Triton keeps these for each stream; remove it to have clients carry them")
+        models[name if part == WHOLE else f"{name}_{part}"] = block
     return Draft(name, source, dims, models)
 
 

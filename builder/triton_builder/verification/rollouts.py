@@ -1,0 +1,42 @@
+"""Checks sequences of requests in which the artifact carries its own state, so that a drift shows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from triton_builder.core.cases import Arrays, Case, at_least_1d
+from triton_builder.core.contract import describe
+from triton_builder.core.errors import CheckError
+from triton_builder.core.evidence import Check
+from triton_builder.core.runner import Runner
+from triton_builder.verification.artifact import infer
+from triton_builder.verification.compare import Mismatch, Tolerance
+
+
+@dataclass(frozen=True)
+class Rollout:
+    why: str
+    start: Arrays  # the inputs that are carried, at the first step
+    steps: list[Case]  # each has the other inputs, and the outputs to expect
+    carry: Callable[[int, Arrays, Arrays], Arrays]  # from a step's number, inputs and outputs to what the next takes
+
+
+def check_rollouts(runners: Sequence[Runner], rollouts: Sequence[Rollout], tolerance: Tolerance) -> list[Check]:
+    return [_check(runners, rollout, tolerance) for rollout in rollouts]
+
+
+def _check(runners: Sequence[Runner], rollout: Rollout, tolerance: Tolerance) -> Check:
+    carried, worst = at_least_1d(rollout.start), dict[str, float]()
+    for case in map(Case.served, rollout.steps):
+        outputs = infer(runners, inputs := case.inputs | carried)
+        try:
+            errors = tolerance.compare(outputs, case.outputs)
+        except Mismatch as mismatch:
+            raise CheckError(
+                f"it drifts from PyTorch in {rollout.why}: at request {case.step + 1} of {len(rollout.steps)} "
+                f"({describe(case.sizes)}), {mismatch}",
+                "Each request alone is right, so errors add up in the state. Use a higher precision, or keep_fp32 "
+                "for the layers that update the state; raise 'tolerance' if the model amplifies rounding.",
+            ) from mismatch
+        worst = {name: max(error, worst.get(name, 0)) for name, error in errors.items()}
+        carried = rollout.carry(case.step, inputs, outputs)
+    return Check(sizes=rollout.steps[-1].sizes, why=f"{rollout.why}, {len(rollout.steps)} requests", errors=worst)

@@ -1,0 +1,82 @@
+"""Runs a model that has state through sequences of requests, in eager PyTorch."""
+
+import random
+from collections.abc import Callable, Iterator
+
+from triton_builder.core.axes import shape_at
+from triton_builder.core.cases import Arrays, Case
+from triton_builder.core.contract import BATCH, Contract, Sizes, corners, describe, sizes_for
+from triton_builder.core.errors import CheckError, InputError, at
+from triton_builder.sources.reference import ModelReference
+from triton_builder.system.large_arrays import has_nan
+from triton_builder.verification.rollouts import Rollout
+
+FEWEST_STEPS, MOST_STEPS, SHORT = 16, 200, 3
+BUDGET = 1e9  # for the longest sequence, in the sweep's units
+FIRST_DRAW = 1000  # apart from the draws of single cases
+
+
+def sequences_of(reference: ModelReference, contract: Contract, cost: Callable[[Sizes], float]) -> list[Rollout]:
+    """Returns sequences of several lengths, with chunks of the usual, the smallest and varying sizes."""
+    dims, rng = contract.for_clients.dims, random.Random(reference.project.spec.seed)
+    smallest, usual, _ = corners(dims)
+    count = int(min(max(BUDGET / cost(corners(contract.dims)[1] | usual), FEWEST_STEPS), MOST_STEPS))
+    plans = {
+        "a long sequence": [usual] * count,
+        "a second sequence": [usual] * (count // 2),
+        "a short sequence": [usual] * SHORT,
+    }
+    if any(dim.min < dim.max for dim in dims.values()):
+        plans["a sequence of the smallest chunks"] = [smallest] * count
+        plans["a sequence of varying chunks"] = [
+            {name: rng.choice(dim.sizes) for name, dim in dims.items()} for _ in range(FEWEST_STEPS)
+        ]
+
+    def carry(step: int, inputs: Arrays, outputs: Arrays) -> Arrays:
+        return {name: outputs[output] for name, output in contract.state.items()}
+
+    rollouts = []
+    for index, (why, chunks) in enumerate(plans.items()):
+        with at(f"in {why}"):
+            steps = list(_steps(reference, contract, chunks, FIRST_DRAW + index * MOST_STEPS))
+        rollouts.append(Rollout(why, reference.initial_state, steps, carry))
+    if max(len(rollout.steps) for rollout in rollouts) < 2:
+        raise InputError(
+            f"state: after one request it is outside the sizes of {', '.join(contract.growing)}",
+            "Widen that dim to the longest sequence that clients may send.",
+        )
+    return rollouts
+
+
+def notes_on_state(contract: Contract) -> list[str]:
+    if not contract.growing:
+        return []
+    limit = describe({dim: contract.dims[dim].max for dim in contract.growing})
+    return [f"Its state was checked up to {limit}. Clients must end a sequence before it grows past that."]
+
+
+def _steps(reference: ModelReference, contract: Contract, chunks: list[Sizes], draw: int) -> Iterator[Case]:
+    """Yields each request as a client sees it. It stops once the state has outgrown its dims."""
+    state, usual = reference.initial_state, corners(contract.dims)[1]
+    for step, chunk in enumerate(chunks):
+        if (grown := _sizes_of(state, contract)) is None:
+            return
+        sizes = reference.nearest(usual | chunk) | grown
+        inputs = {name: array for name, array in reference.inputs_at(sizes, draw + step).items() if name not in state}
+        outputs = reference.run(inputs | state, sizes)
+        if broken := [name for name, array in outputs.items() if has_nan(array)]:
+            raise CheckError(
+                f"the model itself gives NaN in output '{broken[0]}' at request {step + 1}",
+                "Check the state's 'initial' value, and each input's 'range'.",
+            )
+        state = {name: outputs.pop(output) for name, output in contract.state.items()}
+        yield Case(sizes, inputs, outputs, step=step)
+
+
+def _sizes_of(state: Arrays, contract: Contract) -> Sizes | None:
+    tensors = [tensor for tensor in contract.inputs if tensor.name in state]
+    lengths = (pair for tensor in tensors for pair in zip(tensor.shape, state[tensor.name].shape, strict=True))
+    sizes = sizes_for(lengths, contract.dims)
+    fits = all(shape_at(tensor.shape, sizes) == list(state[tensor.name].shape) for tensor in tensors)
+    is_inside = all(size in contract.dims[dim].sizes for dim, size in sizes.items() if dim != BATCH)
+    return sizes if fits and is_inside else None
