@@ -22,7 +22,8 @@ def shared(**encoder: object) -> dict:
     sizes = {"feat_in": 80, "n_layers": 2, "d_model": WIDTH, "n_heads": 2, "conv_kernel_size": 5}
     return {
         "labels": LETTERS,
-        "preprocessor": {"_target_": f"{MODULES}.AudioToMelSpectrogramPreprocessor", "features": 80},
+        "sample_rate": 16_000,
+        "preprocessor": {"_target_": f"{MODULES}.AudioToMelSpectrogramPreprocessor", "features": 80, "normalize": "NA"},
         "encoder": {"_target_": f"{MODULES}.ConformerEncoder", **sizes, **encoder},
     }
 

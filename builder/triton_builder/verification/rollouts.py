@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from triton_builder.core.cases import Arrays, Case, at_least_1d
-from triton_builder.core.contract import describe
+from triton_builder.core.contract import Sizes, describe
 from triton_builder.core.errors import CheckError
 from triton_builder.core.evidence import Check
 from triton_builder.core.runner import Runner
@@ -15,9 +15,11 @@ from triton_builder.verification.compare import Mismatch, Tolerance
 @dataclass(frozen=True)
 class Rollout:
     why: str
+    sizes: Sizes  # under which its check is recorded
     start: Arrays  # the inputs that are carried, at the first step
     steps: list[Case]  # each has the other inputs, and the outputs to expect
     carry: Callable[[int, Arrays, Arrays], Arrays]  # from a step's number, inputs and outputs to what the next takes
+    fix: str  # for a drift
 
 
 def check_rollouts(runners: Sequence[Runner], rollouts: Sequence[Rollout], tolerance: Tolerance) -> list[Check]:
@@ -34,9 +36,8 @@ def _check(runners: Sequence[Runner], rollout: Rollout, tolerance: Tolerance) ->
             raise CheckError(
                 f"it drifts from PyTorch in {rollout.why}: at request {case.step + 1} of {len(rollout.steps)} "
                 f"({describe(case.sizes)}), {mismatch}",
-                "Each request alone is right, so errors add up in the state. Use a higher precision, or keep_fp32 "
-                "for the layers that update the state; raise 'tolerance' if the model amplifies rounding.",
+                rollout.fix,
             ) from mismatch
         worst = {name: max(error, worst.get(name, 0)) for name, error in errors.items()}
         carried = rollout.carry(case.step, inputs, outputs)
-    return Check(sizes=rollout.steps[-1].sizes, why=f"{rollout.why}, {len(rollout.steps)} requests", errors=worst)
+    return Check(sizes=rollout.sizes, why=f"{rollout.why}, {len(rollout.steps)} requests", errors=worst)

@@ -14,6 +14,10 @@ from triton_builder.verification.rollouts import Rollout
 FEWEST_STEPS, MOST_STEPS, SHORT = 16, 200, 3
 BUDGET = 1e9  # for the longest sequence, in the sweep's units
 FIRST_DRAW = 1000  # apart from the draws of single cases
+FIX = (
+    "Each request alone is right, so errors add up in the state. Use a higher precision, or keep_fp32 for the "
+    "layers that update the state; raise 'tolerance' if the model amplifies rounding."
+)
 
 
 def sequences_of(reference: ModelReference, contract: Contract, cost: Callable[[Sizes], float]) -> list[Rollout]:
@@ -39,7 +43,7 @@ def sequences_of(reference: ModelReference, contract: Contract, cost: Callable[[
     for index, (why, chunks) in enumerate(plans.items()):
         with at(f"in {why}"):
             steps = list(_steps(reference, contract, chunks, FIRST_DRAW + index * MOST_STEPS))
-        rollouts.append(Rollout(why, reference.initial_state, steps, carry))
+        rollouts.append(Rollout(why, steps[-1].sizes, reference.initial_state, steps, carry, FIX))
     if max(len(rollout.steps) for rollout in rollouts) < 2:
         raise InputError(
             f"state: after one request it is outside the sizes of {', '.join(contract.growing)}",

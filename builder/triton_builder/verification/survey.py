@@ -28,6 +28,7 @@ from triton_builder.verification.batching import (
 )
 from triton_builder.verification.compare import Mismatch, Tolerance, usual_magnitudes, usual_scales
 from triton_builder.verification.coverage import Coverage, cost_of
+from triton_builder.verification.decoding import is_cached_decoder, texts_of
 from triton_builder.verification.discovery import discover_contract
 from triton_builder.verification.frozen import FrozenValues
 from triton_builder.verification.memory import require_memory
@@ -133,6 +134,8 @@ def survey_model(reference: ModelReference, profiles: Sequence[Mapping[str, Dim]
     random = random_outputs(reference, lambda: reference.run(example.inputs, example.sizes))
     if set(random) & set(contract.state.values()):  # the next request's answers follow it
         random = list(example.outputs)
+    rollouts = sequences_of(reference, contract, cost_of(reference, example, observed)) if contract.state else []
+    rollouts += texts_of(reference) if is_cached_decoder(reference) and not contract.state else []
     return Survey(
         reference,
         call,
@@ -140,7 +143,7 @@ def survey_model(reference: ModelReference, profiles: Sequence[Mapping[str, Dim]
         cases,
         unusual,
         coverage.mixtures,
-        sequences_of(reference, contract, cost_of(reference, example, observed)) if contract.state else [],
+        rollouts,
         contract,
         tolerance,
         unbatchable,

@@ -9,10 +9,12 @@ from typing import Any
 
 from triton_builder.core.errors import InputError
 from triton_builder.sources.drafting.draft import BATCH_SIZES, Block, Draft, Noted, model_block
+from triton_builder.sources.huggingface.generators import generator_models
 from triton_builder.sources.huggingface.model import model_class, read_config
 from triton_builder.system.storage.store import Store
 
 MOST_TOKENS = 512
+MOST_FRAMES = 3000
 USUAL_IMAGE_SIZE = 224
 POOLING_FLAGS = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "cls", "pooling_mode_max_tokens": "max"}
 HEAD_OUTPUTS = {
@@ -50,12 +52,14 @@ def draft(store: Store, folder: str, written: str, name: str, form: str) -> Draf
     kind = model_class(config)
     pin = "".join(f"add @{commit} to pin this revision" for commit in store.commits().values() if "@" not in written)
     source, dims = Block(huggingface=Noted(written, pin) if pin else written), Block(batch=BATCH_SIZES)
+    if kind.can_generate() and not config.is_encoder_decoder:
+        return Draft(name, source, dims, generator_models(name, form, kind, config, {}, dims))
     inputs = _inputs(kind, config, files, dims)
-    if config.is_encoder_decoder and kind.can_generate():
-        return Draft(name, source, dims, _halves(name, form, config, inputs, dims))
+    if kind.can_generate():
+        return Draft(name, source, dims, generator_models(name, form, kind, config, inputs, dims))
     outputs: object = next((names for head, names in HEAD_OUTPUTS.items() if kind.__name__.endswith(head)), None)
-    if outputs is None or kind.can_generate():
-        raise InputError(f"{kind.__name__} is not an encoder, a classifier or an encoder-decoder", OWN_FACTORY)
+    if outputs is None:
+        raise InputError(f"{kind.__name__} is not an encoder, a classifier or a generator of text", OWN_FACTORY)
     if pooling := _pooling(files):
         source["args"] = Noted(pooling, "as sentence-transformers does for this model")
         outputs = Noted(["embedding"], "add last_hidden_state for each token's vector")
@@ -81,6 +85,12 @@ def _inputs(kind: Any, config: Any, files: _Files, dims: Block) -> dict[str, Any
         tensor = {"dtype": "float32", "shape": ["batch", own.num_mel_bins, frames], "range": [-1, 1.5]}
         dims["batch"] = BATCH_SIZES | {"max": 4}
         return {main: Noted(tensor, "log-mel frames")}
+    if main == "input_features" and hasattr(own, "input_feat_per_channel"):
+        most = min(MOST_FRAMES, own.max_source_positions)
+        dims |= {"batch": BATCH_SIZES | {"max": 4}, "frames": {"min": 4, "opt": min(256, most), "max": most}}
+        features = {"dtype": "float32", "shape": ["batch", "frames", own.input_feat_per_channel * own.input_channels]}
+        mask = {"dtype": "int64", "shape": ["batch", "frames"], "mask": "attention"}
+        return {main: Noted(features, "filter-bank frames"), "attention_mask": mask}
     if main == "input_values":
         rate = prepared.get("sampling_rate", 16_000)
         dims |= {"batch": BATCH_SIZES | {"max": 4}, "samples": {"min": rate // 10, "opt": 2 * rate, "max": 10 * rate}}
@@ -107,25 +117,6 @@ def _image_size(config: Any, prepared: dict[str, Any]) -> list[int]:
         edge = size.get("shortest_edge") or USUAL_IMAGE_SIZE
         return [size.get("height") or edge, size.get("width") or edge]
     return list(size) if isinstance(size, list | tuple) else [size, size]
-
-
-def _halves(name: str, form: str, config: Any, inputs: dict[str, Any], dims: Block) -> Block:
-    own = getattr(config, "decoder", config)
-    limits = [getattr(own, key, None) for key in ("max_target_positions", "max_position_embeddings")]
-    most = min(limit for limit in (*limits, MOST_TOKENS) if limit)
-    dims["batch"] = BATCH_SIZES | {"max": 4}
-    dims["decoded"] = Noted({"min": 1, "opt": min(16, most), "max": most}, "the tokens so far")
-    decoder_inputs = {
-        "decoder_input_ids": {"dtype": "int64", "shape": ["batch", "decoded"], "range": [0, own.vocab_size - 1]},
-        "encoder_hidden_states": {"from": f"{name}_encoder.last_hidden_state"},
-    } | {key: tensor for key, tensor in inputs.items() if key == "attention_mask"}
-    logits = Noted(["logits"], "of the next token")
-    return Block(
-        {
-            f"{name}_encoder": model_block(name, form, inputs, ["last_hidden_state"], method="encode"),
-            f"{name}_decoder": model_block(name, form, decoder_inputs, logits, method="next_token"),
-        }
-    )
 
 
 def _pooling(files: _Files) -> dict[str, Any]:

@@ -1,8 +1,6 @@
-"""Loads a transformers model, and wraps it in methods that take and return tensors only."""
+"""Loads a transformers model."""
 
-import inspect
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +8,12 @@ import torch
 import transformers
 
 from triton_builder.core.errors import InputError, abridge, suggest
-from triton_builder.sources.eager.outputs import Named
+from triton_builder.sources.huggingface.decoder import Decoder, EncoderDecoder
+from triton_builder.sources.huggingface.encoder import POOLINGS, Encoder
 from triton_builder.system.storage.located import Located
-
-Tensor = torch.Tensor
 
 # A model that was saved with one of these heads is used for its encoder.
 PRETRAINING_HEADS = ("ForMaskedLM", "ForPreTraining", "ForMaskedImageModeling")
-POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "mean": lambda states, mask: (states * mask).sum(1) / mask.sum(1).clamp(min=1),
-    "max": lambda states, mask: states.masked_fill(mask == 0, -1e4).max(1).values,
-    "cls": lambda states, mask: states[:, 0],
-}
 
 
 def read_config(folder: Path) -> Any:
@@ -74,53 +66,10 @@ def load(
             f"{type(model).__name__} needs weights that its files lack: {abridge(random)}",
             "Name the class that was saved with args.architecture, or add the fine-tuned 'checkpoint'.",
         )
-    return EncoderDecoder(model) if model.config.is_encoder_decoder else Encoder(model, pooling, normalize=normalize)
+    return wrapped(model, pooling, normalize=normalize)
 
 
-class Encoder(torch.nn.Module):
-    """An encoder or a classifier. It takes the model's own keywords, and gives its outputs under their own names."""
-
-    def __init__(self, model: Any, pooling: str | None = None, *, normalize: bool = False) -> None:
-        super().__init__()
-        self.model, self._pooling, self._normalize = model, pooling, normalize
-
-    def forward(self, **inputs: Any) -> dict[str, Any]:
-        outputs = Named(_call(self.model, inputs))
-        if self._pooling:
-            if "last_hidden_state" not in outputs:
-                raise InputError(f"args.pooling needs hidden states, and the model gives only {abridge(outputs)}")
-            states = outputs["last_hidden_state"]
-            mask = inputs.get("attention_mask", torch.ones_like(states[..., 0]))
-            pooled = POOLINGS[self._pooling](states, mask[..., None].to(states.dtype))
-            outputs["embedding"] = torch.nn.functional.normalize(pooled, dim=-1) if self._normalize else pooled
-        return outputs
-
-
-class EncoderDecoder(Encoder):
-    """Exposes the encoder and decoder to a decoding loop. With no key-value cache, a step takes all tokens so far."""
-
-    def encode(self, **inputs: Any) -> Tensor:
-        states: Tensor = _call(self.model.get_encoder(), inputs).last_hidden_state
-        return states
-
-    def next_token(self, decoder_input_ids: Tensor, encoder_hidden_states: Tensor, **inputs: Any) -> Tensor:
-        """Returns the logits of the next token."""
-        encoded = transformers.modeling_outputs.BaseModelOutput(last_hidden_state=encoder_hidden_states)
-        inputs |= {"decoder_input_ids": decoder_input_ids, "encoder_outputs": encoded, "use_cache": False}
-        if "decoder_attention_mask" in inspect.signature(self.model.forward).parameters:
-            # With no mask, transformers looks for packed sequences, by an operator that tracing cannot export.
-            inputs.setdefault("decoder_attention_mask", torch.ones_like(decoder_input_ids))
-        if (head := self.model.get_output_embeddings()) is None:
-            raise InputError(f"{type(self.model).__name__} has no head that predicts tokens")
-        # The head is most of a small decoder's work, and only the last position's result is wanted.
-        with head.register_forward_pre_hook(lambda _, given: given[0][:, -1:]):
-            logits: Tensor = _call(self.model, inputs).logits
-        return logits[:, -1]
-
-
-def _call(model: Any, inputs: dict[str, Any]) -> Any:
-    """Calls the model after checking the keywords, since transformers' models ignore a misspelt one."""
-    known = [name for name in inspect.signature(model.forward).parameters if name != "kwargs"]
-    for name in inputs.keys() - {*known, "use_cache", "output_hidden_states", "output_attentions"}:
-        raise InputError(f"{type(model).__name__} takes no '{name}'; {suggest(name, known)}")
-    return model(**inputs)
+def wrapped(model: Any, pooling: str | None = None, *, normalize: bool = False) -> Encoder:
+    if model.config.is_encoder_decoder:
+        return EncoderDecoder(model)
+    return Decoder(model) if model.can_generate() and not pooling else Encoder(model, pooling, normalize=normalize)

@@ -1,0 +1,20 @@
+"""The interface of a decoder with a key-value cache, which the checks and the tasks rely on.
+
+A step takes `input_ids` and the cache, and gives the next token's `logits`. The cache is in two parts, each
+[batch, heads, positions, width] with the keys and values of all layers along `heads`: `past`, and then `recent`.
+A step gives back only `recent` with the new tokens appended, as `present`, so that most of the cache is never
+copied out. `padding` counts each row's unused positions at the start of `past`, and `cross` holds the keys and
+values of an encoder's states.
+"""
+
+from abc import ABC, abstractmethod
+
+import torch
+
+STEP = "step"  # the method
+
+
+class CachedDecoder(ABC):
+    @abstractmethod
+    def uncached_logits(self, input_ids: torch.Tensor, **encoded: torch.Tensor) -> torch.Tensor:
+        """Returns the logits after every token, with no cache. `encoded` are the inputs that `cross` is made from."""

@@ -1,0 +1,165 @@
+"""Wraps transformers' causal language models and encoder-decoders in methods for a decoding loop."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+import transformers
+from transformers.cache_utils import DynamicCache, EncoderDecoderCache
+
+from triton_builder.core.errors import InputError
+from triton_builder.sources.eager.decoding import CachedDecoder
+from triton_builder.sources.eager.outputs import Named
+from triton_builder.sources.eager.user_code import reported_as
+from triton_builder.sources.huggingface.cache import Stacking, added_to, require_keys_and_values, tensors_of
+from triton_builder.sources.huggingface.encoder import Encoder, checked_call
+
+Tensor = torch.Tensor
+
+
+class Decoder(Encoder, CachedDecoder):
+    """A causal language model."""
+
+    prefix = ""  # of the decoder's parameters
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        config = model.config.get_text_config(decoder=True)
+        limits = (getattr(config, key, None) for key in ("max_target_positions", "max_position_embeddings"))
+        self.positions: int | None = next((limit for limit in limits if limit and limit > 0), None)
+        self._parameter_names = set(inspect.signature(model.forward).parameters)
+        self._cache_key = "cache" if "cache" in self._parameter_names else "past_key_values"  # by transformers' version
+        self._stackings: list[Stacking] | str
+        try:
+            with reported_as(InputError, "a trial step failed"), torch.no_grad():
+                require_keys_and_values(model.config)
+                self._stackings = list(map(Stacking.of, self._trial_caches()))
+        except InputError as error:  # its other methods need no cache
+            self._stackings = f"{type(model).__name__} cannot be given a key-value cache: {error.message}"
+
+    @property
+    def stackings(self) -> list[Stacking]:
+        """The form of its cache, and then that of an encoder-decoder's cross-attention."""
+        if isinstance(self._stackings, str):
+            raise InputError(self._stackings)
+        return self._stackings
+
+    @property
+    def takes_padding(self) -> bool:
+        """Whether rows may differ in length: it takes their positions, or has no table of positions."""
+        return f"{self.prefix}position_ids" in self._parameter_names or self.positions is None
+
+    def step(self, input_ids: Tensor, past: Tensor, recent: Tensor, *, padding: Tensor | None = None) -> Named:
+        """Returns the next token's `logits`, and `present`. Past the model's last position, the oldest are dropped."""
+        return self._step(input_ids, past, recent, padding, {})
+
+    def uncached_logits(self, input_ids: Tensor, **encoded: Tensor) -> Tensor:
+        logits: Tensor = self.model(input_ids=input_ids, use_cache=False).logits
+        return logits
+
+    def _step(self, ids: Tensor, past: Tensor, recent: Tensor, padding: Tensor | None, more: dict[str, Any]) -> Named:
+        own = self.stackings[0]
+        if not torch.jit.is_tracing() and [past.shape[1], past.shape[3]] != [own.heads, own.width]:
+            raise InputError(f"its cache is [batch, {own.heads}, positions, {own.width}], not {list(past.shape)}")
+        if self.positions and not self.takes_padding:
+            past = past[:, :, recent.shape[2] + ids.shape[1] - self.positions :]
+        cache = own.as_cache(past, recent)
+        places = torch.arange(cache.get_seq_length() + ids.shape[1], device=ids.device)[None].expand(ids.shape[0], -1)
+        places = places if padding is None else places - padding[:, None]
+        if self.positions:
+            places = places - (places[:, -1:] + 1 - self.positions).clamp(min=0)
+        given = {"attention_mask": (places >= 0).long(), "position_ids": places[:, cache.get_seq_length() :]}
+        inputs: dict[str, Any] = {
+            self.prefix + key: value for key, value in given.items() if self.prefix + key in self._parameter_names
+        }
+        cross = more.pop("cross", None)
+        inputs |= {f"{self.prefix}input_ids": ids, "use_cache": True, **more}
+        inputs[self._cache_key] = cache if cross is None else EncoderDecoderCache(cache, cross)
+        with _head_on_last_token(self.model):
+            logits = checked_call(self.model, inputs).logits[:, -1]
+        return Named(logits=logits, present=torch.cat([recent, own.stacked(added_to(cache))], 2))
+
+    def _trial_caches(self) -> list[Any]:
+        self.model(input_ids=torch.zeros(1, 1).long(), use_cache=True, **{self._cache_key: (cache := DynamicCache())})
+        return [cache]
+
+
+class EncoderDecoder(Decoder):
+    prefix = "decoder_"
+
+    def encode(self, **inputs: Any) -> Tensor:
+        states: Tensor = checked_call(self.model.get_encoder(), inputs).last_hidden_state
+        return states
+
+    def cross(self, encoder_hidden_states: Tensor) -> Tensor:
+        """Returns the cross-attention's keys and values. An export keeps only the layers that compute them."""
+        return self.stackings[1].stacked(tensors_of(self._first_caches(encoder_hidden_states)[1]))
+
+    def step(  # type: ignore[override]
+        self,
+        input_ids: Tensor,
+        past: Tensor,
+        recent: Tensor,
+        cross: Tensor,
+        *,
+        padding: Tensor | None = None,
+        **inputs: Any,
+    ) -> Named:
+        # With the keys and values at hand, only the shape of the encoder's states is read.
+        more = {"encoder_outputs": _encoded(cross[:, 0, :, :1]), "cross": self.stackings[1].as_cache(cross)}
+        return self._step(input_ids, past, recent, padding, inputs | more)
+
+    def next_token(self, decoder_input_ids: Tensor, encoder_hidden_states: Tensor, **inputs: Any) -> Tensor:
+        """Returns the logits of the next token, from all the tokens so far and with no cache."""
+        # The head is most of a small decoder's work, and only the last position's result is wanted.
+        with _head_of(self.model).register_forward_pre_hook(lambda _, given: given[0][:, -1:]):
+            logits = self.uncached_logits(decoder_input_ids, encoder_hidden_states=encoder_hidden_states, **inputs)
+        return logits[:, -1]
+
+    def uncached_logits(self, input_ids: Tensor, **encoded: Any) -> Tensor:
+        states = encoded.pop("encoder_hidden_states")
+        logits: Tensor = self._decode(input_ids, states, encoded | {"use_cache": False}).logits
+        return logits
+
+    def _decode(self, ids: Tensor, states: Tensor, inputs: dict[str, Any]) -> Any:
+        if "decoder_attention_mask" in self._parameter_names:
+            # With no mask, transformers looks for packed sequences, by an operator that tracing cannot export.
+            inputs.setdefault("decoder_attention_mask", torch.ones_like(ids))
+        return checked_call(self.model, inputs | {"decoder_input_ids": ids, "encoder_outputs": _encoded(states)})
+
+    def _first_caches(self, states: Tensor) -> list[Any]:
+        caches, ids = [DynamicCache(), DynamicCache()], torch.zeros_like(states[:, :1, 0], dtype=torch.long)
+        self._decode(ids, states, {self._cache_key: EncoderDecoderCache(*caches), "use_cache": True})
+        return caches
+
+    def _trial_caches(self) -> list[Any]:
+        return self._first_caches(torch.zeros(1, 2, self.model.get_encoder().config.hidden_size))
+
+
+def _encoded(states: Tensor) -> Any:
+    return transformers.modeling_outputs.BaseModelOutput(last_hidden_state=states)
+
+
+def _head_of(model: Any) -> Any:
+    if (head := model.get_output_embeddings()) is None:
+        raise InputError(f"{type(model).__name__} has no head that predicts tokens")
+    return head
+
+
+@contextmanager
+def _head_on_last_token(model: Any) -> Iterator[None]:
+    """With a matrix and a bias the head exports as a Gemm, which shares a tied embedding's weights and has no copy."""
+    head = _head_of(model)
+    forward = head.forward
+
+    def on_last_token(states: Tensor) -> Tensor:
+        if type(head) is not torch.nn.Linear:
+            return torch.as_tensor(forward(states[:, -1:]))
+        bias = head.weight.new_zeros(1) if head.bias is None else head.bias
+        return torch.nn.functional.linear(states[:, -1], head.weight, bias)[:, None]
+
+    with mock.patch.object(head, "forward", on_last_token):
+        yield

@@ -1,0 +1,45 @@
+"""Wraps a transformers model in a module that takes and returns tensors only."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from triton_builder.core.errors import InputError, abridge, suggest
+from triton_builder.sources.eager.outputs import Named
+
+Tensor = torch.Tensor
+
+POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "mean": lambda states, mask: (states * mask).sum(1) / mask.sum(1).clamp(min=1),
+    "max": lambda states, mask: states.masked_fill(mask == 0, -1e4).max(1).values,
+    "cls": lambda states, mask: states[:, 0],
+}
+
+
+class Encoder(torch.nn.Module):
+    """An encoder or a classifier. It takes the model's own keywords, and gives its outputs under their own names."""
+
+    def __init__(self, model: Any, pooling: str | None = None, *, normalize: bool = False) -> None:
+        super().__init__()
+        self.model, self._pooling, self._normalize = model, pooling, normalize
+
+    def forward(self, **inputs: Any) -> dict[str, Any]:
+        outputs = Named(checked_call(self.model, inputs))
+        if self._pooling:
+            if "last_hidden_state" not in outputs:
+                raise InputError(f"args.pooling needs hidden states, and the model gives only {abridge(outputs)}")
+            states = outputs["last_hidden_state"]
+            mask = inputs.get("attention_mask", torch.ones_like(states[..., 0]))
+            pooled = POOLINGS[self._pooling](states, mask[..., None].to(states.dtype))
+            outputs["embedding"] = torch.nn.functional.normalize(pooled, dim=-1) if self._normalize else pooled
+        return outputs
+
+
+def checked_call(model: Any, inputs: dict[str, Any]) -> Any:
+    """Calls the model after checking the keywords, since transformers' models ignore a misspelt one."""
+    known = [name for name in inspect.signature(model.forward).parameters if name != "kwargs"]
+    for name in inputs.keys() - {*known, "use_cache", "output_hidden_states", "output_attentions"}:
+        raise InputError(f"{type(model).__name__} takes no '{name}'; {suggest(name, known)}")
+    return model(**inputs)

@@ -1,0 +1,52 @@
+"""Drafts the models of a causal language model or an encoder-decoder."""
+
+from typing import Any
+
+from transformers.initialization import no_init_weights
+
+from triton_builder.core.errors import InputError
+from triton_builder.sources.drafting.draft import Block, Noted, model_block
+from triton_builder.sources.eager.decoding import STEP
+from triton_builder.sources.eager.user_code import reported_as
+from triton_builder.sources.huggingface.decoder import Decoder, EncoderDecoder
+
+MOST_CONTEXT, MOST_DECODED = 1024, 512  # of a language model, and of an encoder-decoder
+MOST_AT_ONCE, MOST_RECENT = 64, 16
+
+
+def generator_models(name: str, form: str, kind: Any, config: Any, encoded: dict[str, Any], dims: Block) -> Block:
+    """`encoded` are the encoder's inputs, if there is one."""
+    with reported_as(InputError, f"transformers could not build a {kind.__name__}"), no_init_weights():
+        decoder = (EncoderDecoder if encoded else Decoder)(kind(config).float().eval())  # weights that are never filled
+    most = MOST_DECODED if encoded else MOST_CONTEXT
+    context, own = min(decoder.positions or most, most), decoder.stackings[0]
+    at_once, recent = (max(min(limit, context // 4), 1) for limit in (MOST_AT_ONCE, MOST_RECENT))
+    dims["new_tokens"] = Noted({"min": 1, "opt": 1, "max": at_once}, "a longer prompt is fed in pieces")
+    dims["past"] = Noted(
+        {"min": 0, "opt": min(64, context // 2), "max": context - 1}, "bounds the prompt and the new text"
+    )
+    dims["recent"] = Noted({"min": 0, "opt": recent // 2, "max": recent}, "the part of the cache that a step returns")
+    vocabulary = config.get_text_config(decoder=True).vocab_size
+    inputs: dict[str, Any] = {
+        "input_ids": {"dtype": "int64", "shape": ["batch", "new_tokens"], "range": [0, vocabulary - 1]}
+    }
+    inputs |= {
+        part: {"dtype": "float32", "shape": ["batch", own.heads, part, own.width]} for part in ("past", "recent")
+    }
+    if decoder.takes_padding:
+        padding = {"dtype": "int64", "shape": ["batch"], "range": [0, "past"]}
+        inputs["padding"] = Noted(padding, "each row's unused positions, so that texts of any length share a step")
+    outputs = ["logits", "present"]
+    if not encoded:
+        return Block({name: model_block(name, form, inputs, outputs, method=STEP)})
+    inputs["cross"] = {"from": f"{name}_cross.cross"}
+    inputs |= {key: tensor for key, tensor in encoded.items() if key == "attention_mask"}
+    states = {"encoder_hidden_states": {"from": f"{name}_encoder.last_hidden_state"}}
+    cross = Noted(["cross"], "the cross-attention's keys and values, once for each request")
+    return Block(
+        {
+            f"{name}_encoder": model_block(name, form, encoded, ["last_hidden_state"], method="encode"),
+            f"{name}_cross": model_block(name, form, states, cross, method="cross"),
+            f"{name}_decoder": model_block(name, form, inputs, outputs, method=STEP),
+        }
+    )
