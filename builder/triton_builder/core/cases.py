@@ -67,6 +67,14 @@ def rows_of(arrays: Arrays, rows: slice) -> Arrays:
     return {name: array[rows] for name, array in arrays.items()}
 
 
+def joined(responses: Sequence[Arrays]) -> Arrays:
+    """Joins the responses of a decoupled model along each output's last axis. Raises ValueError if they do not fit."""
+    if len(responses) == 1:
+        return responses[0]
+    names = dict.fromkeys(name for response in responses for name in response)
+    return {name: np.concatenate([np.atleast_1d(one[name]) for one in responses if name in one], -1) for name in names}
+
+
 def sequences_in(cases: Sequence[Case]) -> list[list[Case]]:
     """Splits cases into their sequences. A case of a model without state is a sequence of its own."""
     starts = [index for index, case in enumerate(cases) if case.step == 0]

@@ -15,6 +15,7 @@ DType = Literal["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "
 ExportFormatName = Literal["torchscript", "onnx", "tensorrt", "aoti"]
 FormatName = Literal[ExportFormatName, "python"]
 Precision = Literal["fp32", "fp16", "bf16", "int8"]
+TaskKind = Literal["generate", "transcribe"]
 Sizes = dict[str, int]
 Profile = dict[str, list[list[int]]]  # a TensorRT profile: the min, opt and max shapes of each input
 
@@ -36,8 +37,9 @@ class Dim(Frozen):
 
 class Tensor(Frozen):
     name: str
-    dtype: DType
+    dtype: DType | Literal["uint64"]
     shape: tuple[Axis, ...]  # text marks an axis that varies
+    optional: bool = False
 
     @property
     def served_shape(self) -> tuple[Axis, ...]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from triton_builder.core.contract import Contract, FormatName, Frozen, Precision, Profile, Sizes
+from triton_builder.core.contract import Contract, FormatName, Frozen, Precision, Profile, Sizes, TaskKind
 from triton_builder.core.gpu import Gpu
 
 PLAN_PLATFORM = "tensorrt_plan"
@@ -108,6 +108,8 @@ class Evidence(Frozen):
     random_outputs: list[str] = []  # those that follow noise which the model draws afresh for each request
     plans: list[Plan] = []  # one for each type of GPU
     steps: list[Step] = []
+    task: TaskKind | None = None
+    decoupled: bool = False  # it may send any number of responses to a request
     calls: list[str] = []  # the models that a Python model calls
     requirements: list[str] = []  # what it needs from pip
     weights: list[Weights]

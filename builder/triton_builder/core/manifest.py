@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from triton_builder.core.contract import Contract, FormatName, Frozen, Precision
+from triton_builder.core.contract import Contract, FormatName, Frozen, Precision, TaskKind
 from triton_builder.core.evidence import (
     PLAN_PLATFORM,
     Check,
@@ -59,7 +59,9 @@ class Manifest(Frozen):
     random_outputs: list[str] = []
     plans: list[Plan] = []
     steps: list[Step] = []
-    calls: list[str] = []
+    task: TaskKind | None = None
+    decoupled: bool = False
+    calls: list[str] = []  # a task's decoder comes first
     requirements: list[str] = []
     weights: list[Weights]
     tools: dict[str, str]
@@ -77,7 +79,7 @@ class Manifest(Frozen):
     python_config: str | None = None  # the digest of a Python model's `config`, which can change its answers
     served: Served | None = None
     fingerprint: str  # a digest of every input that determines this folder's files
-    part_of: str | None = None  # the wrapping ensemble that clients call, if the back end dictates tensor names
+    part_of: str | None = None  # the model that clients call, if this one only works behind it
     built_from: dict[str, str] = {}  # a short digest of each setting, to tell a later build what has changed
 
     @property
@@ -87,7 +89,9 @@ class Manifest(Frozen):
 
     @property
     def part(self) -> str | None:
-        """The inner model that holds the artifact, if this model is only an ensemble that wraps it."""
+        """The inner model that holds the artifact behind a wrapping ensemble, or that gathers a task's cache."""
+        if gatherer_of(self.name) in self.calls and self.task:
+            return gatherer_of(self.name)
         return self.steps[0].model if self.steps and self.format != "ensemble" else None
 
     @property
@@ -128,6 +132,10 @@ class Manifest(Frozen):
         return [name for name, expected in self.files.items() if digest(folder / name) != expected]
 
 
+def gatherer_of(task: str) -> str:
+    return f"{task}.cache"
+
+
 def called_by_clients(manifests: Mapping[str, Manifest]) -> dict[str, Manifest]:
-    """Returns the manifests without the inner models that an ensemble wraps."""
+    """Returns the manifests without the inner models that work behind others."""
     return {name: manifest for name, manifest in manifests.items() if not manifest.part_of}

@@ -14,6 +14,10 @@ class Runner:
     def infer(self, inputs: Arrays) -> Arrays:
         raise NotImplementedError
 
+    def responses(self, inputs: Arrays) -> list[Arrays]:
+        """Returns each response, where `infer` joins those of a decoupled model."""
+        return [self.infer(inputs)]
+
     def require_servable(self) -> None:
         """Raises CheckError if Triton would refuse to load it, although its answers are right."""
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from triton_builder.core.runner import Runner
     from triton_builder.formats.request import ExportRequest
 
-OWN_CODE_KEYS = {"code", "files", "calls", "requirements"}
+OWN_CODE_KEYS = {"code", "files", "calls", "requirements", "decoupled"}
 TRACING: Sequence[FrozenKind] = ("data", "noise", "size", "size condition")  # what a trace freezes
 
 

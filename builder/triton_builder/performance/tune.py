@@ -144,7 +144,9 @@ def _space(
 
 def _chosen(project: Project, models: Sequence[str], dims: Sequence[str]) -> list[str]:
     for name in [name for name in models if name not in project.spec.models]:
-        hint = "name its steps" if name in project.spec.ensembles else suggest(name, project.spec.models)
+        hint = (
+            f"name {' or '.join(project.needs(name))}" if name in project.names else suggest(name, project.spec.models)
+        )
         raise InputError(f"'{name}' is not among the spec's models; {hint}")
     names = list(dict.fromkeys(models or project.spec.models))
     known = {dim: None for name in names for dim in project.dims(name)}

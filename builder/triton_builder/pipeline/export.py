@@ -61,7 +61,7 @@ def export(
     chosen = project.select(as_list(only))
     names = [name for name in chosen if export_format(project, name)]
     if not names:
-        raise InputError("there is nothing to export: Python models and ensembles exist only on a server")
+        raise InputError("there is nothing to export: Python models, ensembles and tasks exist only on a server")
     gpu = choose_gpu(target or project.spec.target)
     try:
         sources, caches = SourceFiles(project, store, freshness), Caches(store, SharedCache.from_environment(store))

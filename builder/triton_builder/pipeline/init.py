@@ -62,7 +62,7 @@ def init(
             file.write(text)
     except FileExistsError:
         raise _exists(spec) from None
-    return InitReport(spec=spec, models=list(draft.models), notes=draft.notes)
+    return InitReport(spec=spec, models=[*draft.models, *draft.tasks], notes=draft.notes)
 
 
 def _exists(spec: Path) -> InputError:

@@ -48,6 +48,8 @@ def keys_of(project: Project, name: str, gpu: Gpu | None, cache: Cache) -> Keys:
     if steps := project.steps(name):
         each = {step: _eager(project, step, cache) for step in steps}
         return Keys(None, None, chained(None, {"a step": each, **common, **checked}), parts)
+    if name in project.spec.tasks:
+        return Keys(None, None, chained(None, _task(project, name, cache) | common), parts)
     model = project.spec.models[name]
     checked["recorded requests"] = [_requests(project, name, folder, cache) for folder in model.request_folders]
     what = _eager(project, name, cache) | model.model_dump(exclude=NOT_EXPORTED) | common
@@ -74,10 +76,25 @@ def _eager(project: Project, name: str, cache: Cache) -> dict[str, object]:
     what["a model that feeds it"] = [_eager(project, producer, cache) for producer, _ in model.links.values()]
     if model.has_own_code:  # a Python model's code can see all of these
         what["its code"] = [name, {file: cache.digests.file(path) for file, path in files_of(project, name).items()}]
-        what["config"] = model.config
+        what["config"] = [model.config, model.decoupled]
         what["batching"] = [project.spec.models[other].batching.enabled for other in (name, *model.calls)]
         what["a model that it calls"] = {one: [_eager(project, one, cache), project.dims(one)] for one in model.calls}
     return what
+
+
+def _task(project: Project, name: str, cache: Cache) -> dict[str, object]:
+    files = {written: cache.digests.file(project.path(written)) for written in project.audio_examples(name)}
+    for written in [written for written, digest in files.items() if digest is None]:
+        raise InputError(
+            f"tasks.{name}.examples: there is no file {written}", f"Paths are relative to {project.folder}."
+        )
+    models = {one: project.spec.models[one].precision for one in project.needs(name)}
+    return project.spec.tasks[name].model_dump(exclude=SERVING_KEYS | {"tolerance"}) | {
+        "its name": name,
+        "example files": files,
+        "a model that it calls": {one: [_eager(project, one, cache), project.dims(one), models[one]] for one in models},
+        "triton-builder": cache.code_digest(*CHECK_CODE, "tasks/", "serving/repository/gatherer.py"),
+    }
 
 
 def _requests(project: Project, name: str, folder: str, cache: Cache) -> str | None:

@@ -87,6 +87,7 @@ class Publisher:
         """Validates the models that the server can run, and returns all manifests with the results added."""
         launcher, timeout = self.validation.launcher, self.validation.timeout
         servable = {name: manifest for name, manifest in staged.items() if not self.validation.obstacle(manifest)}
+        servable = {name: one for name, one in servable.items() if (one.part_of or name) in servable}
         if not (launcher and servable):
             return dict(staged)
         from triton_builder.serving.replay import replay_on_launched

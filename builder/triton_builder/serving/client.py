@@ -3,8 +3,8 @@
 import dataclasses
 import secrets
 import ssl
-from collections.abc import Awaitable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,8 @@ import tritonclient.grpc.aio
 import tritonclient.http.aio
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from triton_builder.core.cases import Arrays
-from triton_builder.core.errors import CheckError, MachineError, at
+from triton_builder.core.cases import Arrays, joined
+from triton_builder.core.errors import CheckError, InputError, MachineError, at
 from triton_builder.serving.launchers.base import Protocol
 from triton_builder.system.event_loop import wait_for
 
@@ -60,10 +60,11 @@ class Request:
     inputs: list[Any]
     outputs: list[Any]
     position: Position = Position()
+    decoupled: bool = False
 
 
 class Client:
-    """A Triton client that any thread may use. Only `send` is a coroutine; it runs on the package's event loop."""
+    """A Triton client that any thread may use. Its coroutines run on the package's event loop."""
 
     protocol: Protocol
     _library: Any
@@ -90,18 +91,38 @@ class Client:
             tensor.set_data_from_numpy(inputs[tensor.name()])
         return Request(model, str(version), given, wanted)
 
-    async def send(self, request: Request) -> Any:
-        arguments = request.model, request.inputs, request.version, request.outputs
-        return await self._call("infer", *arguments, **vars(request.position))
+    async def send(self, request: Request) -> list[Any]:
+        """Returns the responses, which are one unless the model is decoupled."""
+        return [response async for response in self.responses(request)]
 
-    def decode(self, answer: Any, outputs: Sequence[str]) -> Arrays:
-        return {name: array for name in outputs if (array := answer.as_numpy(name)) is not None}
+    async def responses(self, request: Request) -> AsyncIterator[Any]:
+        """Yields each response as it comes."""
+        if request.decoupled:
+            raise InputError(
+                f"{request.model} is decoupled, so it answers only over gRPC", "Use the server's gRPC port."
+            )
+        arguments = request.model, request.inputs, request.version, request.outputs
+        yield await self._call("infer", *arguments, **vars(request.position))
+
+    def decode(self, responses: Sequence[Any], outputs: Sequence[str]) -> Arrays:
+        each = [{name: array for name in outputs if (array := one.as_numpy(name)) is not None} for one in responses]
+        try:
+            return joined(each)
+        except ValueError as error:
+            raise RequestFailed(f"its responses cannot be joined along their last axis: {error}") from error
 
     def infer(
-        self, model: str, version: int, inputs: Arrays, outputs: Sequence[str], position: Position | None = None
+        self,
+        model: str,
+        version: int,
+        inputs: Arrays,
+        outputs: Sequence[str],
+        position: Position | None = None,
+        *,
+        decoupled: bool = False,
     ) -> Arrays:
         request = dataclasses.replace(
-            self.request(model, version, inputs, outputs, {}), position=position or Position()
+            self.request(model, version, inputs, outputs, {}), position=position or Position(), decoupled=decoupled
         )
         with at(f"the {self.protocol} request failed"):
             return self.decode(wait_for(self.send(request)), outputs)
@@ -137,15 +158,24 @@ class Client:
         return wait_for(self._call(method, *arguments, **self._as_json))
 
     async def _call(self, method: str, *arguments: object, **keywords: object) -> Any:
-        headers = {**self._headers, **{name.lower(): value for name, value in self.endpoint.headers.items()}}
-        call: Awaitable[Any] = getattr(self._triton, method)(*arguments, headers=headers, **self._options, **keywords)
-        try:
+        call = getattr(self._triton, method)(*arguments, headers=self._all_headers, **self._options, **keywords)
+        with _as_failed_request():
             return await call
-        except InferenceServerException as error:
-            status = f"{error.status()} " if str(error.status()).isdecimal() else ""
-            raise RequestFailed(f"{status}{error.message()[:2000]}") from error
-        except (TimeoutError, aiohttp.ClientError, OSError, ValueError) as error:  # ValueError: not JSON
-            raise RequestFailed(f"{type(error).__name__}: {str(error) or 'timed out'}") from error
+
+    @property
+    def _all_headers(self) -> dict[str, str]:
+        return {**self._headers, **{name.lower(): value for name, value in self.endpoint.headers.items()}}
+
+
+@contextmanager
+def _as_failed_request() -> Iterator[None]:
+    try:
+        yield
+    except InferenceServerException as error:
+        status = f"{error.status()} " if str(error.status()).isdecimal() else ""
+        raise RequestFailed(f"{status}{error.message()[:2000]}") from error
+    except (TimeoutError, aiohttp.ClientError, OSError, ValueError) as error:  # ValueError: not JSON
+        raise RequestFailed(f"{type(error).__name__}: {str(error) or 'timed out'}") from error
 
 
 class GrpcClient(Client):
@@ -166,6 +196,27 @@ class GrpcClient(Client):
             certificate_chain=endpoint.client_cert,
             channel_args=options,
         )
+
+    async def responses(self, request: Request) -> AsyncIterator[Any]:
+        """Sends a decoupled model's request on a stream of its own, which the server ends after the last response."""
+        if not request.decoupled:
+            async for response in super().responses(request):
+                yield response
+            return
+
+        async def requests() -> AsyncIterator[dict[str, Any]]:
+            model = {"model_name": request.model, "model_version": request.version}
+            yield {**model, "inputs": request.inputs, "outputs": request.outputs, **vars(request.position)}
+
+        stream = self._triton.stream_infer(requests(), self.endpoint.timeout, self._all_headers)
+        try:
+            with _as_failed_request():
+                async for response, error in stream:
+                    if error:
+                        raise error
+                    yield response
+        finally:
+            stream.cancel()
 
 
 class HttpClient(Client):

@@ -54,12 +54,13 @@ def as_served(manifest: Manifest, client: Client) -> Manifest:
 
 def batching_model(manifest: Manifest, client: Client) -> tuple[str, int]:
     """The name and the version of the model whose statistics show this one's batches."""
-    if manifest.part:
-        return manifest.part, client.newest_version(manifest.part) or manifest.version
+    if inner := manifest.calls[0] if manifest.task else manifest.part:
+        return inner, client.newest_version(inner) or manifest.version
     return manifest.name, manifest.version
 
 
 def replay(folder: Path, manifest: Manifest, clients: Sequence[Client], server: str) -> Served:
+    clients = [one for one in clients if one.protocol == "grpc" or not manifest.decoupled] or clients
     protocols = [client.protocol for client in clients]
     cases = recorded_cases(folder, manifest)
     log.info("%s: replaying %d cases over %s", manifest.name, len(cases), " and ".join(protocols))
@@ -86,7 +87,9 @@ def _replay_sequence(client: Client, manifest: Manifest, sequence: Sequence[Case
     for case, position in zip(sequence, new_sequence(len(sequence)), strict=True):
         with at(f"at {describe(case.sizes)}" + (f", request {case.step + 1} of a sequence" if case.step else "")):
             place = position if manifest.takes_sequences else None
-            got = client.infer(manifest.name, manifest.version, case.inputs, list(case.outputs), place)
+            got = client.infer(
+                manifest.name, manifest.version, case.inputs, list(case.outputs), place, decoupled=manifest.decoupled
+            )
             errors.append(_error(got, case, manifest, client.protocol))
     return max(errors)
 
@@ -118,7 +121,9 @@ def _send_rows(pool: Executor, client: Client, manifest: Manifest, cases: Sequen
     case = min(cases, key=lambda case: (case.sizes[BATCH] < 2 * rows, case.bytes))
     parts = [rows_of(case.inputs, slice(start, start + rows)) for start in range(0, case.sizes[BATCH] - rows + 1, rows)]
     whole = Case(case.sizes, {}, rows_of(case.outputs, slice(len(parts) * rows)))
-    infer = functools.partial(client.infer, manifest.name, manifest.version, outputs=list(case.outputs))
+    infer = functools.partial(
+        client.infer, manifest.name, manifest.version, outputs=list(case.outputs), decoupled=manifest.decoupled
+    )
     answers = list(pool.map(infer, parts * copies))
     groups = (answers[start : start + len(parts)] for start in range(0, len(answers), len(parts)))
     return max(_error(_joined(group), whole, manifest, client.protocol) for group in groups)

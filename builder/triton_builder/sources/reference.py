@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 # Given a model's name and the function that answers its calls to other models, loads the user's code for it.
-LoadCode = Callable[[str, Callable[[str, Arrays, Sizes], Arrays]], Runner]
+LoadCode = Callable[[str, Callable[[str, Arrays, Sizes], list[Arrays]]], Runner]
 
 
 class Reference:
@@ -38,7 +38,7 @@ class Reference:
 
     def __init__(self, project: Project, sources: tuple[str, ...], device: str, load_code: LoadCode) -> None:
         self._project = project
-        self.python_model = functools.cache(lambda name: load_code(name, self.run))
+        self.python_model = functools.cache(lambda name: load_code(name, self._responses))
         self.device = device
         self.sources = {}
         for source in sources:
@@ -139,6 +139,11 @@ class Reference:
             if len(states) > 2:
                 call.noise_seed = 0
         return self._run(call, inputs, sizes)
+
+    def _responses(self, name: str, inputs: Arrays, sizes: Sizes) -> list[Arrays]:
+        if self._project.spec.models[name].is_decoupled:
+            return self.python_model(name).responses(inputs)
+        return [self.run(name, inputs, sizes)]
 
     def samples(self, name: str) -> bool:
         """Whether a model has been seen to draw noise, itself or in a model that it runs."""

@@ -7,6 +7,7 @@ from triton_builder.core.contract import BATCH, corners
 from triton_builder.core.errors import InputError
 from triton_builder.spec.project import Project
 
+STEP = "step"  # the method
 RANKS = {"input_ids": 2, "past": 4, "recent": 4}
 
 
@@ -28,6 +29,8 @@ def limits_of(project: Project, name: str) -> Limits:
         shape = inputs[key].shape if key in inputs else None
         if not shape or len(shape) != rank or shape[0] != BATCH:
             raise InputError(f"a decoder with a cache takes '{key}', with {rank} axes and '{BATCH}' first", fix)
+    if "padding" in inputs and inputs["padding"].shape != [BATCH, 1]:
+        raise InputError(f"a decoder's 'padding' has the shape [{BATCH}, 1]", fix)
     least, (ids, past, recent) = (
         [shape_at(inputs[key].shape or (), one) for key in RANKS] for one in (smallest, largest)
     )

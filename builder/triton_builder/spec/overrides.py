@@ -8,7 +8,7 @@ import yaml
 from triton_builder.core.errors import InputError, suggest
 from triton_builder.spec.loader import SpecLoader, on_one_line
 
-NAMED_SECTIONS = ("sources", "dims", "models", "ensembles")
+NAMED_SECTIONS = ("sources", "dims", "models", "ensembles", "tasks")
 
 
 def apply_override(document: Any, override: str) -> Any:

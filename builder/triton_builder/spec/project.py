@@ -3,17 +3,18 @@
 import graphlib
 import os
 import re
+import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 from triton_builder.core.axes import Axis, dims_in
-from triton_builder.core.contract import Dim
+from triton_builder.core.contract import Dim, TaskKind
 from triton_builder.core.errors import InputError, suggest
 from triton_builder.core.gpu import Gpu
 from triton_builder.core.releases import Release, find_release
-from triton_builder.spec.schema import DimRange, Ensemble, Model, Spec
+from triton_builder.spec.schema import DimRange, Ensemble, Model, Spec, Task
 from triton_builder.spec.sources import file_of
 from triton_builder.spec.state import Carried, carried_by
 from triton_builder.system.storage.located import Located
@@ -53,8 +54,8 @@ class Project:
 
     @property
     def names(self) -> list[str]:
-        """The names of all models, then of all ensembles."""
-        return [*self.spec.models, *self.spec.ensembles]
+        """The names of all models, then of all ensembles and tasks."""
+        return [*self.spec.models, *self.spec.ensembles, *self.spec.tasks]
 
     def select(self, only: Sequence[str]) -> list[str]:
         """Returns the models in `only`, or all, each after the models that it needs on the server."""
@@ -67,11 +68,24 @@ class Project:
         return list(chosen)
 
     def needs(self, name: str) -> list[str]:
-        """Returns an ensemble's steps, or the models that a Python model calls."""
+        """Returns an ensemble's steps, or the models that a Python model or a task calls."""
+        if name in self.spec.tasks:
+            return self.lineage(name)
         return self.steps(name) or self.spec.models[name].calls
 
-    def section(self, name: str) -> Model | Ensemble:
-        return self.spec.models.get(name) or self.spec.ensembles[name]
+    def section(self, name: str) -> Model | Ensemble | Task:
+        return self.spec.models.get(name) or self.spec.ensembles.get(name) or self.spec.tasks[name]
+
+    def kind_of_task(self, name: str) -> TaskKind:
+        return self.spec.tasks[name].kind or typing.cast(TaskKind, name)
+
+    def audio_examples(self, name: str) -> list[str]:
+        """Returns the files that a task is checked on."""
+        return (
+            self.spec.tasks[name].examples
+            if name in self.spec.tasks and self.kind_of_task(name) == "transcribe"
+            else []
+        )
 
     def path(self, written: str) -> Path:
         return self.folder / os.path.expanduser(written)
@@ -95,7 +109,7 @@ class Project:
 
     def _upstream(self, name: str, before: Callable[[Model], list[str]]) -> list[str]:
         graph: dict[str, list[str]] = {}
-        waiting = list(self.steps(name) or [name])
+        waiting = list(self.steps(name) or [self.spec.tasks[name].model if name in self.spec.tasks else name])
         while waiting:
             if (model := waiting.pop(0)) not in graph:
                 graph[model] = before(self.spec.models[model])

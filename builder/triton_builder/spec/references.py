@@ -6,6 +6,7 @@ from typing import Any
 
 from triton_builder.core.axes import dims_in, normalized
 from triton_builder.core.errors import suggest
+from triton_builder.core.manifest import gatherer_of
 
 Place = tuple[str | int, ...]
 Problem = tuple[Place, str]
@@ -31,6 +32,10 @@ def wrong_references(document: dict[str, Any]) -> Iterator[Problem]:
         yield from _unknown(("ensembles", name), "model", steps, models)
         if name in models:
             yield ("ensembles", name), "a model has this name already"
+    for name, task in _mapping(document, "tasks").items():
+        yield from _unknown(("tasks", name), "model", [task.get("model") if isinstance(task, dict) else task], models)
+        for taken in {name, gatherer_of(name)} & {*models, *_mapping(document, "ensembles")}:
+            yield ("tasks", name), f"it needs the name '{taken}', which a model or an ensemble has"
 
 
 def _dims_named(shape: object) -> list[str]:

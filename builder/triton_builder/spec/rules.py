@@ -1,13 +1,15 @@
 """Checks the rules that involve several parts of a spec."""
 
 import graphlib
+import typing
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Protocol
 
 from triton_builder.core.axes import dims_in, size_of
-from triton_builder.core.contract import BATCH, Dim, corners, describe
+from triton_builder.core.contract import BATCH, Dim, TaskKind, corners, describe
 from triton_builder.core.errors import suggest
 from triton_builder.core.releases import Release
+from triton_builder.spec.decoders import STEP
 from triton_builder.spec.project import Project
 from triton_builder.spec.references import Problem
 from triton_builder.spec.schema import Model
@@ -26,7 +28,7 @@ class FormatRules(Protocol):
 
 
 def wrong_sizes(project: Project, formats: Mapping[str, FormatRules]) -> Iterator[Problem]:
-    for name in project.names:
+    for name in (*project.spec.models, *project.spec.ensembles):
         model = project.spec.models.get(name)
         place = ("models" if model else "ensembles", name)
         try:
@@ -94,3 +96,19 @@ def wrong_settings(project: Project, formats: Mapping[str, FormatRules]) -> Iter
             yield ("ensembles", name), "a model can be a step only once"
         for step in [step for step in ensemble.steps if step in stateful]:
             yield ("ensembles", name), f"{step} has state, so it cannot be a step; clients call it directly"
+        steps = {step: project.spec.models[step] for step in ensemble.steps if step in project.spec.models}
+        for fed_by in {producer for step in steps.values() for producer, _ in step.wires.values()} & steps.keys():
+            if steps[fed_by].is_decoupled:
+                yield ("ensembles", name), f"{fed_by} is decoupled, so it can only be a last step"
+    for name in project.spec.tasks:
+        yield from ((("tasks", name), problem) for problem in _wrong_task(project, name))
+
+
+def _wrong_task(project: Project, name: str) -> Iterator[str]:
+    task, kinds = project.spec.tasks[name], typing.get_args(TaskKind)
+    if project.kind_of_task(name) not in kinds:
+        yield f"there is no task '{name}'; {suggest(name, kinds)} Under another name, a task needs its 'kind'"
+    if model := project.spec.models.get(task.model):
+        source = project.spec.sources.get(model.source or "")
+        if model.method != STEP or model.state or model.has_own_code or (source and not source.huggingface):
+            yield f"{task.model} is not the decoder of a 'huggingface' source, with method: {STEP}, as init writes it"

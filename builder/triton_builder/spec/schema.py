@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from triton_builder.core.axes import Axis, normalized, shape_at, size_of
-from triton_builder.core.contract import Dim, DType, FormatName, Precision, Sizes, item_size
+from triton_builder.core.contract import Dim, DType, FormatName, Precision, Sizes, TaskKind, item_size
 from triton_builder.core.fields import Line, Location, Section, matching
 from triton_builder.core.gpu import Target
 from triton_builder.core.releases import DEFAULT_RELEASE
@@ -265,6 +265,7 @@ class Model(Section):
     files: list[Location] = Field([], description="Further files or URLs to put beside its model.py.")
     calls: list[str] = Field([], description="The models that it sends requests to.")
     requirements: list[Line] = Field([], description="What it needs from pip, for the serving image.")
+    decoupled: bool = Field(False, description="Whether it sends its responses through get_response_sender().")
     export_as: FileTemplate | None = Field(
         None, description="The file that `export` writes, with {model}, {checkpoint} and {weights} filled in."
     )
@@ -292,6 +293,10 @@ class Model(Section):
     def has_own_code(self) -> bool:
         """Whether Triton runs the user's code itself, so that nothing is exported."""
         return self.code is not None
+
+    @property
+    def is_decoupled(self) -> bool:
+        return self.decoupled or bool((self.config.get("model_transaction_policy") or {}).get("decoupled"))
 
     def batch_first_shape(self, name: str) -> list[Axis]:
         """Returns an input's declared shape, with its `batch_axis` moved to the front."""
@@ -362,6 +367,19 @@ class Ensemble(Section):
     config: Passthrough = Field({}, description="Further fields of Triton's ModelConfig.")
 
 
+class Task(Section):
+    """A served model that takes a text or an audio file, and runs the decoding loop around a model of the spec."""
+
+    model: str = Field(description="The decoder, with method: step. Its `from` links lead to an encoder.")
+    kind: Annotated[TaskKind, one_of(TaskKind)] | None = Field(None, description="Default: the task's name.")
+    generation: dict[str, Any] = Field({}, description="Changes to the model's generation config.")
+    examples: list[str] = Field([], max_length=1000, description="Further prompts, or audio files, to check it on.")
+    tolerance: Tolerance | None = Field(None, description="Decides what is a tie. Default: the sum of its models'.")
+    version: Count = Field(1, description="Triton's model version.")
+    instances: Annotated[Instances, shorthand(int, Instances, "count")] = Field(default_factory=Instances)
+    config: Passthrough = Field({}, description="Further fields of Triton's ModelConfig.")
+
+
 class Spec(Section):
     """A triton-builder spec. Paths are relative to this file."""
 
@@ -380,3 +398,4 @@ class Spec(Section):
     )
     models: dict[ModelName, Model] = Field(min_length=1)
     ensembles: dict[ModelName, Annotated[Ensemble, shorthand(list, Ensemble, "steps")]] = {}
+    tasks: dict[ModelName, Annotated[Task, shorthand(str, Task, "model")]] = {}

@@ -9,11 +9,11 @@ import torch
 from triton_builder.core.cases import Array, Arrays, Case
 from triton_builder.core.contract import BATCH, Sizes, corners
 from triton_builder.core.errors import CheckError, InputError
-from triton_builder.sources.eager.decoding import STEP, CachedDecoder
+from triton_builder.sources.eager.decoding import CachedDecoder
 from triton_builder.sources.eager.tensors import to_arrays, to_tensors
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.sources.reference import ModelReference
-from triton_builder.spec.decoders import Limits, limits_of
+from triton_builder.spec.decoders import STEP, Limits, limits_of
 from triton_builder.verification.rollouts import Rollout
 
 SHORT_PROMPT, STEPS, LAST_STEPS, ROWS = 3, 40, 8, 3
@@ -52,7 +52,7 @@ def _rollout(reference: ModelReference, limits: Limits, why: str, chunks: list[i
         inputs = {name: array for name, array in given.items() if name not in ("past", "recent")}
         inputs["input_ids"] = ids[:, start:end].copy()
         if limits.takes_padding:
-            inputs["padding"] = np.array(shifts if step else [0] * len(shifts), given["padding"].dtype)
+            inputs["padding"] = np.array(shifts if step else [0] * len(shifts), given["padding"].dtype)[:, None]
         steps.append(Case({BATCH: len(shifts), "position": end}, inputs, {"logits": expected[:, step]}, step=step))
 
     def carry(step: int, inputs: Arrays, outputs: Arrays) -> Arrays:

@@ -4,8 +4,8 @@ It gives a Python model's reference answers. Whether the model works is then set
 """
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
-from contextvars import ContextVar
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,6 +19,7 @@ from triton_builder.core.errors import InputError
 
 TRITONSERVER_MEMORY_CPU, TRITONSERVER_MEMORY_GPU = 0, 1
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START, TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 1, 2
+TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
 
 
 @dataclass(frozen=True)
@@ -26,11 +27,11 @@ class Host:
     """The running model's folder, and the function that answers its calls to other models."""
 
     folder: Path
-    infer: Callable[[str, Arrays], Arrays]
+    infer: Callable[[str, Arrays, bool], list[Arrays]]  # the flag says whether several responses are expected
     takes_sequences: bool
 
 
-host: ContextVar[Host] = ContextVar("host")
+hosts: list[Host] = []  # the last is the running model's; its own threads must see it too
 
 
 class TritonModelException(Exception):
@@ -101,11 +102,29 @@ class InferenceResponse:
         return self._error
 
 
+class InferenceResponseSender:
+    def __init__(self) -> None:
+        self.responses: list[InferenceResponse] = []
+        self.is_complete = threading.Event()
+        self.is_taken = False
+
+    def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
+        if self.is_complete.is_set():
+            raise TritonModelException("Unable to send response. Response sender has been closed.")
+        self.responses += [response] if response else []
+        if flags & TRITONSERVER_RESPONSE_COMPLETE_FINAL:
+            self.is_complete.set()
+
+    def is_cancelled(self) -> bool:
+        return False
+
+
 class InferenceRequest:
     def __init__(
         self, *, model_name: str, requested_output_names: Sequence[str], inputs: Sequence[Tensor], **_: object
     ) -> None:
         self._model, self._outputs, self._inputs = model_name, list(requested_output_names), list(inputs)
+        self.sender = InferenceResponseSender()
 
     def inputs(self) -> list[Tensor]:
         return self._inputs
@@ -117,12 +136,12 @@ class InferenceRequest:
         return ""
 
     def correlation_id(self) -> int:
-        return int(host.get().takes_sequences)
+        return int(hosts[-1].takes_sequences)
 
     def flags(self) -> int:
         """Each checked request is a whole sequence."""
         whole = TRITONSERVER_REQUEST_FLAG_SEQUENCE_START | TRITONSERVER_REQUEST_FLAG_SEQUENCE_END
-        return whole if host.get().takes_sequences else 0
+        return whole if hosts[-1].takes_sequences else 0
 
     def parameters(self) -> str:
         return "{}"
@@ -130,14 +149,21 @@ class InferenceRequest:
     def is_cancelled(self) -> bool:
         return False
 
-    def exec(self) -> InferenceResponse:
-        outputs = host.get().infer(self._model, {tensor.name(): tensor.as_numpy() for tensor in self._inputs})
-        if unknown := [name for name in self._outputs if name not in outputs]:
-            raise InputError(f"it asks {self._model} for '{unknown[0]}', which gives only {', '.join(outputs)}")
-        return InferenceResponse([Tensor(name, outputs[name]) for name in self._outputs or outputs])
+    def get_response_sender(self) -> InferenceResponseSender:
+        self.sender.is_taken = True
+        return self.sender
 
-    async def async_exec(self) -> InferenceResponse:
-        return self.exec()
+    def exec(self, decoupled: bool = False) -> InferenceResponse | Iterator[InferenceResponse]:
+        each = hosts[-1].infer(self._model, {tensor.name(): tensor.as_numpy() for tensor in self._inputs}, decoupled)
+        given = dict.fromkeys(name for outputs in each for name in outputs)
+        if unknown := [name for name in self._outputs if name not in given]:
+            raise InputError(f"it asks {self._model} for '{unknown[0]}', which gives only {', '.join(given)}")
+        wanted = self._outputs or given
+        responses = [InferenceResponse([Tensor(name, one[name]) for name in wanted if name in one]) for one in each]
+        return iter(responses) if decoupled else responses[0]
+
+    async def async_exec(self, decoupled: bool = False) -> InferenceResponse | Iterator[InferenceResponse]:
+        return self.exec(decoupled)
 
 
 def _log(message: str, *level: object) -> None:
@@ -181,11 +207,11 @@ def triton_string_to_numpy(data_type: str) -> Any:
 
 
 def using_decoupled_model_transaction_policy(config: Any) -> bool:
-    return False
+    return bool(config.get("model_transaction_policy", {}).get("decoupled"))
 
 
 def get_model_dir() -> str:
-    return str(host.get().folder)
+    return str(hosts[-1].folder)
 
 
 def __getattr__(name: str) -> NoReturn:

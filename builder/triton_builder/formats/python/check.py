@@ -36,7 +36,10 @@ def check_python_model(
     coverage = Coverage(reference)
     coverage.add_recorded(discover_contract(reference, cases))
     unusual = coverage.recorded + coverage.special
-    contract = _with_declared_shapes(discover_contract(reference, cases + unusual), model.declared_outputs)
+    contract = discover_contract(reference, cases + unusual)
+    contract = (
+        _with_open_ends(contract) if model.is_decoupled else _with_declared_shapes(contract, model.declared_outputs)
+    )
     require_repeat(cases[0], reference.run(cases[0].inputs, cases[0].sizes))
     tolerance, checks, notes = Tolerance(reference.project.tolerance(name)), [], coverage.notes
     left_out = list[LeftOut]()
@@ -70,6 +73,7 @@ def check_python_model(
         checks=checks,
         left_out=left_out,
         random_outputs=random,
+        decoupled=model.is_decoupled,
         calls=model.calls,
         requirements=model.requirements,
         notes=notes,
@@ -77,6 +81,14 @@ def check_python_model(
     )
     # While a model loads, those that it calls may not be ready.
     return evidence, cases, [] if model.calls else [usual()]
+
+
+def _with_open_ends(contract: Contract) -> Contract:
+    """A decoupled model's responses were joined along the last axis, so each may have any length there."""
+    outputs = (
+        tensor.model_copy(update={"shape": (*tensor.shape[:-1], f"{tensor.name}_piece")}) for tensor in contract.outputs
+    )
+    return contract.model_copy(update={"outputs": tuple(outputs)})
 
 
 def _with_declared_shapes(contract: Contract, declared: dict[str, Output]) -> Contract:

@@ -1,10 +1,8 @@
 """Loads a Python model from a copy of its final files, and sends it requests as Triton would."""
 
-import asyncio
 import builtins
 import functools
 import importlib.metadata
-import inspect
 import json
 import os
 import shutil
@@ -19,11 +17,12 @@ import numpy as np
 from google.protobuf import json_format
 
 from triton_builder.core.axes import dims_in, shape_at
-from triton_builder.core.cases import Arrays, at_least_1d, dtype_name
+from triton_builder.core.cases import Arrays, at_least_1d, dtype_name, joined
 from triton_builder.core.contract import BATCH, Sizes, sizes_for, triton_type
 from triton_builder.core.errors import BuilderError, InputError, MachineError, at, suggest
 from triton_builder.core.runner import Runner
 from triton_builder.formats.python import backend_utils
+from triton_builder.formats.python.execution import responses_to
 from triton_builder.sources.eager.modules import attribute
 from triton_builder.sources.eager.user_code import import_file, is_library, reported_as
 from triton_builder.spec.passthrough import parse_passthrough
@@ -32,7 +31,7 @@ from triton_builder.spec.schema import Model
 from triton_builder.system.cache.facts import installed_folders
 
 IMPORT = builtins.__import__
-Run = Callable[[str, Arrays, Sizes], Arrays]
+Run = Callable[[str, Arrays, Sizes], list[Arrays]]
 
 
 class PythonRunner(Runner):
@@ -46,26 +45,28 @@ class PythonRunner(Runner):
         shutil.copytree(code, self._folder)
 
     def infer(self, inputs: Arrays) -> Arrays:
-        declared = self._model.declared_outputs
-        tensors = [backend_utils.Tensor(name, array) for name, array in at_least_1d(inputs).items()]
-        request = backend_utils.InferenceRequest(
-            model_name=self._name, requested_output_names=list(declared), inputs=tensors
-        )
-        with self._hosted():
-            self._instance = self._instance or self._initialized(inputs)
-            responses = self._instance.execute([request])
-            responses = asyncio.run(responses) if inspect.iscoroutine(responses) else responses
-        if not (isinstance(responses, list) and len(responses) == 1 and hasattr(responses[0], "output_tensors")):
-            raise InputError("its execute must return a list with one InferenceResponse for each request")
-        if error := responses[0].error():
-            raise InputError(f"it answers with an error: {error.message()}", "Give it 'examples' that it accepts.")
-        outputs = {tensor.name(): tensor.as_numpy() for tensor in responses[0].output_tensors()}
-        for name, output in declared.items():
+        try:
+            outputs = joined(self.responses(inputs))
+        except ValueError as error:
+            raise InputError(f"its responses cannot be joined along their last axis: {error}") from error
+        for name, output in self._model.declared_outputs.items():
             if name not in outputs:
                 raise InputError(f"it returns no '{name}'; {suggest(name, outputs)}")
             if (dtype := dtype_name(outputs[name])) != output.dtype:
                 raise InputError(f"it returns '{name}' as {dtype}, and 'outputs' declares {output.dtype}")
-        return {name: outputs[name] for name in declared}
+        return {name: outputs[name] for name in self._model.declared_outputs}
+
+    def responses(self, inputs: Arrays) -> list[Arrays]:
+        tensors = [backend_utils.Tensor(name, array) for name, array in at_least_1d(inputs).items()]
+        request = backend_utils.InferenceRequest(
+            model_name=self._name, requested_output_names=list(self._model.declared_outputs), inputs=tensors
+        )
+        with self._hosted():
+            self._instance = self._instance or self._initialized(inputs)
+            responses = responses_to(self._instance, request, decoupled=self._model.is_decoupled)
+        for error in filter(None, (response.error() for response in responses)):
+            raise InputError(f"it answers with an error: {error.message()}", "Give it 'examples' that it accepts.")
+        return [{tensor.name(): tensor.as_numpy() for tensor in one.output_tensors()} for one in responses]
 
     def notes(self) -> list[str]:
         found = f"It imports {', '.join(sorted(self._not_installed))} from PYTHONPATH"
@@ -78,7 +79,7 @@ class PythonRunner(Runner):
     @contextmanager
     def _hosted(self) -> Iterator[None]:
         sys.modules["triton_python_backend_utils"] = backend_utils
-        token = backend_utils.host.set(
+        backend_utils.hosts.append(
             backend_utils.Host(self._folder, self._call, "sequence_batching" in self._model.config)
         )
         try:
@@ -91,7 +92,7 @@ class PythonRunner(Runner):
                 error.fix += " List a package in 'requirements', and a module of your own in 'files'."
             raise
         finally:
-            backend_utils.host.reset(token)
+            backend_utils.hosts.pop()
 
     def _import(self, name: str, scope: Any = None, *arguments: Any, **keywords: Any) -> Any:
         """Imports a module, and reports one that Triton would not find in the model's folder or installed packages."""
@@ -142,9 +143,10 @@ class PythonRunner(Runner):
             "input": entries({name: dtype_name(array) for name, array in inputs.items()}),
             "output": entries({name: output.dtype for name, output in self._model.declared_outputs.items()}),
             "parameters": {},
+            "model_transaction_policy": {"decoupled": self._model.is_decoupled},
         } | given
 
-    def _call(self, name: str, inputs: Arrays) -> Arrays:
+    def _call(self, name: str, inputs: Arrays, decoupled: bool) -> list[Arrays]:
         """Answers a call to another model with PyTorch. Inputs and outputs are shaped as a Triton client sees them."""
         if name not in self._model.calls:
             raise InputError(
@@ -153,10 +155,14 @@ class PythonRunner(Runner):
         model = self._project.spec.models[name]
         if inputs.keys() != model.inputs.keys():
             raise InputError(f"it sends {', '.join(inputs)} to {name}, which takes {', '.join(model.inputs)}")
+        if model.is_decoupled and not decoupled:
+            raise InputError(f"it calls {name}, which is decoupled", "Call it with exec(decoupled=True).")
         with at(f"its call to {name}"):
-            inputs, sizes = self._within_contract(name, inputs)
-            outputs = at_least_1d(self._run(name, inputs, sizes))
-        return {key: array[:, None] if array.ndim == 1 and _batches(model) else array for key, array in outputs.items()}
+            responses = map(at_least_1d, self._run(name, *self._within_contract(name, inputs)))
+        widens = _batches(model) and not model.is_decoupled
+        return [
+            {key: one[:, None] if one.ndim == 1 and widens else one for key, one in each.items()} for each in responses
+        ]
 
     def _within_contract(self, name: str, inputs: Arrays) -> tuple[Arrays, Sizes]:
         """Checks a call's inputs against the callee's dims. A CPU would accept unchecked sizes that a plan refuses."""

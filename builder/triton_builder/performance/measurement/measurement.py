@@ -94,7 +94,10 @@ class Measurement:
         )
 
     def _encode(self, payload: Payload, shared: Any) -> Any:
-        return self._client.request(self._manifest.name, self._manifest.version, payload.inputs, self._outputs, shared)
+        request = self._client.request(
+            self._manifest.name, self._manifest.version, payload.inputs, self._outputs, shared
+        )
+        return replace(request, decoupled=self._manifest.decoupled)
 
     def _in_sequence(self, requests: Sequence[Request]) -> Sequence[Request]:
         """Returns the requests as one new sequence, if the model takes sequences."""

@@ -126,6 +126,7 @@ def _mounts(project: Project, cache: Cache) -> list[Mount]:
     for model in project.spec.models.values():
         read += map(project.path, [*model.example_files, *model.request_folders])
         read += [project.path(model.code)] if model.code else []
+    read += [project.path(file) for name in project.spec.tasks for file in project.audio_examples(name)]
     mounted: dict[Path, bool] = {}
     for paths, read_only in ((writable, False), (read, True)):
         # Mount both a symlink and its target.

@@ -15,7 +15,7 @@ import torch
 from triton_builder import __version__
 from triton_builder.core.cases import Arrays, Case, largest_request, within_limit
 from triton_builder.core.contract import Sizes, corners
-from triton_builder.core.errors import BuilderError, CheckError, InputError, MachineError, at
+from triton_builder.core.errors import BuilderError, CheckError, InputError, MachineError, at, needs_extra
 from triton_builder.core.evidence import Artifact, Evidence
 from triton_builder.core.runner import Runner
 from triton_builder.formats import export_format, require_takes_onnx
@@ -79,6 +79,8 @@ class ModelBuilder:
             with at(name), torch.no_grad(), spilling_into(self._job.scratch):
                 if form := export_format(self._project, name):
                     evidence = self._exported(form, reference, steps, folder)
+                elif name in self._project.spec.tasks:
+                    evidence = self._task(name, folder)
                 else:
                     evidence = (self._ensemble if self._project.steps(name) else self._own_code)(reference, folder)
         except BuilderError:
@@ -96,7 +98,7 @@ class ModelBuilder:
     def _state(self) -> MachineState:
         return MachineState(self._project.folder, self._job.import_path, self._cache.digests, self._job.variables)
 
-    def _load_code(self, name: str, run: Callable[[str, Arrays, Sizes], Arrays]) -> Runner:
+    def _load_code(self, name: str, run: Callable[[str, Arrays, Sizes], list[Arrays]]) -> Runner:
         from triton_builder.formats.python.runner import PythonRunner  # gRPC is slow to import
 
         return PythonRunner(self._project, name, self._job.code_of(name), self._job.scratch / "python", run)
@@ -171,6 +173,14 @@ class ModelBuilder:
         _record_cases(folder, cases, warmup)
         return evidence
 
+    def _task(self, name: str, folder: Path) -> Evidence:
+        with needs_extra("huggingface", "a task"):
+            from triton_builder.tasks.check import check_task
+
+        evidence, cases = check_task(self._project, self._reference, name, folder / ARTIFACT, self._provenance())
+        _record_cases(folder, cases, [])
+        return evidence
+
     def _ensemble(self, reference: ModelReference, folder: Path) -> Evidence:
         name = reference.name
         log.info("%s: running its steps in PyTorch", name)
@@ -193,6 +203,7 @@ class ModelBuilder:
             scales=usual_scales(cases),
             random_outputs=random_outputs(reference, rerun),
             steps=steps,
+            decoupled=any(self._project.spec.models[step.model].is_decoupled for step in steps),
             **self._provenance(),
         )
 

@@ -12,7 +12,7 @@ from triton_builder.core.errors import InputError
 from triton_builder.core.evidence import Evidence
 from triton_builder.formats.base import Serving
 from triton_builder.spec.passthrough import parse_passthrough
-from triton_builder.spec.schema import Ensemble, Model
+from triton_builder.spec.schema import Ensemble, Model, Task
 from triton_builder.system.cache.store import INITIAL_STATE
 
 
@@ -28,10 +28,29 @@ def model_config(name: str, record: Evidence, model: Model, serving: Serving) ->
         batcher.SetInParent()
         batcher.max_queue_delay_microseconds = model.batching.max_queue_delay_us
         batcher.preferred_batch_size.extend(model.batching.preferred_sizes)
-    kind = "gpu" if model.instances.gpus else model.instances.kind
-    group = {"count": model.instances.count, "kind": f"KIND_{kind.upper()}", "gpus": model.instances.gpus}
+    return _completed(config, record, model, serving)
+
+
+def task_config(name: str, record: Evidence, task: Task, most_merged_texts: int) -> pb.ModelConfig:
+    """A task has no batcher, since it merges requests itself. Its instances are on the GPU that keeps their cache."""
+    parameters = {"most_merged_texts": {"string_value": str(most_merged_texts)}}
+    config = _signature(name, record, record.contract.dims[BATCH].max)
+    return _completed(config, record, task, Serving({"backend": "python", "parameters": parameters}))
+
+
+def gatherer_config(name: str, record: Evidence, task: Task) -> pb.ModelConfig:
+    placed = Task(model=task.model, instances=task.instances)
+    return _completed(_signature(name, record, 0), record, placed, Serving({"platform": record.platform}))
+
+
+def _completed(config: pb.ModelConfig, record: Evidence, section: Model | Task, serving: Serving) -> pb.ModelConfig:
+    instances = section.instances
+    kind = "gpu" if instances.gpus else instances.kind
+    group = {"count": instances.count, "kind": f"KIND_{kind.upper()}", "gpus": instances.gpus}
     json_format.ParseDict(serving.config | {"instance_group": [group | serving.instances]}, config)
-    config.MergeFrom(parse_passthrough(model.config))
+    if record.decoupled:
+        config.model_transaction_policy.decoupled = True
+    config.MergeFrom(parse_passthrough(section.config))
     return config
 
 
@@ -108,6 +127,8 @@ def _signature(name: str, record: Evidence, max_batch_size: int) -> pb.ModelConf
             if record.contract.state and not max_batch_size and tensor in contract.inputs:  # the state has one row
                 dims = [1 if axis == BATCH else size for axis, size in zip(tensor.served_shape, dims, strict=True)]
             entry = entries.add(name=tensor.name, data_type=triton_type(tensor.dtype), dims=dims or [1])
+            if tensor.optional:
+                entry.optional = True
             # `dims` cannot be empty, so one value per row travels as [batch, 1]. The step reshapes, not its ensemble.
             if not dims and not record.steps:
                 entry.reshape.SetInParent()

@@ -12,13 +12,20 @@ from tritonclient.grpc import model_config_pb2 as pb
 from triton_builder.core.contract import BATCH, Contract
 from triton_builder.core.errors import InputError
 from triton_builder.core.evidence import Evidence, Step
-from triton_builder.core.manifest import Manifest
+from triton_builder.core.manifest import Manifest, gatherer_of
 from triton_builder.formats import FORMATS
 from triton_builder.formats.base import Serving
-from triton_builder.serving.repository.config import add_warmup, ensemble_config, model_config
+from triton_builder.serving.repository.config import (
+    add_warmup,
+    ensemble_config,
+    gatherer_config,
+    model_config,
+    task_config,
+)
 from triton_builder.serving.repository.origin import Origin, allows_tf32_override
+from triton_builder.spec.decoders import limits_of
 from triton_builder.spec.project import Project
-from triton_builder.spec.schema import DEFAULT_TOLERANCE, Ensemble, Model
+from triton_builder.spec.schema import DEFAULT_TOLERANCE, Ensemble, Model, Task
 from triton_builder.system.cache.store import ARTIFACT, CASES, WARMUP, Entry
 from triton_builder.system.case_files import read_cases
 from triton_builder.system.digests import digest_file, digest_of
@@ -43,6 +50,8 @@ class Layout:
         entry = dataclasses.replace(entry, record=evidence)
         if isinstance(section, Ensemble):
             return [self._ensemble(name, entry, section, needs)]
+        if isinstance(section, Task):
+            return self._task(name, entry, section, needs)
         serving = FORMATS[section.format].serving(evidence, section, self.project.release)
         evidence = evidence.model_copy(update={"unbatchable": evidence.unbatchable or serving.unbatchable})
         evidence = evidence.model_copy(update={"notes": _notes(evidence, section, serving)})
@@ -69,17 +78,46 @@ class Layout:
             files = add_warmup(
                 config, [dataclasses.replace(one, inputs=new) for one, new in zip(examples, renamed, strict=True)]
             )
-        is_pinned = any(group.kind == pb.ModelInstanceGroup.KIND_GPU for group in config.instance_group)
         return self._manifest(
             config,
             entry,
             model.version,
             files,
-            needs_gpu=is_pinned or serving.needs_gpu or any(one.needs_gpu for one in needs.values()),
+            needs_gpu=_is_pinned(config) or serving.needs_gpu or any(one.needs_gpu for one in needs.values()),
             needs_python=model.has_own_code,
             takes_sequences=config.HasField("sequence_batching"),
             python_config=digest_of(model.model_dump(include={"config"})) if model.has_own_code else None,
         )
+
+    def _task(self, name: str, entry: Entry[Evidence], task: Task, needs: Mapping[str, Manifest]) -> list[Manifest]:
+        from triton_builder.serving.repository import gatherer  # ONNX is slow to import
+
+        limits, record = limits_of(self.project, task.model), entry.record
+        rows = 1 if needs[task.model].unbatchable else limits.batch
+        shared = record.model_dump(include={"tolerance", "tools"})
+        own = Evidence(
+            format="onnx",
+            platform="onnxruntime_onnx",
+            level="checked",
+            contract=gatherer.CONTRACT,
+            weights=[],
+            **shared,
+        )
+        config = gatherer_config(gatherer_of(name), own, task)
+        graph = {f"{task.version}/model.onnx": gatherer.gatherer_graph()}
+        needs_gpu = _is_pinned(config) or any(one.needs_gpu for one in needs.values())
+        part = self._manifest(config, dataclasses.replace(entry, record=own), task.version, graph, needs_gpu=needs_gpu)
+        front = self._manifest(
+            task_config(name, record, task, rows),
+            entry,
+            task.version,
+            {},
+            needs_gpu=needs_gpu,
+            needs_python=True,
+            python_config=digest_of([task.config, rows]),
+        )
+        merges = rows > 1 and limits.takes_padding and needs[task.model].max_batch_size > 0
+        return [part.model_copy(update={"part_of": name}), front.model_copy(update={"dynamic_batching": merges})]
 
     def _ensemble(
         self, name: str, entry: Entry[Evidence], ensemble: Ensemble, steps: Mapping[str, Manifest]
@@ -133,6 +171,10 @@ class Layout:
             least = DEFAULT_TOLERANCE["tf32"] if is_forced else sum(one.tolerance for one in needs.values())
             changes["tolerance"] = max(evidence.tolerance, least)
         return evidence.model_copy(update=changes)
+
+
+def _is_pinned(config: pb.ModelConfig) -> bool:
+    return any(group.kind == pb.ModelInstanceGroup.KIND_GPU for group in config.instance_group)
 
 
 def _split(evidence: Evidence, inner: str, names: Mapping[str, str]) -> tuple[Evidence, Evidence]:

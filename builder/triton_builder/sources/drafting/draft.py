@@ -30,6 +30,7 @@ class Draft:
     dims: Block
     models: Block
     notes: list[str] = field(default_factory=list)  # what the user should look at before building
+    tasks: Block = field(default_factory=Block)
 
     def text(self) -> str:
         sections = [
@@ -37,6 +38,7 @@ class Draft:
             Block(sources=Block({self.name: self.source})),
             *([Block(dims=Noted(self.dims, "the sizes that are exported, checked and served"))] if self.dims else []),
             Block(models=Noted(self.models, "one Triton model each")),
+            *([Block(tasks=self.tasks)] if self.tasks else []),
         ]
         head = [f"# {_one_line(line)}" for line in ("Build with: triton-builder build", *self.notes)]
         return "\n".join(head) + "\n" + "\n".join("".join(_lines(section, "")) for section in sections)

@@ -11,8 +11,6 @@ from abc import ABC, abstractmethod
 
 import torch
 
-STEP = "step"  # the method
-
 
 class CachedDecoder(ABC):
     @abstractmethod

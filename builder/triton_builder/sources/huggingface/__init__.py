@@ -1,6 +1,7 @@
 """The source for a transformers model from the Hub, a folder or a URL."""
 
 import posixpath
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,11 +14,21 @@ from triton_builder.spec.project import Project
 if TYPE_CHECKING:
     import torch
 
+TOKENIZER = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "merges.txt", "chat_template.jinja"),
+)
+
+
+def has_tokenizer(files: Collection[str]) -> bool:
+    """Whether these files hold a tokenizer that the tokenizers library can run."""
+    return "tokenizer.json" in files or {"vocab.json", "merges.txt"} <= set(files)
+
 
 class HuggingFace(Source):
     key = "huggingface"
-    requirements = ("transformers>=5",)
-    beside = ("config.json",)
+    requirements = ("soundfile>=0.12", "soxr>=0.3", "transformers>=5")
+    beside = ("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json", *TOKENIZER)
 
     def place(self, written: str, fetcher: Fetcher) -> str:
         return fetcher.hub_unless_local(written)
@@ -47,4 +58,4 @@ class HuggingFace(Source):
         stem = posixpath.basename(path or request.place.partition("@")[0].rstrip("/"))
         name = model_name(Path(path).resolve().name if stem in (".", "..") else stem)
         written = request.place_in_spec if request.place == request.written else request.written
-        return draft(store, folder, written, name, request.format or "onnx")
+        return draft(store, folder, written, name, request.format or "onnx", has_tokenizer=has_tokenizer(names))

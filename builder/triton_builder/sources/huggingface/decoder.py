@@ -68,7 +68,7 @@ class Decoder(Encoder, CachedDecoder):
             past = past[:, :, recent.shape[2] + ids.shape[1] - self.positions :]
         cache = own.as_cache(past, recent)
         places = torch.arange(cache.get_seq_length() + ids.shape[1], device=ids.device)[None].expand(ids.shape[0], -1)
-        places = places if padding is None else places - padding[:, None]
+        places = places if padding is None else places - padding
         if self.positions:
             places = places - (places[:, -1:] + 1 - self.positions).clamp(min=0)
         given = {"attention_mask": (places >= 0).long(), "position_ids": places[:, cache.get_seq_length() :]}

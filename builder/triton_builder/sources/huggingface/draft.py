@@ -25,6 +25,7 @@ HEAD_OUTPUTS = {
     "ForCTC": ["logits"],
     "Model": ["last_hidden_state"],
 }
+TASK_COMMENTS = {"generate": "a prompt in, its continuation out", "transcribe": "a WAV or FLAC file in, its text out"}
 OWN_FACTORY = "Write a factory that returns a module of tensors, and run triton-builder init FILE.py:NAME."
 
 
@@ -46,17 +47,21 @@ class _Files:
             return read_config(Path(scratch))
 
 
-def draft(store: Store, folder: str, written: str, name: str, form: str) -> Draft:
+def draft(store: Store, folder: str, written: str, name: str, form: str, *, has_tokenizer: bool) -> Draft:
     files = _Files(store, folder)
     config = files.config()
     kind = model_class(config)
     pin = "".join(f"add @{commit} to pin this revision" for commit in store.commits().values() if "@" not in written)
     source, dims = Block(huggingface=Noted(written, pin) if pin else written), Block(batch=BATCH_SIZES)
-    if kind.can_generate() and not config.is_encoder_decoder:
-        return Draft(name, source, dims, generator_models(name, form, kind, config, {}, dims))
-    inputs = _inputs(kind, config, files, dims)
+    inputs = {} if kind.can_generate() and not config.is_encoder_decoder else _inputs(kind, config, files, dims)
     if kind.can_generate():
-        return Draft(name, source, dims, generator_models(name, form, kind, config, inputs, dims))
+        drafted = Draft(name, source, dims, generator_models(name, form, kind, config, inputs, dims))
+        task = "generate" if kind.main_input_name == "input_ids" else config.model_type == "whisper" and "transcribe"
+        if task and has_tokenizer:
+            drafted.tasks[task] = Noted({"model": list(drafted.models)[-1]}, TASK_COMMENTS[task])
+        elif task:
+            drafted.notes.append(f"It has no tokenizer.json, so it gets tensor models and no task '{task}'.")
+        return drafted
     outputs: object = next((names for head, names in HEAD_OUTPUTS.items() if kind.__name__.endswith(head)), None)
     if outputs is None:
         raise InputError(f"{kind.__name__} is not an encoder, a classifier or a generator of text", OWN_FACTORY)

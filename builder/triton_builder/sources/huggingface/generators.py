@@ -6,9 +6,9 @@ from transformers.initialization import no_init_weights
 
 from triton_builder.core.errors import InputError
 from triton_builder.sources.drafting.draft import Block, Noted, model_block
-from triton_builder.sources.eager.decoding import STEP
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.sources.huggingface.decoder import Decoder, EncoderDecoder
+from triton_builder.spec.decoders import STEP
 
 MOST_CONTEXT, MOST_DECODED = 1024, 512  # of a language model, and of an encoder-decoder
 MOST_AT_ONCE, MOST_RECENT = 64, 16
@@ -34,7 +34,7 @@ def generator_models(name: str, form: str, kind: Any, config: Any, encoded: dict
         part: {"dtype": "float32", "shape": ["batch", own.heads, part, own.width]} for part in ("past", "recent")
     }
     if decoder.takes_padding:
-        padding = {"dtype": "int64", "shape": ["batch"], "range": [0, "past"]}
+        padding = {"dtype": "int64", "shape": ["batch", 1], "range": [0, "past"]}
         inputs["padding"] = Noted(padding, "each row's unused positions, so that texts of any length share a step")
     outputs = ["logits", "present"]
     if not encoded:

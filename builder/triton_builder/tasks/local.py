@@ -1,0 +1,86 @@
+"""Runs a task in this process, with eager PyTorch behind its calls."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import torch
+
+from triton_builder.core.cases import Array, Arrays, joined
+from triton_builder.core.contract import sizes_for
+from triton_builder.core.errors import BuilderError, CheckError, InputError
+from triton_builder.serving.repository.gatherer import gatherer_graph
+from triton_builder.sources.eager.precision import COMPUTE_TYPE
+from triton_builder.tasks.original import Original
+from triton_builder.tasks.runtime.engine import Engine
+from triton_builder.tasks.runtime.interfaces import BadRequest
+from triton_builder.tasks.runtime.task import Task
+
+ULPS = 4
+
+
+@dataclass
+class _Collected:
+    responses: list[Arrays] = field(default_factory=list)
+    error: Exception | None = None
+
+    def send(self, outputs: Mapping[str, Array], *, final: bool) -> None:
+        self.responses.append(dict(outputs))
+
+    def fail(self, error: Exception) -> None:
+        self.error = error
+
+    def is_wanted(self) -> bool:
+        return self.error is None
+
+
+class LocalTask:
+    def __init__(self, original: Original, kind: type[Task], folder: Path) -> None:
+        self._original, project = original, original.project
+        self.task = kind(folder, self._note_tie)
+        self._gatherer = onnxruntime.InferenceSession(gatherer_graph(), providers=["CPUExecutionProvider"])
+        precisions = [project.spec.models[name].precision for name in project.needs(original.name)]
+        self._rounding = ULPS * max(torch.finfo(COMPUTE_TYPE[precision]).eps for precision in precisions)
+        self._tolerance = project.tolerance(original.name)
+        self.ties: list[bool] = []  # for each choice of the last request: whether rounding may decide it
+
+    def answer(self, inputs: Arrays) -> Arrays:
+        """Returns a request's responses, joined."""
+        engine, reply, self.ties = Engine(self, self.task.settings["decoding"]), _Collected(), []
+        try:
+            for script in self.task.scripts(inputs, reply):
+                engine.add(script, reply)
+        except BadRequest as error:
+            raise InputError(str(error)) from None
+        while not engine.is_idle:
+            engine.step()
+        if isinstance(reply.error, BuilderError):
+            raise reply.error
+        if reply.error:
+            raise CheckError(f"decoding fails: {type(reply.error).__name__}: {reply.error}") from reply.error
+        return joined(reply.responses)
+
+    def call(self, model: str, inputs: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
+        project = self._original.project
+        if model not in project.spec.models:
+            return list(self._gatherer.run(outputs, inputs))
+        declared = project.spec.models[model].inputs
+        if inputs.keys() != declared.keys():
+            raise InputError(f"it sends {', '.join(inputs)} to {model}, which takes {', '.join(declared)}")
+        lengths = (
+            pair for name, one in declared.items() for pair in zip(one.shape or (), inputs[name].shape, strict=False)
+        )
+        results = self._original.reference.run(model, dict(inputs), sizes_for(lengths, project.dims(model)))
+        if missing := [name for name in outputs if name not in results]:
+            raise InputError(f"it needs the output '{missing[0]}' of {model}", "Add it to that model's 'outputs'.")
+        return [results[name] for name in outputs]
+
+    def hold(self, model: str, inputs: Mapping[str, Array], output: str) -> Array:
+        return self.call(model, inputs, [output])[0]
+
+    def _note_tie(self, scores: Array) -> None:
+        allowed = np.sort(scores[np.isfinite(scores)])
+        margin = max(self._tolerance * allowed.std(), self._rounding * np.abs(allowed[-2:]).max())
+        self.ties.append(len(allowed) > 1 and allowed[-1] - allowed[-2] < margin)

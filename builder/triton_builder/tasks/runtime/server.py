@@ -1,0 +1,119 @@
+"""Runs a task as a Triton Python model. The decoding loop has a thread of its own, so that requests can join it."""
+
+import json
+import queue
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as triton
+
+from .engine import Engine, Script
+from .interfaces import Array, Arrays, BadRequest, Held
+from .task import Task
+
+FINAL = triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+
+
+class Server:
+    kind: type[Task]
+
+    def initialize(self, arguments: Mapping[str, str]) -> None:
+        self._task = self.kind(Path(arguments["model_repository"], arguments["model_version"]))
+        rows = int(json.loads(arguments["model_config"])["parameters"]["most_merged_texts"]["string_value"])
+        gpu = int(arguments["model_instance_device_id"]) if arguments["model_instance_kind"] == "GPU" else None
+        self._engine = Engine(_Models(gpu), self._task.settings["decoding"] | {"batch": rows})
+        self._inbox: queue.SimpleQueue[tuple[Script, _Reply] | None] = queue.SimpleQueue()
+        self._loop = threading.Thread(target=self._decode, daemon=True)
+        self._loop.start()
+
+    def execute(self, requests: Sequence[Any]) -> None:
+        for request in requests:
+            reply = _Reply(request.get_response_sender())
+            try:
+                scripts = self._task.scripts({tensor.name(): tensor.as_numpy() for tensor in request.inputs()}, reply)
+            except Exception as error:  # it goes to this client, and the others are served
+                reply.fail(error)
+            else:
+                for script in scripts:
+                    self._inbox.put((script, reply))
+
+    def finalize(self) -> None:
+        self._inbox.put(None)
+        self._loop.join()
+
+    def _decode(self) -> None:
+        is_open = True
+        while is_open or not self._engine.is_idle:
+            if is_open and (self._engine.is_idle or not self._inbox.empty()):
+                is_open = self._admit()
+            else:
+                self._engine.step()
+
+    def _admit(self) -> bool:
+        if arrival := self._inbox.get():
+            self._engine.add(*arrival)
+        return arrival is not None
+
+
+class _Reply:
+    def __init__(self, sender: Any) -> None:
+        self._sender = sender  # dropped at the end, since Triton keeps the request for as long as it lives
+
+    def send(self, outputs: Arrays, *, final: bool) -> None:
+        self._respond(final, output_tensors=[triton.Tensor(name, array) for name, array in outputs.items()])
+
+    def fail(self, error: Exception) -> None:
+        code = triton.TritonError.INVALID_ARG if isinstance(error, BadRequest) else triton.TritonError.INTERNAL
+        self._respond(True, error=triton.TritonError(str(error), code))
+
+    def is_wanted(self) -> bool:
+        if self._sender and self._sender.is_cancelled():
+            self._respond(True, error=triton.TritonError("the request was cancelled", triton.TritonError.CANCELLED))
+        return self._sender is not None
+
+    def _respond(self, final: bool, **fields: object) -> None:
+        if sender := self._sender:
+            self._sender = None if final else sender
+            try:
+                sender.send(triton.InferenceResponse(**fields), flags=FINAL if final else 0)
+            except triton.TritonModelException as error:  # the loop must outlive a client that has gone
+                triton.Logger.log_warn(f"a response could not be sent: {error}")
+
+
+class _Held:
+    """An output that is passed on as an input. Triton copies a tensor to its shared memory only the first time."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor, self.shape = tensor, tuple(tensor.shape())
+
+    def named(self, name: str) -> Any:
+        if self._tensor.name() != name:
+            self._tensor = triton.Tensor.from_dlpack(name, self._tensor.to_dlpack())
+        return self._tensor
+
+
+class _Models:
+    def __init__(self, gpu: int | None) -> None:
+        self._cpu = triton.PreferredMemory(triton.TRITONSERVER_MEMORY_CPU, 0)
+        self._device = self._cpu if gpu is None else triton.PreferredMemory(triton.TRITONSERVER_MEMORY_GPU, gpu)
+
+    def call(self, model: str, inputs: Mapping[str, Array | Held], outputs: Sequence[str]) -> list[Array]:
+        return [tensor.as_numpy() for tensor in self._run(model, inputs, outputs, self._cpu)]
+
+    def hold(self, model: str, inputs: Mapping[str, Array | Held], output: str) -> Held:
+        return _Held(*self._run(model, inputs, [output], self._device))
+
+    def _run(self, model: str, inputs: Mapping[str, Any], outputs: Sequence[str], memory: Any) -> list[Any]:
+        tensors = [
+            triton.Tensor(name, value) if isinstance(value, np.ndarray) else value.named(name)
+            for name, value in inputs.items()
+        ]
+        response = triton.InferenceRequest(
+            model_name=model, requested_output_names=list(outputs), inputs=tensors, preferred_memory=memory
+        ).exec()
+        if response.has_error():
+            raise RuntimeError(f"{model} failed: {response.error().message()}")
+        return [triton.get_output_tensor_by_name(response, name) for name in outputs]
