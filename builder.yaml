@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=docs/builder.schema.json
-# The default job: Whisper, split into the two halves that a speech-to-text client calls.
+# The default job: Whisper as the task `transcribe`, and as tensor models for clients with a loop of their own.
 version: 1
 triton: "26.08"
 
@@ -9,6 +9,9 @@ sources:
 dims:
   batch: {min: 1, opt: 2, max: 4}
   tokens: {min: 1, opt: 16, max: 448}
+  new_tokens: {min: 1, opt: 1, max: 4}
+  past: {min: 0, opt: 64, max: 447}
+  recent: {min: 0, opt: 8, max: 16}
 
 models:
   whisper_encoder: &encoder
@@ -33,3 +36,26 @@ models:
     format: tensorrt
     precision: fp16
     keep_fp32: [model.model.encoder.conv*, model.model.encoder.layers.0, model.model.encoder.layers.1]  # else 3% off
+
+  whisper_cross:  # the cross-attention's keys and values, once for each 30 s
+    source: whisper
+    method: cross
+    format: onnx
+    inputs:
+      encoder_hidden_states: {from: whisper_encoder.last_hidden_state}
+    outputs: [cross]
+
+  whisper_step:  # the decoder with a key-value cache
+    source: whisper
+    method: step
+    format: onnx
+    inputs:
+      input_ids: {dtype: int64, shape: [batch, new_tokens], range: [0, 51864]}
+      past: {dtype: float32, shape: [batch, 48, past, 64]}
+      recent: {dtype: float32, shape: [batch, 48, recent, 64]}
+      padding: {dtype: int64, shape: [batch, 1], range: [0, past]}
+      cross: {from: whisper_cross.cross}
+    outputs: [logits, present]
+
+tasks:
+  transcribe: {model: whisper_step}

@@ -9,7 +9,7 @@ from typing import Any
 
 from triton_builder.core.errors import InputError
 from triton_builder.sources.drafting.draft import BATCH_SIZES, Block, Draft, Noted, model_block
-from triton_builder.sources.huggingface.generators import generator_models
+from triton_builder.sources.huggingface.generators import add_generator
 from triton_builder.sources.huggingface.model import model_class, read_config
 from triton_builder.system.storage.store import Store
 
@@ -55,7 +55,7 @@ def draft(store: Store, folder: str, written: str, name: str, form: str, *, has_
     source, dims = Block(huggingface=Noted(written, pin) if pin else written), Block(batch=BATCH_SIZES)
     inputs = {} if kind.can_generate() and not config.is_encoder_decoder else _inputs(kind, config, files, dims)
     if kind.can_generate():
-        drafted = Draft(name, source, dims, generator_models(name, form, kind, config, inputs, dims))
+        add_generator(drafted := Draft(name, source, dims, Block()), form, kind, config, inputs)
         task = "generate" if kind.main_input_name == "input_ids" else config.model_type == "whisper" and "transcribe"
         if task and has_tokenizer:
             drafted.tasks[task] = Noted({"model": list(drafted.models)[-1]}, TASK_COMMENTS[task])

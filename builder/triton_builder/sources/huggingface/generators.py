@@ -5,7 +5,7 @@ from typing import Any
 from transformers.initialization import no_init_weights
 
 from triton_builder.core.errors import InputError
-from triton_builder.sources.drafting.draft import Block, Noted, model_block
+from triton_builder.sources.drafting.draft import Draft, Noted, model_block
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.sources.huggingface.decoder import Decoder, EncoderDecoder
 from triton_builder.spec.decoders import STEP
@@ -14,10 +14,13 @@ MOST_CONTEXT, MOST_DECODED = 1024, 512  # of a language model, and of an encoder
 MOST_AT_ONCE, MOST_RECENT = 64, 16
 
 
-def generator_models(name: str, form: str, kind: Any, config: Any, encoded: dict[str, Any], dims: Block) -> Block:
-    """`encoded` are the encoder's inputs, if there is one."""
+def add_generator(draft: Draft, form: str, kind: Any, config: Any, encoded: dict[str, Any]) -> None:
+    """Adds the models and their dims to the draft. `encoded` are the encoder's inputs, if there is one."""
+    name, dims = draft.name, draft.dims
     with reported_as(InputError, f"transformers could not build a {kind.__name__}"), no_init_weights():
         decoder = (EncoderDecoder if encoded else Decoder)(kind(config).float().eval())  # weights that are never filled
+    if any(part.endswith(".experts") for part, _ in decoder.named_modules()):
+        draft.source["args"] = Noted({"experts_implementation": "batched_mm"}, "the one that has no loop over experts")
     most = MOST_DECODED if encoded else MOST_CONTEXT
     context, own = min(decoder.positions or most, most), decoder.stackings[0]
     at_once, recent = (max(min(limit, context // 4), 1) for limit in (MOST_AT_ONCE, MOST_RECENT))
@@ -38,15 +41,12 @@ def generator_models(name: str, form: str, kind: Any, config: Any, encoded: dict
         inputs["padding"] = Noted(padding, "each row's unused positions, so that texts of any length share a step")
     outputs = ["logits", "present"]
     if not encoded:
-        return Block({name: model_block(name, form, inputs, outputs, method=STEP)})
+        draft.models[name] = model_block(name, form, inputs, outputs, method=STEP)
+        return
     inputs["cross"] = {"from": f"{name}_cross.cross"}
     inputs |= {key: tensor for key, tensor in encoded.items() if key == "attention_mask"}
     states = {"encoder_hidden_states": {"from": f"{name}_encoder.last_hidden_state"}}
     cross = Noted(["cross"], "the cross-attention's keys and values, once for each request")
-    return Block(
-        {
-            f"{name}_encoder": model_block(name, form, encoded, ["last_hidden_state"], method="encode"),
-            f"{name}_cross": model_block(name, form, states, cross, method="cross"),
-            f"{name}_decoder": model_block(name, form, inputs, outputs, method=STEP),
-        }
-    )
+    draft.models[f"{name}_encoder"] = model_block(name, form, encoded, ["last_hidden_state"], method="encode")
+    draft.models[f"{name}_cross"] = model_block(name, form, states, cross, method="cross")
+    draft.models[f"{name}_decoder"] = model_block(name, form, inputs, outputs, method=STEP)
