@@ -57,7 +57,7 @@ test-slow: $(READY) ## Build Whisper and transcribe speech (needs espeak-ng); fi
 test-ray: $(READY) ## Build on a Ray cluster of two nodes on loopback, and kill a worker
 	$(BIN)/pytest -m ray $(ARGS)
 
-test-hub: $(READY) ## Run init and build on five real models from the Hugging Face Hub
+test-hub: $(READY) ## Run init and build on real models from the Hugging Face Hub
 	$(BIN)/pytest -m hub $(ARGS)
 
 test-operators: $(READY) ## Run PyTorch's operator samples through each route, on edge values

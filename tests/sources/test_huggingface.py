@@ -1,10 +1,13 @@
 """`init`, then a build with no edit: tiny models from folders, and in the slow tests real ones from the Hub."""
 
 import json
+import math
 
+import onnx
 import pytest
 import torch
 import transformers
+import yaml
 
 import triton_builder
 from helpers import export, load, prefixed
@@ -26,6 +29,10 @@ def built(folder, name="net", **options):
     if not (folder / "builder.yaml").exists():
         triton_builder.init(folder / "net", folder / "builder.yaml", **options)
     return load(export(folder / "builder.yaml", name))
+
+
+def weights_in(entry):
+    return sum(math.prod(one.dims) for one in onnx.load(entry.folder / "artifact/model.onnx").graph.initializer)
 
 
 def test_a_text_classifier_whose_first_positions_are_padding(tmp_path):
@@ -55,14 +62,26 @@ def test_an_image_classifier_with_fine_tuned_weights(tmp_path):
     assert torch.allclose(got, model(pixels).logits, atol=1e-5)
 
 
-def test_an_encoder_decoder_in_two_halves(tmp_path):
-    settings = {"vocab_size": 40, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+def test_an_encoder_decoder_with_a_cache_and_without(tmp_path):
+    settings = {"vocab_size": 400, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 2, "num_heads": 2}
     model = saved(tmp_path, "T5ForConditionalGeneration", **settings, max_position_embeddings=16)
     (states,) = built(tmp_path, "net_encoder")(IDS, MASK)
-    decoder = built(tmp_path, "net_decoder")
-    for decoded in (IDS[:, :1], IDS):
-        want = model(IDS, MASK, decoder_input_ids=decoded).logits[:, -1]
-        assert torch.allclose(decoder(decoded, states, MASK)[0], want, atol=1e-4)
+    entry = export(tmp_path / "builder.yaml", "net_cross")
+    assert weights_in(entry) == 2 * 2 * 8 * 8  # each layer's two projections, and no more
+    (cross,), step, recent = load(entry)(states), built(tmp_path, "net_decoder"), torch.zeros(2, 8, 0, 4)
+    want = model(IDS, MASK, decoder_input_ids=IDS).logits
+    for at in range(4):
+        logits, recent = step(IDS[:, at : at + 1], recent[:, :, :0], recent, cross, MASK)
+        assert torch.allclose(logits, want[:, at], atol=1e-4)
+    spec = yaml.safe_load((tmp_path / "builder.yaml").read_text())
+    inputs = {
+        "decoder_input_ids": spec["models"]["net_decoder"]["inputs"]["input_ids"],
+        "encoder_hidden_states": {"from": "net_encoder.last_hidden_state"},
+        "attention_mask": spec["models"]["net_decoder"]["inputs"]["attention_mask"],
+    }
+    spec["models"]["uncached"] = {"source": "net", "method": "next_token", "format": "onnx", "inputs": inputs}
+    (tmp_path / "builder.yaml").write_text(yaml.safe_dump(spec, sort_keys=False))
+    assert torch.allclose(built(tmp_path, "uncached")(IDS, states, MASK)[0], want[:, -1], atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -81,9 +100,20 @@ def test_what_transformers_would_let_pass(tmp_path, old, new, said):
         built(tmp_path)
 
 
-def test_a_language_model_gets_no_spec(tmp_path):
-    saved(tmp_path, "GPT2LMHeadModel", vocab_size=40, n_embd=8, n_layer=1, n_head=2)
-    with pytest.raises(InputError, match="not an encoder, a classifier or an encoder-decoder"):
+@pytest.mark.parametrize("form", ["onnx", "torchscript"])
+def test_a_language_model_with_left_padding(tmp_path, form):
+    model = saved(tmp_path, "GPT2LMHeadModel", vocab_size=4000, n_embd=8, n_layer=1, n_head=2, n_positions=32)
+    triton_builder.init(tmp_path / "net", tmp_path / "builder.yaml", format=form)
+    entry, empty = export(tmp_path / "builder.yaml", "net"), torch.zeros(1, 4, 0, 4)
+    _, past = load(entry)(IDS[:1, :3], empty, empty, torch.tensor([[0]]))
+    logits, _ = load(entry)(IDS[:1, 3:], torch.cat([torch.randn(1, 4, 2, 4), past], 2), empty, torch.tensor([[2]]))
+    assert torch.allclose(logits, model(IDS[:1]).logits[:, -1], atol=1e-5)
+    assert form != "onnx" or weights_in(entry) <= model.num_parameters()  # the tied head is stored once
+
+
+def test_a_cache_of_other_things_than_keys_and_values_gets_no_spec(tmp_path):
+    saved(tmp_path, "MambaForCausalLM", vocab_size=40, hidden_size=8, num_hidden_layers=1)
+    with pytest.raises(InputError, match="MambaForCausalLM cannot be given a key-value cache"):
         built(tmp_path)
     assert not (tmp_path / "builder.yaml").exists()
 
@@ -91,7 +121,14 @@ def test_a_language_model_gets_no_spec(tmp_path):
 @pytest.mark.hub
 @pytest.mark.parametrize(
     "name",
-    ["openai/whisper-tiny", "google-t5/t5-small", "sentence-transformers/all-MiniLM-L6-v2", "microsoft/resnet-50"],
+    [
+        "openai/whisper-tiny",
+        "google-t5/t5-small",
+        "distilbert/distilgpt2",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "microsoft/resnet-50",
+    ],
 )
 def test_a_model_from_the_hub_is_validated_on_triton(tmp_path, name):
     drafted = triton_builder.init(name, tmp_path / "builder.yaml")

@@ -114,6 +114,11 @@ def bench(
     published.open()
     manifests = whole_models(published, cache.digests)
     chosen = _chosen(called_by_clients(manifests), as_list(models))
+    needed = with_needs(manifests, [one.name for one in chosen])
+    launcher = None if url else launcher_for(needed.values(), server, cache.folder, image)
+    if launcher and not models:
+        needed = launcher.without_blocked_tasks(needed)
+        chosen = [one for one in chosen if one.name in needed]
     swept = dict(dims or {}) | ({BATCH: batch} if batch else {})
     sweeps = {name: list(dict.fromkeys(sizes)) for name, sizes in swept.items()}
     require_known_dims(chosen, sweeps)
@@ -122,8 +127,6 @@ def bench(
     loads = [dataclasses.replace(base, concurrency=count) for count in concurrency or ([] if request_rate else [1])]
     loads += [dataclasses.replace(base, request_rate=rate) for rate in request_rate]
     loads = list(dict.fromkeys(loads))
-    needed = with_needs(manifests, [one.name for one in chosen])
-    launcher = None if url else launcher_for(needed.values(), server, cache.folder, image)
     if shared_memory and launcher and launcher.kind == "docker":
         raise InputError(
             "a launched container has shared memory of its own", "Run one with --ipc=host, and pass --url."

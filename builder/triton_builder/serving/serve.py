@@ -35,11 +35,12 @@ def serve(
             if not published.folders():
                 raise InputError(f"{published.root} holds no model", "Run triton-builder build first.")
             manifests = published.manifests()
-            launching = launcher_for(manifests.values(), server, cache_folder(), image).launch(
+            launcher = launcher_for(manifests.values(), server, cache_folder(), image)
+            launching = launcher.launch(
                 published.root,
-                manifests,
+                loaded := launcher.without_blocked_tasks(manifests),
                 timeout=timeout,
-                load_all=True,
+                load_all=loaded == manifests,
                 host=host,
                 http_port=http_port,
                 grpc_port=grpc_port,

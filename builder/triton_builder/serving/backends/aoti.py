@@ -29,7 +29,7 @@ class TritonPythonModel(Backend):
         self._outputs = {_index(tensor["name"], "OUTPUT", "RESULT", count): tensor for tensor in config["output"]}
 
     def run(self, inputs: Arrays) -> Arrays:
-        results = self._loader.run([torch.from_numpy(inputs[name]) for name in self._inputs])
+        results = self._loader.run([torch.tensor(inputs[name]) for name in self._inputs])
         return {
             tensor["name"]: checked_output(tensor["name"], results[index], tensor["data_type"])
             for index, tensor in self._outputs.items()

@@ -26,6 +26,7 @@ class Backend:
         raise NotImplementedError
 
     def run(self, inputs: Arrays) -> Arrays:
+        """The inputs may be the server's own memory, which is read-only."""
         raise NotImplementedError
 
     def initialize(self, arguments: dict[str, str]) -> None:
@@ -60,9 +61,10 @@ class Backend:
 
     def answer(self, feeds: Sequence[Arrays]) -> Iterator[Arrays]:
         if not self._batches:
-            yield from (self.run({name: array.copy() for name, array in feed.items()}) for feed in feeds)
+            yield from map(self.run, feeds)
             return
-        outputs = self.run({name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]})
+        merged = {name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]} if feeds[1:] else feeds[0]
+        outputs = self.run(merged)
         end = 0
         for feed in feeds:
             start, end = end, end + len(next(iter(feed.values())))

@@ -18,6 +18,8 @@ class TritonPythonModel(Backend):
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = int(parameter(config, "intra_op_thread_count") or 0)
         options.inter_op_num_threads = int(parameter(config, "inter_op_thread_count") or 0)
+        # Each model has a thread pool of its own, whose idle threads would take the cores from the next model.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
         level = LEVELS.get(config.get("optimization", {}).get("graph", {}).get("level"), "ENABLE_ALL")
         options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, f"ORT_{level}")
         graph = path / "model.onnx" if path.is_dir() else path

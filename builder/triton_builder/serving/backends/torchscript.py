@@ -49,7 +49,7 @@ class TritonPythonModel(Backend):
         return sorted(names, key=positions.__getitem__)
 
     def run(self, inputs: Arrays) -> Arrays:
-        tensors = {name: torch.from_numpy(array) for name, array in inputs.items()}
+        tensors = {name: torch.tensor(array) for name, array in inputs.items()}
         arguments = [tensors] if self._inputs is None else [tensors[name] for name in self._inputs]
         with torch.inference_mode(self._inference_mode), torch.no_grad(), torch.jit.optimized_execution(self._optimize):
             result = self._module(*arguments)

@@ -76,6 +76,13 @@ class Launcher(ABC):
         """The name and the id of the server's image, if it has one."""
         return None, None
 
+    def without_blocked_tasks(self, manifests: Mapping[str, Manifest]) -> dict[str, Manifest]:
+        """Leaves out the tasks that this server cannot load, with a warning. The models inside them still work."""
+        blocked = {name: why for name, one in manifests.items() if one.task and (why := self.obstacle(one))}
+        for name, why in blocked.items():
+            log.warning("%s is left out: %s", name, why)
+        return {name: one for name, one in manifests.items() if (one.part_of or name) not in blocked}
+
     def require_can_serve(self, manifests: Mapping[str, Manifest]) -> None:
         for name, manifest in manifests.items():
             if obstacle := self.obstacle(manifest):

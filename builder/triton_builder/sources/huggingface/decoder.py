@@ -1,8 +1,8 @@
 """Wraps transformers' causal language models and encoder-decoders in methods for a decoding loop."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -96,7 +96,8 @@ class EncoderDecoder(Decoder):
 
     def cross(self, encoder_hidden_states: Tensor) -> Tensor:
         """Returns the cross-attention's keys and values. An export keeps only the layers that compute them."""
-        return self.stackings[1].stacked(tensors_of(self._first_caches(encoder_hidden_states)[1]))
+        with _without_queries(self._cross_attentions, encoder_hidden_states[:, :1]):
+            return self.stackings[1].stacked(tensors_of(self._first_caches(encoder_hidden_states)[1]))
 
     def step(  # type: ignore[override]
         self,
@@ -136,11 +137,38 @@ class EncoderDecoder(Decoder):
         return caches
 
     def _trial_caches(self) -> list[Any]:
-        return self._first_caches(torch.zeros(1, 2, self.model.get_encoder().config.hidden_size))
+        states = torch.zeros(1, 2, self.model.get_encoder().config.hidden_size)
+        self._cross_attentions: list[torch.nn.Module] = []
+
+        def note(module: torch.nn.Module, args: Any, kwargs: Any) -> None:
+            query = args[0] if args else kwargs.get("hidden_states")
+            is_like_a_state = isinstance(query, Tensor) and query.shape == states[:, :1].shape
+            if is_like_a_state and any(one is states for one in (*args, *kwargs.values())):
+                self._cross_attentions.append(module)
+
+        with _before_each(self.model.modules(), note):
+            return self._first_caches(states)
 
 
 def _encoded(states: Tensor) -> Any:
     return transformers.modeling_outputs.BaseModelOutput(last_hidden_state=states)
+
+
+@contextmanager
+def _before_each(modules: Iterable[torch.nn.Module], hook: Callable[..., Any]) -> Iterator[None]:
+    with ExitStack() as hooks:
+        for module in modules:
+            hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+        yield
+
+
+def _without_queries(attentions: Iterable[torch.nn.Module], stand_in: Tensor) -> AbstractContextManager[None]:
+    """Keys and values are reshaped by the query's shape, which would keep all the decoder's weights in an export."""
+
+    def replace(_: object, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        return ((stand_in, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": stand_in})
+
+    return _before_each(attentions, replace)
 
 
 def _head_of(model: Any) -> Any:

@@ -1,0 +1,183 @@
+"""The task `generate` on Triton, from `init` with no edit, for a model with grouped heads and a sliding window."""
+
+import contextlib
+import dataclasses
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import requests
+
+import triton_builder
+from helpers import levels, statuses
+from tiny_transformers import SIZES, greedy_text, save_generator
+from triton_builder import InputError
+from triton_builder.core.cases import as_bytes
+from triton_builder.serving.client import Endpoint, GrpcClient, RequestFailed
+from triton_builder.serving.launchers import embedded_numpy
+from triton_builder.system.event_loop import wait_for
+
+CONTEXT = 256
+PROMPT = "The harbour at dusk"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("generate")
+
+
+@pytest.fixture(scope="module")
+def original(folder):
+    settings = {"num_key_value_heads": 2, "sliding_window": 24, "max_position_embeddings": CONTEXT}
+    generation = {"repetition_penalty": 1.3}
+    return save_generator(folder / "net", "MistralForCausalLM", generation, **SIZES, **settings, initializer_range=0.2)
+
+
+@pytest.fixture(scope="module")
+def built(folder, original):
+    return triton_builder.build(
+        triton_builder.init(folder / "net", folder / "builder.yaml").spec, target="cpu", server="embedded"
+    )
+
+
+@pytest.fixture(scope="module")
+def server(built):
+    with triton_builder.serve(built.repository, server="embedded") as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    with contextlib.closing(GrpcClient(Endpoint(server.grpc_url, 60))) as connected:
+        yield connected
+
+
+def post(server, route="generate", **fields):
+    return requests.post(f"http://{server.http_url}/v2/models/generate/{route}", json=fields, timeout=60)
+
+
+def generate(server, prompt=PROMPT, max_tokens=30, **fields):
+    response = post(server, text_input=prompt, max_tokens=max_tokens, **fields)
+    assert response.ok, response.text
+    return response.json()["text_output"]
+
+
+def pieces(server, **fields):
+    lines = post(server, "generate_stream", stream=True, **fields).content.split(b"\n\n")
+    return [json.loads(line.removeprefix(b"data: ")) for line in lines if line]
+
+
+def request_for(client, prompt, count, **more):
+    counts = {name: np.int32([[count]]) for name in ("max_tokens", "min_tokens")}
+    request = client.request("generate", 1, {"text_input": as_bytes([[prompt]]), **counts, **more}, [], {})
+    return dataclasses.replace(request, decoupled=True)
+
+
+def steps(client):
+    return sum(client.executions("net", 1).values())
+
+
+def test_it_is_validated_in_merged_steps_and_cached(built, folder):
+    assert levels(built) == {"net": "served", "generate": "served"}
+    assert built.models[1].served.largest_merged_batch > 1
+    again = triton_builder.build(folder / "builder.yaml", target="cpu", server="embedded")
+    assert set(statuses(again).values()) == {"unchanged"}
+
+
+@pytest.mark.parametrize("prompt", [PROMPT, "é", "A prompt that is fed in several pieces. " * 5])
+def test_greedy_text_is_that_of_transformers(server, original, prompt):
+    assert generate(server, prompt, 40) == greedy_text(*original, prompt, 40)
+
+
+def test_texts_that_join_and_leave_share_steps_and_keep_their_own_tokens(server, client, original):
+    asked = [(PROMPT[: 1 + number * 7 % 19] * (1 + number % 3), 5 + number * 11 % 50) for number in range(20)]
+    before = steps(client)
+    with ThreadPoolExecutor(10) as pool:
+        texts = list(pool.map(lambda one: generate(server, *one, min_tokens=one[1]), asked))
+    assert texts == [greedy_text(*original, *one, min_new_tokens=one[1]) for one in asked]
+    assert steps(client) - before < sum(count for _, count in asked) / 2
+
+
+def test_a_stream_adds_up_to_the_whole_text(server):
+    sent = pieces(server, text_input=PROMPT, max_tokens=60, min_tokens=60, return_num_output_tokens=True)
+    assert len(sent) > 10
+    assert "".join(one["text_output"] for one in sent) == generate(server, max_tokens=60, min_tokens=60)
+    assert sum(one["num_output_tokens"] for one in sent) == 60
+
+
+def test_a_stop_string_ends_the_text_and_no_part_of_it_is_sent(server):
+    whole = generate(server, max_tokens=60, min_tokens=60)
+    stop = next(whole[at : at + 2] for at in range(8, 60) if whole[at : at + 2].isascii())
+    fields = {"text_input": PROMPT, "max_tokens": 60, "min_tokens": 60, "stop_words": ["never said", stop]}
+    assert post(server, **fields).json()["text_output"] == whole[: whole.index(stop)]
+    assert "".join(one["text_output"] for one in pieces(server, **fields)) == whole[: whole.index(stop)]
+
+
+def test_a_seed_decides_a_sample_whatever_runs_beside_it(server):
+    with ThreadPoolExecutor(4) as pool:
+        texts = list(pool.map(lambda seed: generate(server, temperature=1.5, top_p=0.9, seed=seed), [1, 2, 1, 3]))
+    assert texts[0] == texts[2] == generate(server, temperature=1.5, top_p=0.9, seed=1)
+    assert len({*texts, generate(server)}) == 4
+    assert generate(server, temperature=1.5, top_k=1) == generate(server)
+
+
+def test_a_chat_template_applies_on_request(server, original):
+    expected = greedy_text(*original, "<system>Be brief</s><user>{{ Hi }}</s><assistant>", 30)
+    assert generate(server, "{{ Hi }}", system_prompt="Be brief") == expected != generate(server, "{{ Hi }}")
+
+
+def test_a_text_ends_with_the_context(server):
+    fields = {"max_tokens": 1000, "min_tokens": 1000, "return_num_output_tokens": True}
+    assert post(server, text_input="x" * (CONTEXT - 3), **fields).json()["num_output_tokens"] == 3
+
+
+def test_a_cancelled_request_stops_decoding(client):
+    async def first_piece():
+        async with contextlib.aclosing(client.responses(request)) as responses:
+            await anext(responses)
+
+    request, before = request_for(client, "x", CONTEXT - 1, stream=np.array([[True]])), steps(client)
+    wait_for(first_piece())
+    seen = None
+    while seen != (seen := steps(client)):
+        time.sleep(0.3)
+    assert seen - before < CONTEXT - 1
+
+
+@pytest.mark.parametrize(
+    ("prompt", "more", "said"),
+    [
+        ("x" * CONTEXT, {}, f"has {CONTEXT} tokens, and this model takes 1 to {CONTEXT - 1}"),
+        (b"caf\xe9", {}, "text_input is not UTF-8"),
+        ("x" * (2**20 + 1), {}, "the limit is 1048576"),
+        ("x", {"temperature": np.float32([[np.nan]])}, "temperature must be from 0 to 100"),
+    ],
+    ids=["long", "latin-1", "huge", "nan"],
+)
+def test_a_bad_request_fails_alone(server, client, original, prompt, more, said):
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(generate, server, max_tokens=80, min_tokens=80)
+        with pytest.raises(RequestFailed, match=said):
+            wait_for(client.send(request_for(client, prompt, 5, **more)))
+    assert other.result() == greedy_text(*original, PROMPT, 80, min_new_tokens=80)
+
+
+def test_bench_measures_it(built, server):
+    report = triton_builder.bench(built.repository, models="generate", url=server.grpc_url, window=0.3, max_seconds=2)
+    assert [(one.errors, one.throughput > 0) for one in report.results] == [(0, True)]
+
+
+def test_a_server_that_cannot_run_a_task_still_serves_its_models(built, monkeypatch, caplog):
+    monkeypatch.setattr(embedded_numpy, "IS_AVAILABLE", False)
+    assert list(levels(triton_builder.validate(built.repository, server="embedded"))) == ["net"]
+    assert "generate is left out" in caplog.text
+
+
+def test_a_generation_setting_that_would_be_ignored_is_refused(built, folder, tmp_path):
+    overrides = ["tasks.generate.generation={typical_p: 0.5}"]
+    with pytest.raises(InputError, match=r"typical_p: 0\.5, which a task does not apply"):
+        triton_builder.build(
+            folder / "builder.yaml", overrides=overrides, repository=tmp_path, target="cpu", server="none"
+        )

@@ -1,0 +1,38 @@
+"""Small transformers models with random weights, saved with a tokenizer as a download has them."""
+
+import tokenizers
+import torch
+import transformers
+
+CHAT = "{% for message in messages %}<{{ message.role }}>{{ message.content }}</s>{% endfor %}<assistant>"
+SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+
+
+def byte_tokenizer(**options):
+    """One token for each byte, so that a character may span several."""
+    alphabet = ["<pad>", "</s>", "<s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({token: index for index, token in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    special = {"pad_token": "<pad>", "eos_token": "</s>", "bos_token": "<s>"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special, **options)
+
+
+def save_generator(folder, kind, generation=None, **settings):
+    """Returns the model and its tokenizer."""
+    torch.manual_seed(0)
+    kind, tokenizer = getattr(transformers, kind), byte_tokenizer(chat_template=CHAT)
+    tokens = {"vocab_size": len(tokenizer), "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 2}
+    model = kind(kind.config_class(**tokens, **settings)).eval()
+    model.generation_config.update(**generation or {})
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return model, tokenizer
+
+
+def greedy_text(model, tokenizer, prompt, count, **options):
+    inputs = tokenizer(prompt, return_tensors="pt")
+    (tokens,) = model.generate(**inputs, max_new_tokens=count, do_sample=False, **options)
+    return tokenizer.decode(
+        tokens[0 if model.config.is_encoder_decoder else inputs.input_ids.shape[1] :], skip_special_tokens=True
+    )
