@@ -1,19 +1,25 @@
 """The default job, on the real weights."""
 
+import base64
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import huggingface_hub
+import numpy as np
 import pytest
+import requests
+import soundfile
 
 import triton_builder
-from helpers import ROOT, statuses, write_spec
+from helpers import ROOT, run, statuses, write_spec
+from triton_builder import CheckError
 
 pytestmark = pytest.mark.slow
 
 SENTENCE = "Good morning. How are you today?"
-MODELS = ["whisper_encoder", "whisper_decoder", "whisper_encoder_fp16"]
+MODELS = ["whisper_encoder", "whisper_decoder", "whisper_encoder_fp16", "whisper_cross", "whisper_step", "transcribe"]
 
 
 def build(repository):
@@ -25,11 +31,34 @@ def report(tmp_path_factory):
     return build(tmp_path_factory.mktemp("whisper") / "repository")
 
 
-def test_three_models_are_validated_and_a_second_build_has_nothing_to_do(report):
+def test_its_models_are_validated_and_a_second_build_has_nothing_to_do(report):
     assert {model.name: model.level for model in report.models} == dict.fromkeys(MODELS, "served")
-    assert [len(model.notes) for model in report.models] == [0, 0, 2]
+    assert [len(model.notes) for model in report.models] == [0, 0, 2, 0, 0, 0]
     assert any(note.startswith("fp16 rounding takes") for note in report.models[2].notes)
     assert statuses(build(report.repository)) == dict.fromkeys(MODELS, "unchanged")
+
+
+@pytest.fixture(scope="module")
+def server(report):
+    with triton_builder.serve(report.repository, server="embedded") as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def speech(tmp_path_factory):
+    file = tmp_path_factory.mktemp("speech") / "speech.wav"
+    subprocess.run(["espeak-ng", "-v", "en-us", "-s", "150", "-w", file, SENTENCE], check=True)
+    return file
+
+
+def transcribed(report, server, audio, **more):
+    inputs = {"audio": audio, **more}
+    return [
+        text
+        for (text,) in triton_builder.infer(report.repository, "transcribe", inputs, url=server.http_url).outputs[
+            "text"
+        ]
+    ]
 
 
 def test_the_hub_revision_is_recorded(report):
@@ -51,10 +80,43 @@ def test_the_hub_revision_that_a_factory_reads_is_watched(tmp_path, cache):
     assert commit in [seen.get("hub:models/openai/whisper-tiny@main") for seen in facts]
 
 
-def test_speech_comes_back_as_its_words(report, tmp_path):
-    subprocess.run(["espeak-ng", "-v", "en-us", "-s", "150", "-w", tmp_path / "speech.wav", SENTENCE], check=True)
-    client = [sys.executable, ROOT / "examples/whisper/transcribe.py", tmp_path / "speech.wav"]
-    with triton_builder.serve(report.repository, server="embedded") as server:
-        for encoder in ("whisper_encoder", "whisper_encoder_fp16"):
-            heard = subprocess.check_output([*client, "--url", server.grpc_url, "--encoder", encoder], text=True)
-            assert heard.strip() == SENTENCE
+def test_speech_comes_back_as_its_words(report, server, speech):
+    client = [sys.executable, ROOT / "examples/whisper/transcribe.py", speech, "--url", server.grpc_url]
+    for encoder in ("whisper_encoder", "whisper_encoder_fp16"):
+        assert subprocess.check_output([*client, "--encoder", encoder], text=True).strip() == SENTENCE
+    assert (
+        run("infer", report.repository, "transcribe", f"audio=@{speech}", "--url", server.grpc_url).stdout
+        == f"{SENTENCE}\n"
+    )
+    body = {"audio": f"data:audio/wav;base64,{base64.b64encode(speech.read_bytes()).decode()}", "language": "English"}
+    answer = requests.post(f"http://{server.http_url}/v2/models/transcribe/generate", json=body, timeout=120)
+    assert answer.json()["text"] == SENTENCE
+
+
+def test_six_channels_and_speech_after_the_first_window(report, server, speech, tmp_path):
+    samples, rate = soundfile.read(speech)
+    soundfile.write(tmp_path / "six.flac", np.stack([samples] * 6, 1), rate, subtype="PCM_24")
+    soundfile.write(tmp_path / "long.wav", np.concatenate([samples, np.zeros(29 * rate), samples]), rate)
+    six, long = transcribed(report, server, [tmp_path / "six.flac", tmp_path / "long.wav"], language="en")
+    assert (six, long.count("How are you today")) == (SENTENCE, 2)
+
+
+@pytest.mark.parametrize(
+    ("audio", "language", "said"),
+    [
+        (b"", "", "not a whole WAV or FLAC"),
+        (b"RIFF, but no more", "", "not a whole WAV"),
+        (None, "elvish", "not among"),
+    ],
+)
+def test_bad_audio_fails_alone(report, server, speech, audio, language, said):
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(transcribed, report, server, speech)
+        with pytest.raises(CheckError, match=said):
+            transcribed(report, server, speech if audio is None else audio, language=language)
+    assert other.result() == [SENTENCE]
+
+
+def test_bench_measures_every_model(report, server):
+    results = triton_builder.bench(report.repository, url=server.grpc_url, window=0.1, max_seconds=0.5).results
+    assert {one.model: one.errors + one.wrong for one in results} == dict.fromkeys(MODELS, 0)

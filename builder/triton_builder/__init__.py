@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from triton_builder.release.manifests import manifests
     from triton_builder.release.prune import prune
     from triton_builder.release.rollback import rollback
+    from triton_builder.serving.infer import infer
     from triton_builder.serving.serve import serve
     from triton_builder.serving.validate import validate
     from triton_builder.sources.inspect import inspect
@@ -39,6 +40,7 @@ __all__ = [
     "doctor",
     "export",
     "image",
+    "infer",
     "init",
     "inspect",
     "manifests",

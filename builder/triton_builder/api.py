@@ -10,6 +10,7 @@ LAYERS = {
     "doctor": "pipeline",
     "export": "pipeline",
     "image": "release",
+    "infer": "serving",
     "init": "pipeline",
     "inspect": "sources",
     "manifests": "release",

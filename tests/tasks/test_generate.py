@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import json
+import shlex
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,9 +13,10 @@ import pytest
 import requests
 
 import triton_builder
-from helpers import levels, statuses
+from helpers import COMMAND, levels, run, statuses
 from tiny_transformers import SIZES, greedy_text, save_generator
 from triton_builder import InputError
+from triton_builder.cli.answers import ways_to_ask
 from triton_builder.core.cases import as_bytes
 from triton_builder.serving.client import Endpoint, GrpcClient, RequestFailed
 from triton_builder.serving.launchers import embedded_numpy
@@ -181,3 +184,18 @@ def test_a_generation_setting_that_would_be_ignored_is_refused(built, folder, tm
         triton_builder.build(
             folder / "builder.yaml", overrides=overrides, repository=tmp_path, target="cpu", server="none"
         )
+
+
+def test_infer_prints_a_stream_as_one_text_and_rows_as_json(built, server, original):
+    command = "infer", built.repository, "generate", "--url", server.grpc_url, "max_tokens=20"
+    expected = [greedy_text(*original, prompt, 20) for prompt in ("@a=b", "c")]
+    assert subprocess.check_output([*COMMAND, *command, "text_input=@@a=b"]).decode() == f"{expected[0]}\n"
+    answer = json.loads(run(*command, "text_input=@@a=b", "text_input=c", "--json").stdout)
+    assert answer == {"model": "generate", "outputs": {"text_output": [[text] for text in expected]}}
+
+
+def test_the_curl_line_that_ends_a_build_works(built, server, original):
+    command = list(ways_to_ask(built))[-1].partition(": ")[2].replace("localhost:8000", server.http_url)
+    _, url, _, body = shlex.split(command)
+    answer = requests.post(f"http://{url}", body, timeout=60).json()
+    assert answer["text_output"] == greedy_text(*original, json.loads(body)["text_input"], 40)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import triton_builder
-from triton_builder.cli import output, progress
+from triton_builder.cli import answers, output, progress
 from triton_builder.cli.options import (
     ImageOption,
     Json,
@@ -123,6 +123,8 @@ def build(
         output.show_plan(report, as_json=as_json)
     else:
         output.show_report(report, as_json=as_json)
+        for line in () if as_json else answers.ways_to_ask(report):
+            print(line)
 
 
 def export(

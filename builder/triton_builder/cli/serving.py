@@ -1,11 +1,13 @@
-"""The commands validate, serve and image."""
+"""The commands validate, serve, infer and image."""
 
-from typing import Annotated
+import contextlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import triton_builder
-from triton_builder.cli import output, progress
+from triton_builder.cli import answers, output, progress
 from triton_builder.cli.options import (
     BuiltFor,
     ImageOption,
@@ -17,15 +19,23 @@ from triton_builder.cli.options import (
     pairs,
 )
 from triton_builder.core.arguments import ImageRuntime
+from triton_builder.core.errors import InputError
 from triton_builder.serving.launchers.base import DEFAULT_TIMEOUT, LOOPBACK, Protocol
+
+if TYPE_CHECKING:
+    from triton_builder.serving.infer import Answer
+
+
+Url = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Use a Triton that is running.")]
+UrlProtocol = Annotated[Protocol | None, typer.Option(help="What --url speaks. Default: try both.")]
 
 
 def validate(
     repository: RepositoryArgument,
     server: ServerOption = "auto",
     image: ImageOption = None,
-    url: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Use a Triton that is running.")] = None,
-    protocol: Annotated[Protocol | None, typer.Option(help="What --url speaks. Default: try both.")] = None,
+    url: Url = None,
+    protocol: UrlProtocol = None,
     timeout: Timeout = DEFAULT_TIMEOUT,
     as_json: Json = False,
     verbose: Verbose = False,
@@ -59,6 +69,59 @@ def serve(
         display.finish()
         output.show_server(running, as_json=as_json)
         running.wait()
+
+
+def infer(
+    repository: RepositoryArgument,
+    model: Annotated[str, typer.Argument(help="A model or a task.")],
+    inputs: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[NAME=VALUE | NAME=@FILE]...", help="Texts, or numbers as JSON. Default: a recorded case."
+        ),
+    ] = None,
+    server: ServerOption = "auto",
+    image: ImageOption = None,
+    url: Url = None,
+    protocol: UrlProtocol = None,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Send one request to a model, and print the answer as it comes."""
+    printer = answers.AnswerPrinter()
+    with progress.running(as_json=as_json, verbose=verbose) as display, contextlib.ExitStack() as stack:
+        stack.callback(printer.finish)
+
+        def show(piece: "Answer") -> None:
+            display.finish()
+            printer.show(piece)
+
+        answer = triton_builder.infer(
+            repository,
+            model,
+            _values(inputs or []),
+            server=server,
+            image=image,
+            url=url,
+            protocol=protocol,
+            timeout=timeout,
+            on_response=None if as_json else show,
+        )
+    if as_json:
+        print(answer.model_dump_json())
+
+
+def _values(pairs: list[str]) -> dict[str, object]:
+    """A name that is repeated gets a list."""
+    values: dict[str, list[str | Path]] = {}
+    for pair in pairs:
+        name, equals, text = pair.partition("=")
+        if not (name and equals):
+            raise InputError(f"'{pair}' is not NAME=VALUE or NAME=@FILE")
+        is_file = text.startswith("@") and not text.startswith("@@")
+        values.setdefault(name, []).append(Path(text[1:]).expanduser() if is_file else text.removeprefix("@"))
+    return {name: each if each[1:] else each[0] for name, each in values.items()}
 
 
 def image(

@@ -7,13 +7,15 @@ import soundfile
 import soxr
 
 from .interfaces import Array, BadRequest
+from .uploads import file_in
 
-MOST_SECONDS = 3600
+MOST_SECONDS, MOST_BYTES = 3600, 2**30
 BLOCK = 2**22  # values that are decoded or transformed at once
 
 
 def read_audio(content: bytes, rate: int) -> Array:
     """Returns a file's samples at this rate, as the mean of its channels."""
+    content = file_in("audio", content, MOST_BYTES)
     try:
         with soundfile.SoundFile(io.BytesIO(content)) as file:
             own_rate, blocks, left = file.samplerate, [], MOST_SECONDS * file.samplerate

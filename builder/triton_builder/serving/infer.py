@@ -1,0 +1,109 @@
+"""Sends one request to a model of a repository."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from triton_builder.core.arguments import require_choice, split_url
+from triton_builder.core.cases import Array, Arrays, joined
+from triton_builder.core.contract import Frozen
+from triton_builder.core.errors import InputError, at, machine_errors, suggest
+from triton_builder.core.manifest import Manifest, called_by_clients
+from triton_builder.serving.client import Client, Endpoint, GrpcClient, Position, connect, new_sequence
+from triton_builder.serving.launchers.base import DEFAULT_TIMEOUT, Protocol
+from triton_builder.serving.launchers.choice import ServerChoice, launcher_for
+from triton_builder.serving.replay import as_served, recorded_cases
+from triton_builder.serving.repository.guards import whole_models, with_needs
+from triton_builder.serving.repository.publish import Repository
+from triton_builder.serving.typed_inputs import request_of
+from triton_builder.system.cache.store import Cache, cache_folder
+from triton_builder.system.event_loop import wait_for
+
+
+class Answer(Frozen):
+    model: str
+    outputs: dict[str, Any]  # nested lists
+
+
+@machine_errors()
+def infer(
+    repository: str | os.PathLike[str],
+    model: str,
+    inputs: Mapping[str, Any] | None = None,
+    *,
+    server: ServerChoice = "auto",
+    image: str | None = None,
+    url: str | None = None,
+    protocol: Protocol | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    on_response: Callable[[Answer], None] | None = None,
+) -> Answer:
+    """Ask a launched Triton, or the one at `url`. A `Path` among the inputs stands for its file's content.
+
+    Without inputs, it sends a recorded case. `on_response` gets each piece of the answer as it comes.
+    """
+    require_choice("server", server, ServerChoice)
+    require_choice("protocol", protocol or "grpc", Protocol)
+    if (url and (server != "auto" or image)) or (protocol and not url):
+        raise InputError("--url names a running Triton: it goes with --protocol, and not with --server or --image")
+    published, cache = Repository(Path(repository)), Cache(cache_folder())
+    published.open()
+    manifests = whole_models(published, cache.digests)
+    if model not in (known := called_by_clients(manifests)):
+        raise InputError(f"the repository has no model '{model}'; {suggest(model, known)}")
+    manifest, needed = manifests[model], with_needs(manifests, [model])
+    arrays = request_of(manifest, inputs) if inputs else recorded_cases(published.root / model, manifest)[0].inputs
+    if on_response and manifest.task == "generate" and len(arrays["text_input"]) == 1:
+        arrays = {"stream": np.array([[True]])} | arrays
+
+    @contextmanager
+    def reached() -> Iterator[Client]:
+        if url:
+            scheme, address = split_url(url, "grpc", "http")
+            with closing(connect(Endpoint(address, timeout), protocol or scheme)) as client:
+                yield client
+            return
+        launcher = launcher_for(needed.values(), server, cache.folder, image)
+        with (
+            launcher.launch(published.root, needed, timeout=timeout) as running,
+            closing(GrpcClient(Endpoint(running.grpc_url, timeout))) as client,
+        ):
+            yield client
+
+    with reached() as client, at(model):
+        served = as_served(manifest, client)
+        return _answer(model, wait_for(_responses(client, served, arrays, on_response)))
+
+
+async def _responses(
+    client: Client, manifest: Manifest, inputs: Arrays, on_response: Callable[[Answer], None] | None
+) -> Arrays:
+    request = dataclasses.replace(
+        client.request(manifest.name, manifest.version, inputs, [], {}),
+        position=new_sequence(1)[0] if manifest.takes_sequences else Position(),
+        decoupled=manifest.decoupled,
+    )
+    names, pieces = [tensor.name for tensor in manifest.contract.for_clients.outputs], []
+    async for response in client.responses(request):
+        pieces.append(client.decode([response], names))
+        if on_response:
+            on_response(_answer(manifest.name, pieces[-1]))
+    whole = joined(pieces)
+    if manifest.task:  # a stream's texts and counts add up
+        return {name: array.sum(-1, keepdims=True) if len(pieces) > 1 else array for name, array in whole.items()}
+    return whole
+
+
+def _answer(model: str, outputs: Arrays) -> Answer:
+    return Answer(model=model, outputs={name: _as_lists(array) for name, array in outputs.items()})
+
+
+def _as_lists(array: Array) -> Any:
+    if array.dtype.kind == "O":
+        array = np.frompyfunc(lambda text: text.decode(errors="backslashreplace"), 1, 1)(array)
+    return array.tolist()
