@@ -1,7 +1,7 @@
 # Every target makes the virtual environment that it needs.
 PYTHON ?= python3
 VENV ?= .venv
-EXTRAS ?= dev,huggingface,ray,s3
+EXTRAS ?= dev,huggingface,peft,ray,s3
 ARGS ?=
 # The image to build or publish, such as registry.example.com/speech:1
 export TAG ?= triton-builder-models:latest

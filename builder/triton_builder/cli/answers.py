@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 EXAMPLES: dict[str, str | Path | int] = {
     "text_input": "The quickest way to the harbour is",
     "max_tokens": 40,
+    "query": "a question",
+    "text": "a sentence",
+    "image": Path("photo.jpg"),
     "audio": Path("speech.wav"),
 }
 MOST_NUMBERS = 24  # of an output that is printed whole

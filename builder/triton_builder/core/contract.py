@@ -15,7 +15,7 @@ DType = Literal["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "
 ExportFormatName = Literal["torchscript", "onnx", "tensorrt", "aoti"]
 FormatName = Literal[ExportFormatName, "python"]
 Precision = Literal["fp32", "fp16", "bf16", "int8"]
-TaskKind = Literal["generate", "transcribe"]
+TaskKind = Literal["embed", "rerank", "classify", "transcribe", "generate"]
 Sizes = dict[str, int]
 Profile = dict[str, list[list[int]]]  # a TensorRT profile: the min, opt and max shapes of each input
 

@@ -57,6 +57,7 @@ class Plan(Frozen):
 class Weights(Frozen):
     factory: str | None = None
     huggingface: str | None = None
+    adapter: str | None = None
     nemo: str | None = None
     checkpoint: str | None = None
     sha256: str | None = None  # of the checkpoint, or else of the Hugging Face or NeMo model
@@ -109,6 +110,7 @@ class Evidence(Frozen):
     plans: list[Plan] = []  # one for each type of GPU
     steps: list[Step] = []
     task: TaskKind | None = None
+    usual_cases: int = 0  # so many of a task's recorded cases, from the first, are ordinary requests
     decoupled: bool = False  # it may send any number of responses to a request
     calls: list[str] = []  # the models that a Python model calls
     requirements: list[str] = []  # what it needs from pip

@@ -60,8 +60,9 @@ class Manifest(Frozen):
     plans: list[Plan] = []
     steps: list[Step] = []
     task: TaskKind | None = None
+    usual_cases: int = 0
     decoupled: bool = False
-    calls: list[str] = []  # a task's decoder comes first
+    calls: list[str] = []  # a task's main model comes first
     requirements: list[str] = []
     weights: list[Weights]
     tools: dict[str, str]
@@ -73,6 +74,7 @@ class Manifest(Frozen):
     fell_back: bool = False  # a plan fell back to its ONNX graph because no GPU was found
     max_batch_size: int
     dynamic_batching: bool
+    ragged: bool = False  # requests of different shapes merge
     takes_sequences: bool = False  # each request must have a sequence id
     needs_gpu: bool
     needs_python: bool = False  # it is a Python model, or needs one

@@ -40,6 +40,7 @@ from triton_builder.performance.measurement.results import (
     read_saved,
     require_room_to_save,
 )
+from triton_builder.performance.measurement.task_payloads import task_payloads, without_text_checks
 from triton_builder.serving.client import CLIENTS, Client, Endpoint, RequestFailed, connect
 from triton_builder.serving.launchers.base import DEFAULT_TIMEOUT, Launcher, Protocol
 from triton_builder.serving.launchers.choice import ServerChoice, launcher_for
@@ -66,6 +67,7 @@ def bench(
     batch: Sequence[int] = (),
     dims: Mapping[str, Sequence[int]] | None = None,
     mixed: bool = False,
+    data: PathLike | None = None,
     shared_memory: bool = False,
     window: float = 1.0,
     max_seconds: float = 30.0,
@@ -114,6 +116,10 @@ def bench(
     published.open()
     manifests = whole_models(published, cache.digests)
     chosen = _chosen(called_by_clients(manifests), as_list(models))
+    if data:
+        chosen = [without_text_checks(one) for one in chosen if one.task or models]
+        if not chosen or not all(one.task for one in chosen):
+            raise InputError("--data drives tasks only", "Give a tensor model sizes with --dim.")
     needed = with_needs(manifests, [one.name for one in chosen])
     launcher = None if url else launcher_for(needed.values(), server, cache.folder, image)
     if launcher and not models:
@@ -122,7 +128,9 @@ def bench(
     swept = dict(dims or {}) | ({BATCH: batch} if batch else {})
     sweeps = {name: list(dict.fromkeys(sizes)) for name, sizes in swept.items()}
     require_known_dims(chosen, sweeps)
-    workloads = [(one, payloads) for one in chosen for payloads in _workloads(published.root, one, sweeps, mixed=mixed)]
+    workloads = [
+        (one, payloads) for one in chosen for payloads in _workloads(published.root, one, sweeps, data, mixed=mixed)
+    ]
     base = Load(shared_memory=shared_memory, window=window, max_seconds=max_seconds)
     loads = [dataclasses.replace(base, concurrency=count) for count in concurrency or ([] if request_rate else [1])]
     loads += [dataclasses.replace(base, request_rate=rate) for rate in request_rate]
@@ -202,9 +210,12 @@ def _chosen(manifests: Mapping[str, Manifest], names: Sequence[str]) -> list[Man
 
 
 def _workloads(
-    root: Path, manifest: Manifest, sweeps: Mapping[str, Sequence[int]], *, mixed: bool
+    root: Path, manifest: Manifest, sweeps: Mapping[str, Sequence[int]], data: PathLike | None, *, mixed: bool
 ) -> list[list[Payload]]:
     cases, sizes = recorded_cases(root / manifest.name, manifest), sizes_to_send(manifest, sweeps)
+    if manifest.task:
+        each = [task_payloads(manifest, cases, one[BATCH], Path(data) if data else None) for one in sizes]
+        return [list(itertools.chain(*each))] if mixed else each
     if mixed and manifest.contract.state:
         return [varied_sequence(manifest, cases)]
     if mixed and sweeps.keys() <= {BATCH}:

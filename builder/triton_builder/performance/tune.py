@@ -42,6 +42,7 @@ def tune(
     concurrency: int = 8,
     batch: int | None = None,
     dims: Mapping[str, int] | None = None,
+    data: str | os.PathLike[str] | None = None,
     latency_budget: float | None = None,
     percentile: Percentile = "p95",
     time_limit: float = 600,
@@ -68,14 +69,17 @@ def tune(
     path, cache = Path(spec), Cache(cache_folder())
     project = load_project(path, as_list(overrides))
     sizes = {dim: [size] for dim, size in ({**(dims or {})} | ({BATCH: batch} if batch else {})).items()}
-    names = _chosen(project, as_list(models), list(sizes))
+    gpu = choose_gpu(target or project.spec.target)
+    launcher = choose_launcher(server, cache.folder, project.release, image=image, gpus=gpu is not None)
+    names = _chosen(project, as_list(models), list(sizes), through_tasks=launcher.runs_python)
+    if data and not project.spec.tasks.keys() & names.values():
+        raise InputError("--data drives tasks only", "Give a tensor model sizes with --dim.")
     overlay = Path(output) if output else path.with_suffix(".tuned.yaml")
     earlier = read_overlay(overlay, path)
     if save:
         require_file_name(Path(save), ".json")
         require_room_to_save(TuneReport, Path(save), "tune")
-    project, gpu = with_files(project, names, cache), choose_gpu(target or project.spec.target)
-    launcher = choose_launcher(server, cache.folder, project.release, image=image, gpus=gpu is not None)
+    project = with_files(project, list(names), cache)
     load = Load(concurrency=concurrency, window=window, max_seconds=SECONDS_PER_CANDIDATE * window)
     spaces = {name: _space(project, name, gpu is not None, concurrency, formats, precisions) for name in names}
     tuned: list[Tuned] = []
@@ -88,6 +92,8 @@ def tune(
                 overrides=as_list(overrides),
                 project=project,
                 name=name,
+                driver=names[name],
+                data=Path(data) if data else None,
                 repository=scratch / "models",
                 target="gpu" if gpu else "cpu",
                 launcher=launcher,
@@ -142,17 +148,22 @@ def _space(
     return space
 
 
-def _chosen(project: Project, models: Sequence[str], dims: Sequence[str]) -> list[str]:
-    for name in [name for name in models if name not in project.spec.models]:
+def _chosen(project: Project, models: Sequence[str], dims: Sequence[str], *, through_tasks: bool) -> dict[str, str]:
+    """Returns the models to tune, each with what is sent the requests: itself, or a task that calls it."""
+    tasks = project.spec.tasks
+    for name in [name for name in models if name not in {*project.spec.models, *tasks}]:
         hint = (
             f"name {' or '.join(project.needs(name))}" if name in project.names else suggest(name, project.spec.models)
         )
         raise InputError(f"'{name}' is not among the spec's models; {hint}")
-    names = list(dict.fromkeys(models or project.spec.models))
-    known = {dim: None for name in names for dim in project.dims(name)}
+    asked = models or [*project.spec.models, *(tasks if through_tasks and set(dims) <= {BATCH} else ())]
+    driven = {tasks[name].model if name in tasks else name: name for name in asked}
+    known = {
+        dim: None for name, driver in driven.items() for dim in (project.dims(name) if name == driver else [BATCH])
+    }
     for dim in [dim for dim in dims if dim not in known]:
         raise InputError(f"no model has the dim '{dim}'; {suggest(dim, known)}")
-    return names
+    return driven
 
 
 def _remark(tuned: Tuned, percentile: Percentile) -> str:

@@ -20,7 +20,9 @@ from triton_builder.verification.sizes import sizes_to_export
 EAGER_KEYS = {"module", "method", "inputs", "constants", "outputs", "examples", "batch_axis", "state"}
 FORMAT_KEYS = {"format", "opset", "external_data", "tf32", "profiles", "tensorrt"}  # each format says which it uses
 # Every other key of a model decides its export, so a new key cannot be forgotten.
-NOT_EXPORTED = SERVING_KEYS | FORMAT_KEYS | EAGER_KEYS | {"source", "dims", "tolerance", "accept_frozen", "export_as"}
+NOT_EXPORTED = (
+    SERVING_KEYS | FORMAT_KEYS | EAGER_KEYS | {"source", "dims", "tolerance", "accept_frozen", "export_as", "labels"}
+)
 # The parts of this package that each step runs.
 EXPORT_CODE = ("core/", "spec/", "sources/", "formats/", "pipeline/worker/")
 CHECK_CODE = (*EXPORT_CODE, "verification/", "system/cache/", "system/case_files.py")
@@ -52,6 +54,7 @@ def keys_of(project: Project, name: str, gpu: Gpu | None, cache: Cache) -> Keys:
         return Keys(None, None, chained(None, _task(project, name, cache) | common), parts)
     model = project.spec.models[name]
     checked["recorded requests"] = [_requests(project, name, folder, cache) for folder in model.request_folders]
+    checked["labels"] = [model.labels, _data(project, name, cache)]
     what = _eager(project, name, cache) | model.model_dump(exclude=NOT_EXPORTED) | common
     if (form := export_format(project, name)) is None:
         return Keys(None, None, chained(None, what | checked), parts)
@@ -82,16 +85,21 @@ def _eager(project: Project, name: str, cache: Cache) -> dict[str, object]:
     return what
 
 
-def _task(project: Project, name: str, cache: Cache) -> dict[str, object]:
-    files = {written: cache.digests.file(project.path(written)) for written in project.audio_examples(name)}
+def _data(project: Project, name: str, cache: Cache) -> dict[str, str | None]:
+    files = {written: cache.digests.file(project.path(written)) for written in project.data_files(name)}
     for written in [written for written, digest in files.items() if digest is None]:
-        raise InputError(
-            f"tasks.{name}.examples: there is no file {written}", f"Paths are relative to {project.folder}."
-        )
+        raise InputError(f"{name}: there is no file {written}", f"Paths are relative to {project.folder}.")
+    return files
+
+
+def _task(project: Project, name: str, cache: Cache) -> dict[str, object]:
+    task, processor = project.spec.tasks[name], project.located.get((name, "processor"))
     models = {one: project.spec.models[one].precision for one in project.needs(name)}
-    return project.spec.tasks[name].model_dump(exclude=SERVING_KEYS | {"tolerance"}) | {
+    return task.model_dump(exclude=SERVING_KEYS | {"tolerance"}) | {
         "its name": name,
-        "example files": files,
+        "processor": processor and processor.sha256,
+        "labels": project.spec.models[task.model].labels,
+        "example files": _data(project, name, cache),
         "a model that it calls": {one: [_eager(project, one, cache), project.dims(one), models[one]] for one in models},
         "triton-builder": cache.code_digest(*CHECK_CODE, "tasks/", "serving/repository/gatherer.py"),
     }

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 MERGE_ATTEMPTS = 6
 CONNECTIONS = 32
 INTERLEAVED_STEPS = 16
+MIXED_CASES = 6
 
 
 def replay_on_launched(
@@ -115,18 +116,22 @@ def _until_merged(client: Client, manifest: Manifest, cases: Sequence[Case]) -> 
 
 
 def _send_rows(pool: Executor, client: Client, manifest: Manifest, cases: Sequence[Case], copies: int) -> float:
-    """Sends the rows of a case as requests of their own."""
+    """Sends the rows of a case as requests of their own. Where lengths may mix, it sends those of several cases."""
     rows = manifest.contract.dims[BATCH].min
     # Several different rows show a mix-up, and small ones are quick.
-    case = min(cases, key=lambda case: (case.sizes[BATCH] < 2 * rows, case.bytes))
-    parts = [rows_of(case.inputs, slice(start, start + rows)) for start in range(0, case.sizes[BATCH] - rows + 1, rows)]
-    whole = Case(case.sizes, {}, rows_of(case.outputs, slice(len(parts) * rows)))
-    infer = functools.partial(
-        client.infer, manifest.name, manifest.version, outputs=list(case.outputs), decoupled=manifest.decoupled
+    chosen = sorted(cases, key=lambda case: (case.sizes[BATCH] < 2 * rows, case.bytes))[
+        : MIXED_CASES if manifest.ragged else 1
+    ]
+    infer = functools.partial(client.infer, manifest.name, manifest.version, decoupled=manifest.decoupled)
+    sent = []
+    for case in chosen * copies:
+        starts = range(0, case.sizes[BATCH] - rows + 1, rows)
+        parts = [rows_of(case.inputs, slice(start, start + rows)) for start in starts]
+        whole = Case(case.sizes, {}, rows_of(case.outputs, slice(len(parts) * rows)))
+        sent.append((whole, [pool.submit(infer, part, list(case.outputs)) for part in parts]))
+    return max(
+        _error(_joined([one.result() for one in answers]), whole, manifest, client.protocol) for whole, answers in sent
     )
-    answers = list(pool.map(infer, parts * copies))
-    groups = (answers[start : start + len(parts)] for start in range(0, len(answers), len(parts)))
-    return max(_error(_joined(group), whole, manifest, client.protocol) for group in groups)
 
 
 def _interleave_sequences(

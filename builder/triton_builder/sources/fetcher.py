@@ -1,12 +1,13 @@
 """Fetches the files at a path or a URL to this machine."""
 
 import os
+import posixpath
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from triton_builder.core.errors import InputError, needs_extra
+from triton_builder.core.errors import InputError, abridge, needs_extra
 from triton_builder.core.s3_settings import S3
 from triton_builder.sources.checkpoints.layouts import WEIGHTS, locate, require_content
 from triton_builder.system.cache.store import Cache
@@ -59,6 +60,23 @@ class Fetcher:
         sums = {name: self.cache.digests.file(file) for name, file in files.items()}
         return Located(
             origin=", ".join(files), main=next(iter(files)), files=files, sha256=digest_of(sums), downloads=downloads
+        )
+
+    def some_of(self, written: str, names: Sequence[str]) -> Located:
+        """Fetches those of these files that a folder or a Hub repository has."""
+        store, folder = self.open(self.hub_unless_local(written))
+        files = {name: file for name in names if (file := store.fetch(posixpath.join(folder, name)))}
+        if not files:
+            raise InputError(f"{written} is not a folder with any of {abridge(names)}")
+        for name, file in files.items():
+            require_content(store.origin(posixpath.join(folder, name)), file)
+        return Located(
+            origin=store.origin(folder),
+            main=next(iter(files)),
+            files=files,
+            sha256=digest_of({name: self.cache.digests.file(file) for name, file in files.items()}),
+            hub=store.commits(),
+            downloads=[] if isinstance(store, Disk) else list(files.values()),
         )
 
     def hub_unless_local(self, written: str) -> str:

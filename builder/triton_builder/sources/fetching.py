@@ -8,6 +8,7 @@ from triton_builder.core.s3_settings import S3
 from triton_builder.sources.base import Source
 from triton_builder.sources.checkpoints.layouts import locate
 from triton_builder.sources.fetcher import Fetcher
+from triton_builder.sources.huggingface import ADAPTER, HuggingFace
 from triton_builder.sources.kinds import SOURCES
 from triton_builder.spec.project import Project
 from triton_builder.system.cache.store import Cache
@@ -41,6 +42,14 @@ class SourceFiles:
                 if written and (name, key) not in self._located:
                     with at(f"sources.{name}.{key}"):
                         self._locate(name, SOURCES[key], written, from_hub=from_hub)
+            if settings.adapter and (name, "adapter") not in self._located:
+                with at(f"sources.{name}.adapter"):
+                    self._located[name, "adapter"] = self._fetcher(name).some_of(settings.adapter, ADAPTER)
+        for name, task in project.spec.tasks.items():
+            if name in names and task.processor and (name, "processor") not in self._located:
+                with at(f"tasks.{name}.processor"):
+                    fetcher = self._fetcher(project.spec.models[task.model].source)
+                    self._located[name, "processor"] = fetcher.some_of(task.processor, HuggingFace.beside)
         for name in sorted({model for chosen in names for model in project.involved(chosen)}):
             model = project.spec.models[name]
             if model.files and (name, "files") not in self._located:

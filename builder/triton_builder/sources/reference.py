@@ -58,18 +58,26 @@ class Reference:
         return self._calls[name]
 
     def prepared(self, name: str) -> Call:
-        """Returns the call to export, after the `prepare` hook.
+        """Returns the call to export, with the adapter merged and after the `prepare` hook.
 
-        The hook works on a copy, so the reference answers remain the unchanged module's.
+        Both work on a copy, so the reference answers remain the unchanged module's.
         """
         model, call = self._project.spec.models[name], self.call(name)
-        assert model.prepare
+        with reported_as(InputError, "its module cannot be copied"):
+            module = copy.deepcopy(call.module)
+        if self._project.spec.sources[str(model.source)].adapter:
+            from triton_builder.sources.huggingface.adapters import merge_adapter
+
+            merge_adapter(module)
         with at("prepare"):
-            hook = find_callable(self._project.folder, model.prepare)
-            with reported_as(InputError, f"{model.prepare} failed"):
-                result = hook(twin := copy.deepcopy(call.module))
-            if not isinstance(module := twin if result is None else result, torch.nn.Module):
-                raise InputError(f"{model.prepare} returned a {type(result).__name__}, not a torch.nn.Module or None")
+            if model.prepare:
+                hook = find_callable(self._project.folder, model.prepare)
+                with reported_as(InputError, f"{model.prepare} failed"):
+                    result = hook(module)
+                if not isinstance(module := module if result is None else result, torch.nn.Module):
+                    raise InputError(
+                        f"{model.prepare} returned a {type(result).__name__}, not a torch.nn.Module or None"
+                    )
             prepared = Call(ready(module), model, call.state)
         prepared.noise_seed = call.noise_seed
         return prepared

@@ -7,7 +7,6 @@ from triton_builder.core.contract import BATCH, corners
 from triton_builder.core.errors import InputError
 from triton_builder.spec.project import Project
 
-STEP = "step"  # the method
 RANKS = {"input_ids": 2, "past": 4, "recent": 4}
 
 

@@ -7,14 +7,14 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from triton_builder.core.axes import Axis, dims_in
 from triton_builder.core.contract import Dim, TaskKind
 from triton_builder.core.errors import InputError, suggest
 from triton_builder.core.gpu import Gpu
 from triton_builder.core.releases import Release, find_release
-from triton_builder.spec.schema import DimRange, Ensemble, Model, Spec, Task
+from triton_builder.spec.schema import OWN_LABELS, STEP, DimRange, Ensemble, Model, Spec, Task
 from triton_builder.spec.sources import file_of
 from triton_builder.spec.state import Carried, carried_by
 from triton_builder.system.storage.located import Located
@@ -79,13 +79,30 @@ class Project:
     def kind_of_task(self, name: str) -> TaskKind:
         return self.spec.tasks[name].kind or typing.cast(TaskKind, name)
 
-    def audio_examples(self, name: str) -> list[str]:
-        """Returns the files that a task is checked on."""
-        return (
-            self.spec.tasks[name].examples
-            if name in self.spec.tasks and self.kind_of_task(name) == "transcribe"
-            else []
-        )
+    def decodes(self, task: str) -> bool:
+        """Whether a task runs a decoding loop, and not its model once on each row."""
+        return self.spec.models[self.spec.tasks[task].model].method == STEP
+
+    def modality_of(self, task: str) -> Literal["text", "image", "audio"]:
+        """Returns what a task takes. For `classify`, the inputs of its model tell."""
+        if (kind := self.kind_of_task(task)) != "classify":
+            return "audio" if kind == "transcribe" else "text"
+        inputs = self.spec.models[self.spec.tasks[task].model].inputs.values()
+        if any(len(tensor.shape or ()) == 4 for tensor in inputs):
+            return "image"
+        return "audio" if any("float" in str(tensor.dtype) and not tensor.mask for tensor in inputs) else "text"
+
+    def data_files(self, name: str) -> list[str]:
+        """Returns the files of a model's labels. For a task, those of its model and its example files."""
+        if task := self.spec.tasks.get(name):
+            return self.data_files(task.model) + ([] if self.modality_of(name) == "text" else task.examples)
+        labels = self.spec.models[name].labels.values() if name in self.spec.models else ()
+        return [one for one in labels if isinstance(one, str) and one != OWN_LABELS]
+
+    def is_prepared(self, name: str) -> bool:
+        """Whether a changed copy of the module is exported: by its `prepare` hook, or with its adapter merged."""
+        model = self.spec.models[name]
+        return bool(model.prepare or (model.source and self.spec.sources[model.source].adapter))
 
     def path(self, written: str) -> Path:
         return self.folder / os.path.expanduser(written)
@@ -121,7 +138,11 @@ class Project:
 
     def files_of(self, owner: str) -> dict[str, Located]:
         """Returns the fetched files of a source, by the key that names them."""
-        return {key: found for (name, key), found in self.located.items() if name == owner and key != "files"}
+        return {
+            key: found
+            for (name, key), found in self.located.items()
+            if name == owner and key not in ("files", "processor")
+        }
 
     def extra_files(self, model: str) -> dict[str, Path]:
         """Returns a Python model's `files`, by name."""

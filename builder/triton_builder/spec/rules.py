@@ -1,19 +1,18 @@
 """Checks the rules that involve several parts of a spec."""
 
 import graphlib
-import typing
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Protocol
 
 from triton_builder.core.axes import dims_in, size_of
-from triton_builder.core.contract import BATCH, Dim, TaskKind, corners, describe
+from triton_builder.core.contract import BATCH, Dim, corners, describe
 from triton_builder.core.errors import suggest
 from triton_builder.core.releases import Release
-from triton_builder.spec.decoders import STEP
 from triton_builder.spec.project import Project
 from triton_builder.spec.references import Problem
 from triton_builder.spec.schema import Model
 from triton_builder.spec.state import wrong_state, wrong_state_sizes
+from triton_builder.spec.tasks import wrong_task
 
 MOST_EXAMPLE_BYTES = 2 * 2**30
 
@@ -83,6 +82,8 @@ def wrong_settings(project: Project, formats: Mapping[str, FormatRules]) -> Iter
         yield from (((*place, key), problem) for key, problem in wrong_state(model))
         for callee in [callee for callee in model.calls if callee in stateful]:
             yield (*place, "calls"), f"{callee} has state, which only clients can use; call a model without it"
+        if model.batching.ragged and not model.has_own_code:
+            yield (*place, "batching"), "'ragged' goes with format: python; a task pads texts for an exported model"
         if (model.export_as or "").endswith((".py", ".yaml", ".yml")):
             yield (*place, "export_as"), "a model must not take the name of code or of a spec"
         if model.instances.kind == "cpu" and model.instances.gpus:
@@ -101,14 +102,4 @@ def wrong_settings(project: Project, formats: Mapping[str, FormatRules]) -> Iter
             if steps[fed_by].is_decoupled:
                 yield ("ensembles", name), f"{fed_by} is decoupled, so it can only be a last step"
     for name in project.spec.tasks:
-        yield from ((("tasks", name), problem) for problem in _wrong_task(project, name))
-
-
-def _wrong_task(project: Project, name: str) -> Iterator[str]:
-    task, kinds = project.spec.tasks[name], typing.get_args(TaskKind)
-    if project.kind_of_task(name) not in kinds:
-        yield f"there is no task '{name}'; {suggest(name, kinds)} Under another name, a task needs its 'kind'"
-    if model := project.spec.models.get(task.model):
-        source = project.spec.sources.get(model.source or "")
-        if model.method != STEP or model.state or model.has_own_code or (source and not source.huggingface):
-            yield f"{task.model} is not the decoder of a 'huggingface' source, with method: {STEP}, as init writes it"
+        yield from ((("tasks", name), problem) for problem in wrong_task(project, name))

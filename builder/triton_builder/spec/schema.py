@@ -193,6 +193,7 @@ class Batching(Section):
     enabled: bool = Field(True, description="False gives max_batch_size 0, and makes batch an ordinary axis.")
     dynamic: bool = Field(True, description="Whether the server merges requests into batches.")
     max_queue_delay_us: NonNegativeInt = Field(100, lt=2**63, description="How long a request may wait for others.")
+    ragged: bool = Field(False, description="Whether a Python model gets requests of different shapes together.")
     preferred_sizes: list[Count] = Field([], description="Batch sizes that the server tries to form.")
 
 
@@ -231,6 +232,10 @@ class TensorRT(Section):
     )
 
 
+STEP = "step"  # the method of a decoder with a key-value cache
+OWN_LABELS = "id2label"  # those of a transformers model's config
+
+
 class Model(Section):
     """One Triton model."""
 
@@ -260,6 +265,9 @@ class Model(Section):
     )
     state: dict[Identifier, Annotated[State, shorthand(str, State, "next")]] = Field(
         {}, description="By input: the output that is its next value. Clients then send neither, and use sequences."
+    )
+    labels: dict[Identifier, Location | list[Line | int]] = Field(
+        {}, description="By output: a list of its classes, a file with one on each line, or id2label."
     )
     code: Location | None = Field(None, description="A Python model's file, or its folder with a model.py.")
     files: list[Location] = Field([], description="Further files or URLs to put beside its model.py.")
@@ -368,13 +376,20 @@ class Ensemble(Section):
 
 
 class Task(Section):
-    """A served model that takes a text or an audio file, and runs the decoding loop around a model of the spec."""
+    """A served model that takes texts or files, and calls a model of the spec."""
 
-    model: str = Field(description="The decoder, with method: step. Its `from` links lead to an encoder.")
+    model: str = Field(description="The model that it calls. A decoder's `from` links lead to its encoder.")
     kind: Annotated[TaskKind, one_of(TaskKind)] | None = Field(None, description="Default: the task's name.")
+    processor: Location | None = Field(
+        None, description="A Hub id, folder or URL with the tokenizer or processor. Default: the model's own."
+    )
+    output: Identifier | None = Field(None, description="The output to use. Default: embedding, logits or the first.")
+    activation: Literal["softmax", "sigmoid", "none"] | None = Field(
+        None, description="What turns logits into scores. Default: what the model's files say."
+    )
     generation: dict[str, Any] = Field({}, description="Changes to the model's generation config.")
-    examples: list[str] = Field([], max_length=1000, description="Further prompts, or audio files, to check it on.")
-    tolerance: Tolerance | None = Field(None, description="Decides what is a tie. Default: the sum of its models'.")
+    examples: list[str] = Field([], max_length=1000, description="Further texts or files to check it on.")
+    tolerance: Tolerance | None = Field(None, description="Largest error. Default: the sum of its models'.")
     version: Count = Field(1, description="Triton's model version.")
     instances: Annotated[Instances, shorthand(int, Instances, "count")] = Field(default_factory=Instances)
     config: Passthrough = Field({}, description="Further fields of Triton's ModelConfig.")

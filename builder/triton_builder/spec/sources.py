@@ -20,6 +20,7 @@ class SourceSpec(Section):
     huggingface: Location | None = Field(
         None, description="A transformers model: ORG/NAME[@REVISION], a folder or a URL."
     )
+    adapter: Location | None = Field(None, description="A PEFT adapter to merge into it: ORG/NAME, a folder or a URL.")
     nemo: Location | None = Field(None, description="A .nemo file, or its URL.")
     args: dict[str, Any] = Field({}, description="Arguments of the factory or of transformers; NeMo's export config.")
     checkpoint: Location | None = Field(
@@ -53,6 +54,8 @@ class SourceSpec(Section):
         given = {key for key in self.model_fields_set if getattr(self, key) not in (None, False, [], {})}
         if len(given & set(CODE_KEYS)) > 1:
             raise ValueError(f"give only one of {kinds}")
+        if self.adapter and (self.checkpoint or not self.huggingface):
+            raise ValueError("'adapter' goes with its base model under 'huggingface', and with no 'checkpoint'")
         if self.is_program and not self.checkpoint:
             raise ValueError(f"give {kinds}, or a 'checkpoint' that is a TorchScript or ONNX file")
         if self.is_program and (idle := given & {"args", *LOADING_KEYS}):

@@ -10,11 +10,11 @@ from triton_builder.core.cases import Arrays, Case, as_bytes
 from triton_builder.core.contract import BATCH
 from triton_builder.core.errors import CheckError, at
 from triton_builder.sources.eager.user_code import reported_as
-from triton_builder.tasks.local import LocalTask
+from triton_builder.tasks.local_decoding import LocalTask
 from triton_builder.tasks.original import Original
 from triton_builder.tasks.outcome import Compared, merged_case, require_same_text
 
-NEW_TOKENS = 40
+NEW_TOKENS, LONG = 40, "a long prompt"
 PROMPTS = (
     "The quickest way to the harbour is",
     "translate English to German: The bridge over the river was built of stone.",
@@ -25,19 +25,19 @@ STORY = "The keeper climbed the tower at dusk, lit the lamp, and counted {} ship
 
 
 def compare_texts(original: Original, local: LocalTask) -> Iterator[Compared]:
-    settings, own = local.task.settings, original.project.spec.tasks[original.name].examples
+    settings, own = local.task.settings, original.task.examples
     fewest, most = settings["prompt_tokens"]
     tokenizer, story = original.tokenizer, " ".join(STORY.format(count) for count in range(most // 8 + 1))
     long = tokenizer.decode(
         tokenizer(story, add_special_tokens=False).input_ids[: max(most - NEW_TOKENS // 2, most // 2)]
     )
-    prompts = {f"the prompt {text!r:.50}": text for text in PROMPTS} | {"a long prompt": long}
+    prompts = {f"the prompt {text!r:.50}": text for text in PROMPTS} | {LONG: long}
     plain = []
     for why, text in prompts.items():
         if fewest <= len(tokens := tokenizer(text).input_ids) <= most:
             with at(why):
                 plain.append(_compared(original, local, why, text, tokens, {}))
-    yield from plain
+    yield from (dataclasses.replace(one, is_usual=one.case.why != LONG) for one in plain)
     for number, text in enumerate(own, 1):
         with at(why := f"example {number}"):
             compared = _compared(original, local, why, text, tokenizer(text).input_ids, {})

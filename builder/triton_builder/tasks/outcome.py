@@ -8,7 +8,7 @@ import numpy as np
 from triton_builder.core.cases import Arrays, Case
 from triton_builder.core.contract import BATCH
 from triton_builder.core.errors import CheckError, at
-from triton_builder.tasks.local import LocalTask
+from triton_builder.tasks.local_decoding import LocalTask
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class Compared:
     case: Case
     is_certain: bool  # no tie decides its text, so a server must give the very same
     errors: dict[str, float] = field(default_factory=dict)  # of what is computed on the way to the text
+    is_usual: bool = False  # an ordinary request, which `bench` sends
     is_private: bool = False  # it is not published with the model, as the user's own data must not be
 
 

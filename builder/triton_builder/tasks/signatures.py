@@ -4,9 +4,8 @@ from typing import Any
 
 from triton_builder.core.contract import BATCH, Contract, Dim, Tensor
 
-MOST_ROWS = 256  # in one request; they take their turns in the decoder's batch
-TEXT_PACKAGES = ["jinja2>=3.1", "tokenizers>=0.20"]
-REQUIREMENTS = {"generate": TEXT_PACKAGES, "transcribe": [*TEXT_PACKAGES, "soundfile>=0.12", "soxr>=0.3"]}
+MOST_ROWS = 256  # in one request; they take their turns in the batch of the model inside
+PACKAGES = {"text": ["tokenizers>=0.20"], "image": ["pillow>=10"], "audio": ["soundfile>=0.12", "soxr>=0.3"]}
 
 
 def _tensors(dtype: Any, *names: str, optional: bool = False) -> list[Tensor]:
@@ -17,9 +16,24 @@ def _contract(inputs: list[Tensor], outputs: list[Tensor]) -> Contract:
     return Contract(dims={BATCH: Dim(min=1, opt=1, max=MOST_ROWS)}, inputs=tuple(inputs), outputs=tuple(outputs))
 
 
+def unary_contract(kind: str, modality: str, width: int) -> Contract:
+    """`width` is that of the model's output."""
+    inputs = _tensors("string", *(["query"] if kind == "rerank" else []), modality)
+    inputs += _tensors("string", "prompt_name", optional=True) if kind == "embed" else []
+    vector, text = UNARY_OUTPUTS[kind]
+    outputs = [Tensor(name=vector, dtype="float32", shape=(BATCH, width))] if vector else []
+    return _contract(inputs, outputs + (_tensors("string", text) if text else []))
+
+
+UNARY_OUTPUTS = {
+    "embed": ("embedding", ""),
+    "rerank": ("score", ""),
+    "classify": ("scores", "label"),
+    "transcribe": ("", "text"),
+}
 _PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
 _SWITCHES = ("stream", "chat", "exclude_input_in_output", "return_num_input_tokens", "return_num_output_tokens")
-CONTRACTS = {
+DECODING = {
     # The names and dtypes are those of TensorRT-LLM's models, which Triton's OpenAI front end and genai-perf send.
     "generate": _contract(
         [

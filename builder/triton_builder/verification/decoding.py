@@ -13,7 +13,8 @@ from triton_builder.sources.eager.decoding import CachedDecoder
 from triton_builder.sources.eager.tensors import to_arrays, to_tensors
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.sources.reference import ModelReference
-from triton_builder.spec.decoders import STEP, Limits, limits_of
+from triton_builder.spec.decoders import Limits, limits_of
+from triton_builder.spec.schema import STEP
 from triton_builder.verification.rollouts import Rollout
 
 SHORT_PROMPT, STEPS, LAST_STEPS, ROWS = 3, 40, 8, 3

@@ -110,7 +110,7 @@ def survey_model(reference: ModelReference, profiles: Sequence[Mapping[str, Dim]
         coverage.add_other_values(example, observed)
     coverage.add_special_values(observed)
     coverage.add_sweep(example, observed)
-    if model.prepare:
+    if reference.project.is_prepared(reference.name):
         # Only now that the answers are in: a hook may patch a class, and with it the untouched module.
         call = _prepared(reference, example, tolerance)
         traces = Traces(reference, call)
@@ -166,7 +166,7 @@ def _require_finite_weights(module: torch.nn.Module) -> None:
 
 def _prepared(reference: ModelReference, example: Case, tolerance: Tolerance) -> Call:
     """Returns the call after the `prepare` hook, and checks that the hook has not changed the answers."""
-    call, hook = reference.reference.prepared(reference.name), reference.model.prepare
+    call, hook = reference.reference.prepared(reference.name), reference.model.prepare or "merging the adapter"
     with reported_as(CheckError, f"the module fails after {hook}"):
         outputs = to_arrays(call(to_tensors(example.inputs, reference.device)))
     try:

@@ -73,7 +73,8 @@ def search(space: Space, trials: Trials, deadline: float) -> Tuned:
     stages: list[Callable[[Settings], Iterator[Settings]]] = [
         lambda _: space.variants(),
         space.parallelism,
-        lambda settings: space.batching(trials.largest_batch, settings),
+        # A task merges the requests itself.
+        lambda settings: space.batching(trials.largest_batch if trials.driver == trials.name else 0, settings),
         space.of_format,
     ]
     interrupted = True

@@ -7,11 +7,13 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
+from triton_builder.core.contract import BATCH
 from triton_builder.core.errors import BuilderError, CheckError
 from triton_builder.core.gpu import Target
 from triton_builder.performance.measurement.measurement import Load, Measurement
 from triton_builder.performance.measurement.payloads import payloads_at, sizes_to_send
 from triton_builder.performance.measurement.results import Percentile, Result
+from triton_builder.performance.measurement.task_payloads import task_payloads, without_text_checks
 from triton_builder.performance.tuning.overlay import written_out
 from triton_builder.performance.tuning.results import Candidate, Settings
 from triton_builder.pipeline.build import build
@@ -30,6 +32,8 @@ class Trials:
     overrides: Sequence[str]
     project: Project
     name: str
+    driver: str  # what gets the requests: the model, or a task that calls it
+    data: Path | None
     repository: Path
     target: Target
     launcher: Launcher
@@ -62,17 +66,29 @@ class Trials:
         # The first build has asked the Hub and S3; every candidate must have those same weights.
         offline, place = bool(settings), self.repository
         build(
-            self.spec, overrides, only=[self.name], server="none", repository=place, target=self.target, offline=offline
+            self.spec,
+            overrides,
+            only=[self.driver],
+            server="none",
+            repository=place,
+            target=self.target,
+            offline=offline,
         )
         manifests = Repository(self.repository).manifests()
-        manifest, folder = manifests[self.name], self.repository / self.name
-        self.largest_batch = self.largest_batch or manifest.max_batch_size
-        if manifest.max_batch_size != self.largest_batch and not manifest.takes_sequences:
-            raise CheckError(f"it cannot be batched: {manifest.unbatchable}")
-        payloads = payloads_at(manifest, recorded_cases(folder, manifest), sizes_to_send(manifest, self.sizes)[0])
+        tuned, manifest, folder = manifests[self.name], manifests[self.driver], self.repository / self.driver
+        self.largest_batch = self.largest_batch or tuned.max_batch_size
+        if tuned.max_batch_size != self.largest_batch and not tuned.takes_sequences:
+            raise CheckError(f"it cannot be batched: {tuned.unbatchable}")
+        cases, (sizes, *_) = recorded_cases(folder, manifest), sizes_to_send(manifest, self.sizes)
+        payloads = (
+            task_payloads(manifest, cases, sizes[BATCH], self.data)
+            if manifest.task
+            else payloads_at(manifest, cases, sizes)
+        )
         with (
             self.launcher.launch(self.repository, manifests, timeout=self.timeout) as server,
             closing(GrpcClient(Endpoint(server.grpc_url, self.timeout))) as client,
         ):
-            served = replay(folder, manifest, [client], server.kind)
-            return max(manifest.error or 0, served.error), Measurement(client, manifest, payloads).run(self.load)
+            error = max(tuned.error or 0, replay(folder, manifest, [client], server.kind).error)
+            checked = without_text_checks(manifest) if manifest.task and self.data else manifest
+            return error, Measurement(client, checked, payloads).run(self.load)

@@ -17,6 +17,7 @@ from triton_builder.pipeline.executors import container_main
 from triton_builder.pipeline.keys import keys_of
 from triton_builder.pipeline.lookup import Caches, require_variables_seen, state_of
 from triton_builder.pipeline.tasks import Executor, Outcome, Policy, Task
+from triton_builder.sources.huggingface import HuggingFace
 from triton_builder.sources.kinds import SOURCES
 from triton_builder.spec.project import Project
 from triton_builder.system.cache.store import Cache, Entry
@@ -102,7 +103,13 @@ def hub_home() -> Path:
 def _requirements(project: Project) -> list[str]:
     sources, models = project.spec.sources.values(), project.spec.models.values()
     libraries = sorted({line for source in sources for line in SOURCES[source.kind].requirements})
-    return [*libraries, *project.spec.requirements, *(line for model in models for line in model.requirements)]
+    libraries += ["peft"] if any(source.adapter for source in sources) else []
+    libraries += HuggingFace.requirements if project.spec.tasks else []
+    return [
+        *dict.fromkeys(libraries),
+        *project.spec.requirements,
+        *(line for model in models for line in model.requirements),
+    ]
 
 
 def _with_home_expanded(project: Project) -> Project:
@@ -126,7 +133,7 @@ def _mounts(project: Project, cache: Cache) -> list[Mount]:
     for model in project.spec.models.values():
         read += map(project.path, [*model.example_files, *model.request_folders])
         read += [project.path(model.code)] if model.code else []
-    read += [project.path(file) for name in project.spec.tasks for file in project.audio_examples(name)]
+    read += [project.path(file) for name in project.names for file in project.data_files(name)]
     mounted: dict[Path, bool] = {}
     for paths, read_only in ((writable, False), (read, True)):
         # Mount both a symlink and its target.

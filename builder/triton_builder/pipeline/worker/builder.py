@@ -29,6 +29,7 @@ from triton_builder.pipeline.worker.provenance import notes_on, weights_of
 from triton_builder.pipeline.worker.routes import RouteSearch
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.sources.ensemble import ensemble_case, wire
+from triton_builder.sources.labels import labels_of, require_fitting, write_labels
 from triton_builder.sources.reference import ModelReference, Reference
 from triton_builder.spec.schema import Model
 from triton_builder.system.cache.facts import MachineState
@@ -83,6 +84,8 @@ class ModelBuilder:
                     evidence = self._task(name, folder)
                 else:
                     evidence = (self._ensemble if self._project.steps(name) else self._own_code)(reference, folder)
+                if name in self._project.spec.models:
+                    self._record_labels(reference, evidence, folder)
         except BuilderError:
             self._store_artifacts(steps)  # another tolerance or profile may pass without a new export
             raise
@@ -172,6 +175,14 @@ class ModelBuilder:
         link_files(files_under(self._job.code_of(reference.name)), folder / ARTIFACT)
         _record_cases(folder, cases, warmup)
         return evidence
+
+    def _record_labels(self, reference: ModelReference, evidence: Evidence, folder: Path) -> None:
+        source = self._project.spec.sources.get(reference.model.source or "")
+        own = (
+            self._reference.sources[str(reference.model.source)].module.model if source and source.huggingface else None
+        )
+        require_fitting(labels := labels_of(self._project, reference.name, own), evidence.contract)
+        write_labels(folder, labels)
 
     def _task(self, name: str, folder: Path) -> Evidence:
         with needs_extra("huggingface", "a task"):

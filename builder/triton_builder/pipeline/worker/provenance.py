@@ -21,7 +21,9 @@ def weights_of(project: Project, name: str, loaded: LoadedSource, watcher: Watch
         sha256=files[-1].sha256 if files else None,
         kind=loaded.checkpoint.weights if loaded.checkpoint else None,
         prefix=loaded.checkpoint.prefix if loaded.checkpoint else None,
-        hub=dict(pair for located in files for pair in located.hub.items()) if files else watcher.hub_commits(),
+        hub=dict(pair for located in by_key.values() for pair in located.hub.items())
+        if files
+        else watcher.hub_commits(),
     )
 
 

@@ -4,6 +4,7 @@
     NAME/7/triton-builder/        the config and the manifest as they were built, for a rollback
     NAME/warmup/DIGEST.bin        warm-up inputs, shared by the versions that have the same
     NAME/initial_state/...        likewise, what a sequence starts with
+    NAME/labels.*.txt             likewise, an output's labels
 
 Triton reloads the served version when anything changes in NAME/ other than a numbered folder, so a new version writes
 nothing else there unless its warm-up inputs are new. Earlier releases wrote NAME/config.7.pbtxt, NAME/manifest.7.json
@@ -14,7 +15,7 @@ from dataclasses import dataclass
 
 from triton_builder.core.manifest import MANIFEST, Manifest
 from triton_builder.release.layers import served_files
-from triton_builder.system.cache.store import INITIAL_STATE
+from triton_builder.system.cache.store import INITIAL_STATE, LABELS
 
 CONFIG, RECORDS, WARMUP = "config.pbtxt", "triton-builder", "warmup"
 
@@ -41,13 +42,15 @@ class Version:
     @property
     def shared_paths(self) -> list[str]:
         """The paths that other versions may use too."""
-        return [path for file, path in self.paths.items() if file.partition("/")[0] in (WARMUP, INITIAL_STATE)]
+        return [
+            path for file, path in self.paths.items() if file.startswith((f"{WARMUP}/", f"{INITIAL_STATE}/", LABELS))
+        ]
 
     def _inside(self, file: str) -> str:
         folder, _, rest = file.partition("/")
         if file == CONFIG:
             return f"config.{self.number}.pbtxt" if self.old_layout else f"{self.number}/{RECORDS}/{CONFIG}"
-        if folder == INITIAL_STATE:
+        if folder == INITIAL_STATE or file.startswith(LABELS):
             return file
         if folder == WARMUP:
             return (

@@ -58,6 +58,7 @@ class Server:
 
 class Launcher(ABC):
     kind: str
+    runs_python = True
 
     @abstractmethod
     def prepare(self) -> None:

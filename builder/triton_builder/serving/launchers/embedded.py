@@ -19,6 +19,7 @@ from triton_builder.system.requirements import require_installed
 
 class Embedded(Launcher):
     kind = "embedded"
+    runs_python = embedded_numpy.IS_AVAILABLE
 
     def __init__(self, cache: Path) -> None:
         self._cache = cache

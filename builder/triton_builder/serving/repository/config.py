@@ -13,7 +13,9 @@ from triton_builder.core.evidence import Evidence
 from triton_builder.formats.base import Serving
 from triton_builder.spec.passthrough import parse_passthrough
 from triton_builder.spec.schema import Ensemble, Model, Task
-from triton_builder.system.cache.store import INITIAL_STATE
+from triton_builder.system.cache.store import INITIAL_STATE, LABELS
+
+CPU_CALL_COST, GPU_CALL_COST = 2, 16  # a call's own cost, in rows of the usual length
 
 
 def model_config(name: str, record: Evidence, model: Model, serving: Serving) -> pb.ModelConfig:
@@ -28,14 +30,28 @@ def model_config(name: str, record: Evidence, model: Model, serving: Serving) ->
         batcher.SetInParent()
         batcher.max_queue_delay_microseconds = model.batching.max_queue_delay_us
         batcher.preferred_batch_size.extend(model.batching.preferred_sizes)
+        for tensor in [tensor for tensor in config.input if model.batching.ragged and -1 in tensor.dims]:
+            tensor.allow_ragged_batch = True
     return _completed(config, record, model, serving)
 
 
-def task_config(name: str, record: Evidence, task: Task, most_merged_texts: int) -> pb.ModelConfig:
-    """A task has no batcher, since it merges requests itself. Its instances are on the GPU that keeps their cache."""
-    parameters = {"most_merged_texts": {"string_value": str(most_merged_texts)}}
+def decoding_config(name: str, record: Evidence, task: Task, most_merged_rows: int) -> pb.ModelConfig:
+    """It has no batcher, since it merges requests itself. Its instances are on the GPU that keeps their cache."""
     config = _signature(name, record, record.contract.dims[BATCH].max)
-    return _completed(config, record, task, Serving({"backend": "python", "parameters": parameters}))
+    return _completed(config, record, task, Serving(_python(most_merged_rows=most_merged_rows)))
+
+
+def unary_config(name: str, record: Evidence, task: Task, most_merged_rows: int, *, on_gpu: bool) -> pb.ModelConfig:
+    """The batcher waits for nothing: requests queue up while the model is busy with those before them."""
+    config = _signature(name, record, record.contract.dims[BATCH].max)
+    config.dynamic_batching.SetInParent()
+    own = _python(most_merged_rows=most_merged_rows, rows_per_call_cost=GPU_CALL_COST if on_gpu else CPU_CALL_COST)
+    is_open = task.instances.kind == "auto" and not task.instances.gpus
+    return _completed(config, record, task, Serving(own, instances={"kind": "KIND_CPU"} if is_open else {}))
+
+
+def _python(**parameters: int) -> dict[str, object]:
+    return {"backend": "python", "parameters": {key: {"string_value": str(value)} for key, value in parameters.items()}}
 
 
 def gatherer_config(name: str, record: Evidence, task: Task) -> pb.ModelConfig:
@@ -48,6 +64,10 @@ def _completed(config: pb.ModelConfig, record: Evidence, section: Model | Task, 
     kind = "gpu" if instances.gpus else instances.kind
     group = {"count": instances.count, "kind": f"KIND_{kind.upper()}", "gpus": instances.gpus}
     json_format.ParseDict(serving.config | {"instance_group": [group | serving.instances]}, config)
+    labels = {file.split(".")[1]: file for file in record.files if file.startswith(LABELS)}
+    labels = {serving.names.get(output, output): file for output, file in labels.items()}
+    for output in [output for output in config.output if output.name in labels]:
+        output.label_filename = labels[output.name]
     if record.decoupled:
         config.model_transaction_policy.decoupled = True
     config.MergeFrom(parse_passthrough(section.config))

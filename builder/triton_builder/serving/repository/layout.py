@@ -17,10 +17,11 @@ from triton_builder.formats import FORMATS
 from triton_builder.formats.base import Serving
 from triton_builder.serving.repository.config import (
     add_warmup,
+    decoding_config,
     ensemble_config,
     gatherer_config,
     model_config,
-    task_config,
+    unary_config,
 )
 from triton_builder.serving.repository.origin import Origin, allows_tf32_override
 from triton_builder.spec.decoders import limits_of
@@ -51,7 +52,9 @@ class Layout:
         if isinstance(section, Ensemble):
             return [self._ensemble(name, entry, section, needs)]
         if isinstance(section, Task):
-            return self._task(name, entry, section, needs)
+            return (self._decoding_task if self.project.decodes(name) else self._unary_task)(
+                name, entry, section, needs
+            )
         serving = FORMATS[section.format].serving(evidence, section, self.project.release)
         evidence = evidence.model_copy(update={"unbatchable": evidence.unbatchable or serving.unbatchable})
         evidence = evidence.model_copy(update={"notes": _notes(evidence, section, serving)})
@@ -89,7 +92,19 @@ class Layout:
             python_config=digest_of(model.model_dump(include={"config"})) if model.has_own_code else None,
         )
 
-    def _task(self, name: str, entry: Entry[Evidence], task: Task, needs: Mapping[str, Manifest]) -> list[Manifest]:
+    def _unary_task(
+        self, name: str, entry: Entry[Evidence], task: Task, needs: Mapping[str, Manifest]
+    ) -> list[Manifest]:
+        inner = needs[task.model]
+        rows = 1 if inner.unbatchable else inner.contract.dims[BATCH].max
+        config = unary_config(name, entry.record, task, rows, on_gpu=self.origin.target == "gpu")
+        fields = {"needs_gpu": _is_pinned(config) or inner.needs_gpu, "python_config": digest_of([task.config, rows])}
+        manifest = self._manifest(config, entry, task.version, {}, needs_python=True, **fields)
+        return [manifest.model_copy(update={"dynamic_batching": rows > 1 and inner.max_batch_size > 0})]
+
+    def _decoding_task(
+        self, name: str, entry: Entry[Evidence], task: Task, needs: Mapping[str, Manifest]
+    ) -> list[Manifest]:
         from triton_builder.serving.repository import gatherer  # ONNX is slow to import
 
         limits, record = limits_of(self.project, task.model), entry.record
@@ -108,7 +123,7 @@ class Layout:
         needs_gpu = _is_pinned(config) or any(one.needs_gpu for one in needs.values())
         part = self._manifest(config, dataclasses.replace(entry, record=own), task.version, graph, needs_gpu=needs_gpu)
         front = self._manifest(
-            task_config(name, record, task, rows),
+            decoding_config(name, record, task, rows),
             entry,
             task.version,
             {},
@@ -156,6 +171,7 @@ class Layout:
             version=version,
             triton=self.project.spec.triton,
             max_batch_size=config.max_batch_size,
+            ragged=any(tensor.allow_ragged_batch for tensor in config.input),
             dynamic_batching=config.HasField("dynamic_batching") or merges_sequences,
         )
 

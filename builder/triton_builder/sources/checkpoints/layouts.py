@@ -19,7 +19,12 @@ METADATA, INDEX, LATEST = ".metadata", ".index.json", "latest_checkpoint.txt"
 WEIGHTS = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".jit", ".onnx", ".nemo", ".pt2", ".pth.tar", INDEX)
 HUB_NAMES = [
     name + index
-    for name in ("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.bin")
+    for name in (
+        "model.safetensors",
+        "diffusion_pytorch_model.safetensors",
+        "pytorch_model.bin",
+        "adapter_model.safetensors",
+    )
     for index in ("", INDEX)
 ]
 MODEL_FOLDERS = ("model/", "pytorch_model_fsdp_0/")

@@ -31,10 +31,16 @@ class Draft:
     models: Block
     notes: list[str] = field(default_factory=list)  # what the user should look at before building
     tasks: Block = field(default_factory=Block)
+    requirements: list[str] = field(default_factory=list)
 
     def text(self) -> str:
         sections = [
             Block(version=1, triton=Noted(DEFAULT_RELEASE, "the release of NVIDIA's Triton container to build for")),
+            *(
+                [Block(requirements=Noted(self.requirements, "for --in-container and --ray"))]
+                if self.requirements
+                else []
+            ),
             Block(sources=Block({self.name: self.source})),
             *([Block(dims=Noted(self.dims, "the sizes that are exported, checked and served"))] if self.dims else []),
             Block(models=Noted(self.models, "one Triton model each")),
@@ -58,7 +64,8 @@ def model_name(text: str) -> str:
 
 def _lines(block: Block, indent: str) -> Iterator[str]:
     for key, entry in block.items():
-        value, comment = (entry.value, f"  # {_one_line(entry.comment)}") if isinstance(entry, Noted) else (entry, "")
+        value, note = (entry.value, entry.comment) if isinstance(entry, Noted) else (entry, "")
+        comment = f"  # {_one_line(note)}" if note else ""
         if isinstance(value, Block):
             yield f"{indent}{on_one_line(key)}:{comment}\n"
             yield from _lines(value, f"{indent}  ")

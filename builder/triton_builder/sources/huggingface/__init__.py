@@ -1,13 +1,16 @@
 """The source for a transformers model from the Hub, a folder or a URL."""
 
-import posixpath
+import dataclasses
+import importlib.util
+import os
+import re
 from collections.abc import Collection
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from triton_builder.core.errors import InputError, at, needs_extra
 from triton_builder.sources.base import DraftRequest, Source
-from triton_builder.sources.drafting.draft import Draft, model_name
+from triton_builder.sources.checkpoints.layouts import WEIGHTS
+from triton_builder.sources.drafting.draft import Draft
 from triton_builder.sources.fetcher import Fetcher
 from triton_builder.spec.project import Project
 
@@ -16,19 +19,33 @@ if TYPE_CHECKING:
 
 TOKENIZER = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "merges.txt", "chat_template.jinja"),
+    *("vocab.txt", "vocab.json", "merges.txt", "chat_template.jinja"),
 )
+SENTENCE_TRANSFORMERS = (
+    "modules.json",
+    "1_Pooling/config.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+)
+ADAPTER = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 
 
 def has_tokenizer(files: Collection[str]) -> bool:
     """Whether these files hold a tokenizer that the tokenizers library can run."""
-    return "tokenizer.json" in files or {"vocab.json", "merges.txt"} <= set(files)
+    return "tokenizer.json" in files or "vocab.txt" in files or {"vocab.json", "merges.txt"} <= set(files)
 
 
 class HuggingFace(Source):
     key = "huggingface"
-    requirements = ("soundfile>=0.12", "soxr>=0.3", "transformers>=5")
-    beside = ("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json", *TOKENIZER)
+    requirements = ("pillow>=10", "soundfile>=0.12", "soxr>=0.3", "transformers>=5")
+    beside = (
+        "config.json",
+        "generation_config.json",
+        "preprocessor_config.json",
+        "processor_config.json",
+        *TOKENIZER,
+        *SENTENCE_TRANSFORMERS,
+    )
 
     def place(self, written: str, fetcher: Fetcher) -> str:
         return fetcher.hub_unless_local(written)
@@ -41,21 +58,42 @@ class HuggingFace(Source):
         with at(f"sources.{name}.huggingface"):
             with needs_extra("huggingface", "it"):
                 from triton_builder.sources.huggingface.model import load
+            adapter = None
+            if located := project.located.get((name, "adapter")):
+                from triton_builder.sources.huggingface.adapters import Adapter
+
+                adapter = Adapter(located)
             with reported_as(InputError, "transformers could not load it"):
                 seed_generators(project.spec.seed)
-                return load(project.located[name, self.key], overwritten=bool(settings.checkpoint), **settings.args)
+                return load(
+                    project.located[name, self.key], adapter, overwritten=bool(settings.checkpoint), **settings.args
+                )
 
     def checkpoint_owner(self, module: "torch.nn.Module") -> Any:
         return module.model
 
     def draft(self, request: DraftRequest) -> Draft | None:
-        (store, path), (folder, names) = request.opened, request.weights_folder()
-        if "config.json" not in names or any(name.endswith(".nemo") for name in names):
+        request = dataclasses.replace(request, written=_timm_id(request.written)) if _may_be_timm(request) else request
+        names = request.weights_folder()[1]
+        if not {"config.json", ADAPTER[0]} & set(names) or any(name.endswith(".nemo") for name in names):
             return None
         request.require_no_args()
         with needs_extra("huggingface", "a transformers model"):
             from triton_builder.sources.huggingface.draft import draft
-        stem = posixpath.basename(path or request.place.partition("@")[0].rstrip("/"))
-        name = model_name(Path(path).resolve().name if stem in (".", "..") else stem)
-        written = request.place_in_spec if request.place == request.written else request.written
-        return draft(store, folder, written, name, request.format or "onnx", has_tokenizer=has_tokenizer(names))
+        return draft(request)
+
+
+def _may_be_timm(request: DraftRequest) -> bool:
+    is_name = re.fullmatch(r"(timm/)?\w+(\.\w+)?", request.written) and not os.path.lexists(request.written)
+    return bool(is_name and not request.written.endswith(WEIGHTS) and importlib.util.find_spec("timm"))
+
+
+def _timm_id(written: str) -> str:
+    """Returns the Hub id of a model that timm knows by this name, or else the name as it is."""
+    import timm
+
+    name = written.removeprefix("timm/")
+    if not (timm.is_model(name) and ("." not in name or name in timm.list_pretrained())):
+        return written
+    settings = timm.get_pretrained_cfg(name)
+    return str((settings and settings.hf_hub_id) or written)

@@ -1,143 +1,124 @@
-"""Drafts a spec for a transformers model from its configuration files, without downloading the weights."""
+"""Drafts a spec for a transformers model from its small files and a trial run, without downloading the weights."""
 
-import inspect
-import json
+import dataclasses
 import posixpath
-import tempfile
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from triton_builder.core.errors import InputError
-from triton_builder.sources.drafting.draft import BATCH_SIZES, Block, Draft, Noted, model_block
+from triton_builder.sources.base import DraftRequest
+from triton_builder.sources.drafting.draft import BATCH_SIZES, Block, Draft, Noted, model_block, model_name
+from triton_builder.sources.eager.user_code import reported_as
+from triton_builder.sources.fetcher import HUB_ID
+from triton_builder.sources.huggingface import ADAPTER, HuggingFace, has_tokenizer, sentence_transformers
+from triton_builder.sources.huggingface.draft_task import add_task
+from triton_builder.sources.huggingface.encoder import Encoder
 from triton_builder.sources.huggingface.generators import add_generator
+from triton_builder.sources.huggingface.layouts import Layout, layouts
 from triton_builder.sources.huggingface.model import model_class, read_config
-from triton_builder.system.storage.store import Store
+from triton_builder.sources.huggingface.processors import Processors
+from triton_builder.sources.huggingface.trial import first_that_runs, served_outputs
+from triton_builder.spec.schema import OWN_LABELS
 
-MOST_TOKENS = 512
-MOST_FRAMES = 3000
-USUAL_IMAGE_SIZE = 224
-POOLING_FLAGS = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "cls", "pooling_mode_max_tokens": "max"}
-HEAD_OUTPUTS = {
-    "ForSequenceClassification": ["logits"],
-    "ForTokenClassification": ["logits"],
-    "ForImageClassification": ["logits"],
-    "ForQuestionAnswering": ["start_logits", "end_logits"],
-    "ForCTC": ["logits"],
-    "Model": ["last_hidden_state"],
-}
-TASK_COMMENTS = {"generate": "a prompt in, its continuation out", "transcribe": "a WAV or FLAC file in, its text out"}
-OWN_FACTORY = "Write a factory that returns a module of tensors, and run triton-builder init FILE.py:NAME."
+if TYPE_CHECKING:
+    from triton_builder.sources.huggingface.adapters import Adapter
+
+TOWERS = {"text": "input_ids", "image": "pixel_values", "audio": "input_features"}
 
 
-class _Files:
-    def __init__(self, store: Store, folder: str) -> None:
-        self._store, self._folder = store, folder
-
-    def read(self, name: str) -> Any:
-        path = self._store.fetch(posixpath.join(self._folder, name))
-        try:
-            return json.loads(path.read_bytes()) if path else {}
-        except ValueError as error:
-            raise InputError(f"its {name} is not valid JSON: {error}") from error
-
-    def config(self) -> Any:
-        with tempfile.TemporaryDirectory() as scratch:
-            if fields := self.read("config.json"):
-                Path(scratch, "config.json").write_text(json.dumps(fields))
-            return read_config(Path(scratch))
-
-
-def draft(store: Store, folder: str, written: str, name: str, form: str, *, has_tokenizer: bool) -> Draft:
-    files = _Files(store, folder)
-    config = files.config()
-    kind = model_class(config)
-    pin = "".join(f"add @{commit} to pin this revision" for commit in store.commits().values() if "@" not in written)
-    source, dims = Block(huggingface=Noted(written, pin) if pin else written), Block(batch=BATCH_SIZES)
-    inputs = {} if kind.can_generate() and not config.is_encoder_decoder else _inputs(kind, config, files, dims)
-    if kind.can_generate():
-        add_generator(drafted := Draft(name, source, dims, Block()), form, kind, config, inputs)
-        task = "generate" if kind.main_input_name == "input_ids" else config.model_type == "whisper" and "transcribe"
-        if task and has_tokenizer:
-            drafted.tasks[task] = Noted({"model": list(drafted.models)[-1]}, TASK_COMMENTS[task])
-        elif task:
-            drafted.notes.append(f"It has no tokenizer.json, so it gets tensor models and no task '{task}'.")
-        return drafted
-    outputs: object = next((names for head, names in HEAD_OUTPUTS.items() if kind.__name__.endswith(head)), None)
-    if outputs is None:
-        raise InputError(f"{kind.__name__} is not an encoder, a classifier or a generator of text", OWN_FACTORY)
-    if pooling := _pooling(files):
-        source["args"] = Noted(pooling, "as sentence-transformers does for this model")
-        outputs = Noted(["embedding"], "add last_hidden_state for each token's vector")
-    return Draft(name, source, dims, Block({name: model_block(name, form, inputs, outputs)}))
+def draft(request: DraftRequest) -> Draft:
+    stem = posixpath.basename(request.opened[1] or request.place.partition("@")[0].rstrip("/"))
+    name = model_name(Path(request.opened[1]).resolve().name if stem in (".", "..") else stem)
+    drafted, form, adapter = Draft(name, Block(), Block(batch=BATCH_SIZES), Block()), request.format or "onnx", None
+    files, processor = _files(base := request), None
+    if ADAPTER[0] in request.weights_folder()[1]:
+        adapter, base = _adapter_and_base(request)
+        own, files = files.files, _files(base)
+        if has_tokenizer(own) or "preprocessor_config.json" in own:
+            files, processor = Processors({**files.files, **own}), _place(request).value
+    drafted.source.update(huggingface=_place(base), **{"adapter": _place(request)} if adapter else {})
+    with files.folder() as folder:
+        config = read_config(folder)
+    drafted.requirements += ["timm"] if '"model_type": "timm_' in config.to_json_string(use_diff=False) else []
+    pooling = sentence_transformers.pooling(files)
+    kind = model_class(config, adapter.architecture(config) if adapter else None, pools=bool(pooling))
+    config.update(adapter.head(config) if adapter else {})
+    if kind.can_generate() and not config.is_encoder_decoder:
+        add_generator(drafted, form, kind, config, {})
+    else:
+        with reported_as(InputError, f"transformers could not build a {kind.__name__}"):
+            model = kind(config).float().eval()
+        _add_models(drafted, form, model, files, pooling)
+    add_task(drafted, kind, config, files, processor)
+    return drafted
 
 
-def _inputs(kind: Any, config: Any, files: _Files, dims: Block) -> dict[str, Any]:
-    main, takes = kind.main_input_name, inspect.signature(kind.forward).parameters
-    own, prepared = getattr(config, "encoder", config), files.read("preprocessor_config.json")
-    if main == "input_ids" and "pixel_values" not in takes:
-        dims["tokens"] = _token_dim(own, files)
-        ids = {"dtype": "int64", "shape": ["batch", "tokens"]}
-        inputs = {main: Noted(ids | {"range": [0, own.vocab_size - 1]}, "the range is for examples: the vocabulary")}
-        inputs["attention_mask"] = Noted(ids | {"mask": "attention"}, "examples are ones, then padding")
-        if "token_type_ids" in takes and getattr(own, "type_vocab_size", 0) > 1:
-            inputs["token_type_ids"] = Noted(ids | {"range": [0, own.type_vocab_size - 1]}, "remove it to mean zeros")
-        return inputs
-    if main == "pixel_values":
-        shape = ["batch", getattr(own, "num_channels", 3), *_image_size(own, prepared)]
-        return {main: Noted({"dtype": "float32", "shape": shape}, "resized and normalised by the client")}
-    if main == "input_features" and hasattr(own, "num_mel_bins"):
-        frames = prepared.get("nb_max_frames") or 2 * own.max_source_positions
-        tensor = {"dtype": "float32", "shape": ["batch", own.num_mel_bins, frames], "range": [-1, 1.5]}
-        dims["batch"] = BATCH_SIZES | {"max": 4}
-        return {main: Noted(tensor, "log-mel frames")}
-    if main == "input_features" and hasattr(own, "input_feat_per_channel"):
-        most = min(MOST_FRAMES, own.max_source_positions)
-        dims |= {"batch": BATCH_SIZES | {"max": 4}, "frames": {"min": 4, "opt": min(256, most), "max": most}}
-        features = {"dtype": "float32", "shape": ["batch", "frames", own.input_feat_per_channel * own.input_channels]}
-        mask = {"dtype": "int64", "shape": ["batch", "frames"], "mask": "attention"}
-        return {main: Noted(features, "filter-bank frames"), "attention_mask": mask}
-    if main == "input_values":
-        rate = prepared.get("sampling_rate", 16_000)
-        dims |= {"batch": BATCH_SIZES | {"max": 4}, "samples": {"min": rate // 10, "opt": 2 * rate, "max": 10 * rate}}
-        return {main: Noted({"dtype": "float32", "shape": ["batch", "samples"]}, f"normalised audio at {rate} Hz")}
-    raise InputError(f"the inputs of {kind.__name__} are not plain text, images or audio", OWN_FACTORY)
+def _add_models(drafted: Draft, form: str, model: Any, files: Processors, pooling: Mapping[str, Any]) -> None:
+    name, kind, config = drafted.name, type(model), model.config
+    towers = [one for one in TOWERS if hasattr(model, f"get_{one}_features")] if kind.__name__.endswith("Model") else []
+
+    def tried(method: Any, signature: Any, main: str) -> tuple[Layout, Mapping[str, Any]]:
+        layout, outputs = first_that_runs(method, layouts(signature, main, config, files), kind.__name__)
+        drafted.dims.update(
+            layout.dims, batch=BATCH_SIZES | {"max": min(layout.most_rows, drafted.dims["batch"]["max"])}
+        )
+        return layout, outputs
+
+    if model.can_generate():
+        encoder = model.get_encoder()
+        add_generator(drafted, form, kind, config, tried(encoder, encoder.forward, model.main_input_name)[0].inputs)
+    elif "text" in towers and len(towers) > 1:
+        drafted.source["args"] = Noted({"normalize": True}, "so that the product of two embeddings is their cosine")
+        for tower in towers:
+            method = getattr(Encoder(model), f"{tower}_features")
+            layout, _ = tried(method, getattr(model, f"get_{tower}_features"), TOWERS[tower])
+            drafted.models[f"{name}_{tower}"] = model_block(
+                name, form, layout.inputs, ["embedding"], method=method.__name__
+            )
+    else:
+        layout, outputs = tried(Encoder(model), model.forward, model.main_input_name)
+        drafted.models[name] = model_block(name, form, layout.inputs, served_outputs(outputs))
+        if pooling:
+            drafted.source["args"] = Noted(pooling, "as sentence-transformers does for this model")
+            drafted.models[name]["outputs"] = Noted(["embedding"], "add last_hidden_state for each token's vector")
+        elif kind.__name__.endswith("Classification") and outputs["logits"].shape[1:] == (
+            len(config.id2label or ()),
+        ) != (1,):
+            drafted.models[name]["labels"] = Noted({"logits": OWN_LABELS}, "for Triton's classification extension")
 
 
-def _token_dim(config: Any, files: _Files) -> dict[str, int]:
-    positions = getattr(config, "max_position_embeddings", None)
-    # A table a little longer than a round size keeps its first rows for padding, as in RoBERTa.
-    limits = [
-        positions and (positions - positions % 8 or positions),
-        files.read("sentence_bert_config.json").get("max_seq_length"),
-        files.read("tokenizer_config.json").get("model_max_length"),
-    ]
-    most = min(int(limit) for limit in (*limits, MOST_TOKENS) if limit and limit > 0)
-    return {"min": 1, "opt": min(32, most), "max": most}
+def _files(request: DraftRequest) -> Processors:
+    (store, _), (folder, _) = request.opened, request.weights_folder()
+
+    def fetched(names: Any) -> dict[str, Path]:
+        return {name: file for name in names if (file := store.fetch(posixpath.join(folder, name)))}
+
+    files = Processors(fetched(HuggingFace.beside))
+    steps = [posixpath.join(step["path"], "config.json") for step in files.read("modules.json")]
+    return Processors({**files.files, **fetched(steps)})
 
 
-def _image_size(config: Any, prepared: dict[str, Any]) -> list[int]:
-    cropped = prepared.get("crop_size") if prepared.get("do_center_crop", True) else None
-    size = cropped or prepared.get("size") or getattr(config, "image_size", USUAL_IMAGE_SIZE)
-    if isinstance(size, dict):
-        edge = size.get("shortest_edge") or USUAL_IMAGE_SIZE
-        return [size.get("height") or edge, size.get("width") or edge]
-    return list(size) if isinstance(size, list | tuple) else [size, size]
+def _place(request: DraftRequest) -> Noted:
+    written, commits = (
+        request.place_in_spec if request.place == request.written else request.written,
+        request.opened[0].commits(),
+    )
+    return Noted(
+        written, "".join(f"add @{commit} to pin this revision" for commit in commits.values() if "@" not in written)
+    )
 
 
-def _pooling(files: _Files) -> dict[str, Any]:
-    """Returns the args for sentence-transformers' steps after the encoder. Omitting one would give other vectors."""
-    args: dict[str, Any] = {}
-    for step in files.read("modules.json")[1:] if files.read("modules.json") else ():
-        kind = step["type"].rpartition(".")[2]
-        if kind == "Normalize":
-            args["normalize"] = True
-        elif kind == "Pooling":
-            settings = files.read(posixpath.join(step["path"], "config.json"))
-            flags = [key for key, value in settings.items() if key.startswith("pooling_mode_") and value]
-            modes = [POOLING_FLAGS.get(flag, flag) for flag in flags] or [str(settings.get("pooling_mode"))]
-            if len(modes) > 1 or modes[0] not in POOLING_FLAGS.values():
-                raise InputError(f"its pooling, {' and '.join(modes)}, is not mean, cls or max", OWN_FACTORY)
-            args["pooling"] = modes[0]
-        else:
-            raise InputError(f"its sentence-transformers pipeline has a {kind} step", OWN_FACTORY)
-    return args
+def _adapter_and_base(request: DraftRequest) -> "tuple[Adapter, DraftRequest]":
+    from triton_builder.sources.huggingface.adapters import Adapter
+
+    adapter = Adapter(request.fetcher.some_of(request.place, ADAPTER))
+    written, revision = adapter.config.base_model_name_or_path or "", adapter.config.revision
+    beside = (Path(request.opened[1], one, written) for one in ("", "..") if "://" not in request.place)
+    local = next((str(path) for path in (Path(written), *beside) if written and (path / "config.json").exists()), None)
+    if not (local or HUB_ID.fullmatch(written)):
+        raise InputError(
+            f"the adapter's base model, '{written}', is neither a folder here nor ORG/NAME",
+            "Run init on the base model, and add 'adapter' to the source that it writes.",
+        )
+    return adapter, dataclasses.replace(request, written=local or (f"{written}@{revision}" if revision else written))

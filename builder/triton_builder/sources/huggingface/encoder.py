@@ -15,6 +15,7 @@ POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "mean": lambda states, mask: (states * mask).sum(1) / mask.sum(1).clamp(min=1),
     "max": lambda states, mask: states.masked_fill(mask == 0, -1e4).max(1).values,
     "cls": lambda states, mask: states[:, 0],
+    "last": lambda states, mask: (states * mask * (mask.cumsum(1) == mask.sum(1, keepdim=True))).sum(1),
 }
 
 
@@ -36,10 +37,29 @@ class Encoder(torch.nn.Module):
             outputs["embedding"] = torch.nn.functional.normalize(pooled, dim=-1) if self._normalize else pooled
         return outputs
 
+    def text_features(self, **inputs: Any) -> Named:
+        return self._tower(self.model.get_text_features, inputs)
+
+    def image_features(self, **inputs: Any) -> Named:
+        return self._tower(self.model.get_image_features, inputs)
+
+    def audio_features(self, **inputs: Any) -> Named:
+        return self._tower(self.model.get_audio_features, inputs)
+
+    def _tower(self, features: Callable[..., Any], inputs: dict[str, Any]) -> Named:
+        """Runs one half of a model such as CLIP."""
+        _require_known(self.model, inputs)
+        vectors = result if isinstance(result := features(**inputs), Tensor) else result.pooler_output
+        return Named(embedding=torch.nn.functional.normalize(vectors, dim=-1) if self._normalize else vectors)
+
 
 def checked_call(model: Any, inputs: dict[str, Any]) -> Any:
-    """Calls the model after checking the keywords, since transformers' models ignore a misspelt one."""
+    _require_known(model, inputs)
+    return model(**inputs)
+
+
+def _require_known(model: Any, inputs: dict[str, Any]) -> None:
+    """transformers' models ignore a misspelt keyword."""
     known = [name for name in inspect.signature(model.forward).parameters if name != "kwargs"]
     for name in inputs.keys() - {*known, "use_cache", "output_hidden_states", "output_attentions"}:
         raise InputError(f"{type(model).__name__} takes no '{name}'; {suggest(name, known)}")
-    return model(**inputs)

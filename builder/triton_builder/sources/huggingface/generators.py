@@ -8,7 +8,7 @@ from triton_builder.core.errors import InputError
 from triton_builder.sources.drafting.draft import Draft, Noted, model_block
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.sources.huggingface.decoder import Decoder, EncoderDecoder
-from triton_builder.spec.decoders import STEP
+from triton_builder.spec.schema import STEP
 
 MOST_CONTEXT, MOST_DECODED = 1024, 512  # of a language model, and of an encoder-decoder
 MOST_AT_ONCE, MOST_RECENT = 64, 16

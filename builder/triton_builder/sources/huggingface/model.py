@@ -2,25 +2,32 @@
 
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
 
-from triton_builder.core.errors import InputError, abridge, suggest
+from triton_builder.core.errors import InputError, abridge, needs_extra, suggest
 from triton_builder.sources.huggingface.decoder import Decoder, EncoderDecoder
 from triton_builder.sources.huggingface.encoder import POOLINGS, Encoder
 from triton_builder.system.storage.located import Located
 
+if TYPE_CHECKING:
+    from triton_builder.sources.huggingface.adapters import Adapter
+
 # A model that was saved with one of these heads is used for its encoder.
 PRETRAINING_HEADS = ("ForMaskedLM", "ForPreTraining", "ForMaskedImageModeling")
+LANGUAGE_HEADS = ("ForCausalLM", "LMHeadModel")  # likewise, if its states are pooled
 
 
 def read_config(folder: Path) -> Any:
+    if (folder / "adapter_model.safetensors").exists():
+        raise InputError("it is an adapter", "Name it under 'adapter', and its base model under 'huggingface'.")
     if not (folder / "config.json").exists():
         raise InputError("it has no config.json, so it is not a transformers model", "Give the source a 'factory'.")
     try:
-        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with needs_extra("timm", "it"):
+            return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (ValueError, OSError) as error:
         raise InputError(
             f"transformers {transformers.__version__} cannot build it: {str(error).replace(str(folder), 'it')[:200]}",
@@ -28,9 +35,12 @@ def read_config(folder: Path) -> Any:
         ) from error
 
 
-def model_class(config: Any, architecture: str | None = None) -> Any:
+def model_class(config: Any, architecture: str | None = None, *, pools: bool = False) -> Any:
     """Returns the class that `architecture` names, or else the one that the model was saved from."""
-    saved = next((name for name in config.architectures or () if not name.endswith(PRETRAINING_HEADS)), None)
+    unused = (*PRETRAINING_HEADS, *(LANGUAGE_HEADS if pools else ()))
+    saved = next((name for name in config.architectures or () if not name.endswith(unused)), None)
+    if config.model_type == "timm_wrapper" and config.num_labels and not saved:
+        saved = "TimmWrapperForImageClassification"
     if architecture or (saved and hasattr(transformers, saved)):
         name = str(architecture or saved)
         if not hasattr(transformers, name):
@@ -41,6 +51,7 @@ def model_class(config: Any, architecture: str | None = None) -> Any:
 
 def load(
     located: Located,
+    adapter: "Adapter | None",
     *,
     overwritten: bool,
     architecture: str | None = None,
@@ -53,12 +64,19 @@ def load(
         raise InputError(f"there is no pooling '{pooling}'; {suggest(str(pooling), POOLINGS)}")
     with tempfile.TemporaryDirectory() as scratch:
         folder = located.gather(Path(scratch))
-        kind = model_class(read_config(folder), architecture)
+        config = read_config(folder)
+        kind = model_class(
+            config, architecture or (adapter and adapter.architecture(config)) or None, pools=bool(pooling)
+        )
+        options = (adapter.head(config) if adapter else {}) | options
         model, report = kind.from_pretrained(
             folder, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True, **options
         )
     # transformers fills in what is missing with random numbers, and only logs that.
-    random = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
+    random = sorted(
+        {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+        - (adapter.keys if adapter else set())
+    )
     if any(key.startswith("pooler.") for key in random):
         model.pooler = None
     if not overwritten and (random := [key for key in random if not key.startswith("pooler.")]):
@@ -66,6 +84,8 @@ def load(
             f"{type(model).__name__} needs weights that its files lack: {abridge(random)}",
             "Name the class that was saved with args.architecture, or add the fine-tuned 'checkpoint'.",
         )
+    if adapter:
+        adapter.load_into(model)
     return wrapped(model, pooling, normalize=normalize)
 
 

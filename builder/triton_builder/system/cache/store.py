@@ -21,6 +21,7 @@ from triton_builder.system.files import PACKAGE, files_under
 ARTIFACT = "artifact"
 CASES = "cases.safetensors"
 WARMUP = "warmup.safetensors"
+LABELS = "labels."  # starts the name of a file of labels, and the output's name follows
 INITIAL_STATE = "initial_state"  # a folder, which Triton knows by this name
 
 Record = TypeVar("Record", Artifact, Evidence)

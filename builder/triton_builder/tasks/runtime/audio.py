@@ -1,4 +1,4 @@
-"""Decodes audio files, and computes Whisper's features."""
+"""Decodes audio files, and computes their spectral features."""
 
 import io
 
@@ -10,6 +10,7 @@ from .interfaces import Array, BadRequest
 from .uploads import file_in
 
 MOST_SECONDS, MOST_BYTES = 3600, 2**30
+KALDI_WINDOW, KALDI_HOP, KALDI_EMPHASIS = 400, 160, 0.97
 BLOCK = 2**22  # values that are decoded or transformed at once
 
 
@@ -43,3 +44,15 @@ def log_mel(samples: Array, filters: Array, hop: int) -> Array:
     mel = np.concatenate([(one.real**2 + one.imag**2).astype(np.float32) @ filters for one in spectra])
     levels = np.log10(np.maximum(mel.T, 1e-10))
     return np.asarray((np.maximum(levels, levels.max() - 8) + 4) / 4, np.float32)
+
+
+def filter_banks(samples: Array, filters: Array, count: int) -> Array:
+    """Returns the first `count` frames as [frames, bands], with zeros after the audio's end."""
+    if len(samples) < KALDI_WINDOW:
+        raise BadRequest(f"audio has {len(samples)} samples, and this model takes at least {KALDI_WINDOW}")
+    frames = np.lib.stride_tricks.sliding_window_view(samples, KALDI_WINDOW)[::KALDI_HOP][:count].astype(np.float64)
+    frames -= frames.mean(1, keepdims=True)
+    frames -= KALDI_EMPHASIS * np.concatenate([frames[:, :1], frames[:, :-1]], 1)
+    power = np.abs(np.fft.rfft(frames * np.hanning(KALDI_WINDOW), 2 * (len(filters) - 1))) ** 2
+    banks = np.log(np.maximum(power @ filters, np.finfo(np.float32).eps))
+    return np.pad(banks.astype(np.float32), [(0, count - len(banks)), (0, 0)])

@@ -11,7 +11,7 @@ from .engine import Prompt, Script
 from .interfaces import Arrays, BadRequest, Reply
 from .sampling import Chooser
 from .task import Answer, Task, as_tensors
-from .text import as_text
+from .utf8 import as_text
 
 MOST_STOPS, MOST_STOP_LENGTH = 64, 256
 BOUNDS = {

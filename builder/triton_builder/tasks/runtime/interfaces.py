@@ -5,6 +5,8 @@ from typing import Any, Protocol
 
 import numpy.typing as npt
 
+SETTINGS, TOKENIZER, FILTERS = "task.json", "tokenizer.json", "mel_filters.npy"  # in its version folder
+
 Array = npt.NDArray[Any]
 Arrays = Mapping[str, Array]
 Settings = Mapping[str, Any]
@@ -21,6 +23,11 @@ class Models(Protocol):
 
     def hold(self, model: str, inputs: Mapping[str, Array | Held], output: str) -> Held:
         """Runs a model, and leaves its output on the GPU, if there is one."""
+
+
+class Reader(Protocol):
+    def read(self, row: Mapping[str, bytes]) -> list[Arrays]:
+        """Returns a row's features, by transformers' names and without a batch axis. Long audio gives several."""
 
 
 class Reply(Protocol):

@@ -1,4 +1,4 @@
-"""The base of the tasks, each of which turns a request's rows into scripts for the engine."""
+"""The base of the decoding tasks, each of which turns a request's rows into scripts for the engine."""
 
 import json
 from collections.abc import Sequence
@@ -8,11 +8,9 @@ from typing import Any
 import numpy as np
 
 from .engine import Script
-from .interfaces import Array, Arrays, Reply
+from .interfaces import SETTINGS, Array, Arrays, Reply
 from .sampling import Watch
 from .text import Vocabulary
-
-SETTINGS = "task.json"
 
 
 class Task:

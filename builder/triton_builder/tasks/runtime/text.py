@@ -9,21 +9,8 @@ from typing import NoReturn
 import jinja2.sandbox
 from tokenizers import Tokenizer
 
-from .interfaces import BadRequest, Settings
-
-TOKENIZER = "tokenizer.json"
-MOST_TEXT_BYTES = 2**20
-# What transformers' clean_up_tokenization_spaces takes the spaces out of.
-CLEANED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
-
-
-def as_text(name: str, content: bytes) -> str:
-    if len(content) > MOST_TEXT_BYTES:
-        raise BadRequest(f"{name} has {len(content)} bytes, and the limit is {MOST_TEXT_BYTES}")
-    try:
-        return content.decode()
-    except UnicodeDecodeError as error:
-        raise BadRequest(f"{name} is not UTF-8: {error.reason} at byte {error.start}") from None
+from .interfaces import TOKENIZER, BadRequest, Settings
+from .utf8 import CLEANED, cleaned_up
 
 
 class Vocabulary:
@@ -50,9 +37,7 @@ class Vocabulary:
 
     def decode(self, tokens: Sequence[int]) -> str:
         text: str = self._tokenizer.decode(tokens, skip_special_tokens=True)
-        for spaced in CLEANED if self._settings["cleans_up"] else ():
-            text = text.replace(spaced, spaced.strip())
-        return text
+        return cleaned_up(text) if self._settings["cleans_up"] else text
 
     def settled(self, text: str, stops: Sequence[str]) -> str:
         """Returns the start of a text that no further token can change or turn into a stop string."""

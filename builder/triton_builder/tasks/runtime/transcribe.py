@@ -8,12 +8,11 @@ import numpy as np
 
 from .audio import log_mel, read_audio
 from .engine import Prompt, Script
-from .interfaces import Array, Arrays, BadRequest, Reply
+from .interfaces import FILTERS, Array, Arrays, BadRequest, Reply
 from .sampling import Chooser, Watch
 from .task import Answer, Task
-from .text import as_text
+from .utf8 import as_text
 
-FILTERS = "mel_filters.npy"
 FRAMES_PER_TIMESTAMP = 2
 
 

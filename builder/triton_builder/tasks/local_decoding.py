@@ -1,4 +1,4 @@
-"""Runs a task in this process, with eager PyTorch behind its calls."""
+"""Runs a decoding task in this process, with eager PyTorch behind its calls."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,11 +9,10 @@ import onnxruntime
 import torch
 
 from triton_builder.core.cases import Array, Arrays, joined
-from triton_builder.core.contract import sizes_for
 from triton_builder.core.errors import BuilderError, CheckError, InputError
 from triton_builder.serving.repository.gatherer import gatherer_graph
 from triton_builder.sources.eager.precision import COMPUTE_TYPE
-from triton_builder.tasks.original import Original
+from triton_builder.tasks.original import EagerModels, Original
 from triton_builder.tasks.runtime.engine import Engine
 from triton_builder.tasks.runtime.interfaces import BadRequest
 from triton_builder.tasks.runtime.task import Task
@@ -36,9 +35,10 @@ class _Collected:
         return self.error is None
 
 
-class LocalTask:
+class LocalTask(EagerModels):
     def __init__(self, original: Original, kind: type[Task], folder: Path) -> None:
-        self._original, project = original, original.project
+        super().__init__(original)
+        project = original.project
         self.task = kind(folder, self._note_tie)
         self._gatherer = onnxruntime.InferenceSession(gatherer_graph(), providers=["CPUExecutionProvider"])
         precisions = [project.spec.models[name].precision for name in project.needs(original.name)]
@@ -63,22 +63,9 @@ class LocalTask:
         return joined(reply.responses)
 
     def call(self, model: str, inputs: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
-        project = self._original.project
-        if model not in project.spec.models:
-            return list(self._gatherer.run(outputs, inputs))
-        declared = project.spec.models[model].inputs
-        if inputs.keys() != declared.keys():
-            raise InputError(f"it sends {', '.join(inputs)} to {model}, which takes {', '.join(declared)}")
-        lengths = (
-            pair for name, one in declared.items() for pair in zip(one.shape or (), inputs[name].shape, strict=False)
-        )
-        results = self._original.reference.run(model, dict(inputs), sizes_for(lengths, project.dims(model)))
-        if missing := [name for name in outputs if name not in results]:
-            raise InputError(f"it needs the output '{missing[0]}' of {model}", "Add it to that model's 'outputs'.")
-        return [results[name] for name in outputs]
-
-    def hold(self, model: str, inputs: Mapping[str, Array], output: str) -> Array:
-        return self.call(model, inputs, [output])[0]
+        if model in self._original.project.spec.models:
+            return super().call(model, inputs, outputs)
+        return list(self._gatherer.run(outputs, inputs))
 
     def _note_tie(self, scores: Array) -> None:
         allowed = np.sort(scores[np.isfinite(scores)])

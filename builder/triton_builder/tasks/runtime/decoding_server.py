@@ -1,4 +1,4 @@
-"""Runs a task as a Triton Python model. The decoding loop has a thread of its own, so that requests can join it."""
+"""Runs a decoding task as a Triton Python model. Its loop has a thread of its own, so that requests can join it."""
 
 import json
 import queue
@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import triton_python_backend_utils as triton
 
+from .calls import ServedModels, as_triton_error
 from .engine import Engine, Script
-from .interfaces import Array, Arrays, BadRequest, Held
+from .interfaces import Arrays
 from .task import Task
 
 FINAL = triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL
@@ -22,9 +22,9 @@ class Server:
 
     def initialize(self, arguments: Mapping[str, str]) -> None:
         self._task = self.kind(Path(arguments["model_repository"], arguments["model_version"]))
-        rows = int(json.loads(arguments["model_config"])["parameters"]["most_merged_texts"]["string_value"])
+        rows = int(json.loads(arguments["model_config"])["parameters"]["most_merged_rows"]["string_value"])
         gpu = int(arguments["model_instance_device_id"]) if arguments["model_instance_kind"] == "GPU" else None
-        self._engine = Engine(_Models(gpu), self._task.settings["decoding"] | {"batch": rows})
+        self._engine = Engine(ServedModels(gpu), self._task.settings["decoding"] | {"batch": rows})
         self._inbox: queue.SimpleQueue[tuple[Script, _Reply] | None] = queue.SimpleQueue()
         self._loop = threading.Thread(target=self._decode, daemon=True)
         self._loop.start()
@@ -66,8 +66,7 @@ class _Reply:
         self._respond(final, output_tensors=[triton.Tensor(name, array) for name, array in outputs.items()])
 
     def fail(self, error: Exception) -> None:
-        code = triton.TritonError.INVALID_ARG if isinstance(error, BadRequest) else triton.TritonError.INTERNAL
-        self._respond(True, error=triton.TritonError(str(error), code))
+        self._respond(True, error=as_triton_error(error))
 
     def is_wanted(self) -> bool:
         if self._sender and self._sender.is_cancelled():
@@ -81,39 +80,3 @@ class _Reply:
                 sender.send(triton.InferenceResponse(**fields), flags=FINAL if final else 0)
             except triton.TritonModelException as error:  # the loop must outlive a client that has gone
                 triton.Logger.log_warn(f"a response could not be sent: {error}")
-
-
-class _Held:
-    """An output that is passed on as an input. Triton copies a tensor to its shared memory only the first time."""
-
-    def __init__(self, tensor: Any) -> None:
-        self._tensor, self.shape = tensor, tuple(tensor.shape())
-
-    def named(self, name: str) -> Any:
-        if self._tensor.name() != name:
-            self._tensor = triton.Tensor.from_dlpack(name, self._tensor.to_dlpack())
-        return self._tensor
-
-
-class _Models:
-    def __init__(self, gpu: int | None) -> None:
-        self._cpu = triton.PreferredMemory(triton.TRITONSERVER_MEMORY_CPU, 0)
-        self._device = self._cpu if gpu is None else triton.PreferredMemory(triton.TRITONSERVER_MEMORY_GPU, gpu)
-
-    def call(self, model: str, inputs: Mapping[str, Array | Held], outputs: Sequence[str]) -> list[Array]:
-        return [tensor.as_numpy() for tensor in self._run(model, inputs, outputs, self._cpu)]
-
-    def hold(self, model: str, inputs: Mapping[str, Array | Held], output: str) -> Held:
-        return _Held(*self._run(model, inputs, [output], self._device))
-
-    def _run(self, model: str, inputs: Mapping[str, Any], outputs: Sequence[str], memory: Any) -> list[Any]:
-        tensors = [
-            triton.Tensor(name, value) if isinstance(value, np.ndarray) else value.named(name)
-            for name, value in inputs.items()
-        ]
-        response = triton.InferenceRequest(
-            model_name=model, requested_output_names=list(outputs), inputs=tensors, preferred_memory=memory
-        ).exec()
-        if response.has_error():
-            raise RuntimeError(f"{model} failed: {response.error().message()}")
-        return [triton.get_output_tensor_by_name(response, name) for name in outputs]

@@ -1,8 +1,6 @@
-"""Writes a task's version folder: the runtime's code, the tokenizer, and the settings that it reads."""
+"""Writes a decoding task's tokenizer and settings."""
 
-import json
 import re
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +12,10 @@ from triton_builder.core.contract import corners
 from triton_builder.core.errors import InputError
 from triton_builder.core.manifest import gatherer_of
 from triton_builder.spec.decoders import limits_of
-from triton_builder.tasks import runtime
+from triton_builder.tasks.folder import write_settings
 from triton_builder.tasks.original import Original
-from triton_builder.tasks.runtime.task import SETTINGS
-from triton_builder.tasks.runtime.text import TOKENIZER
-from triton_builder.tasks.runtime.transcribe import FILTERS
+from triton_builder.tasks.runtime.interfaces import FILTERS, TOKENIZER
 
-PACKAGE = "task_runtime"
-ENTRY_POINT = """from {package}.server import Server
-from {package}.{kind} import {task}
-
-
-class TritonPythonModel(Server):
-    kind = {task}
-"""
 # transformers' defaults for the settings that the runtime applies.
 NUMBERS = {"do_sample": False, "temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 NUMBERS |= dict.fromkeys(("min_length", "min_new_tokens", "max_new_tokens", "no_repeat_ngram_size"), 0)
@@ -43,14 +31,10 @@ LACKING: dict[str, object] = {
 
 
 def write_task(original: Original, kind: str, folder: Path) -> None:
-    (folder / PACKAGE).mkdir()
-    for file in Path(runtime.__file__).parent.glob("*.py"):
-        shutil.copyfile(file, folder / PACKAGE / file.name)
-    (folder / "model.py").write_text(ENTRY_POINT.format(package=PACKAGE, kind=kind, task=kind.title()))
     settings: dict[str, Any] = {"decoding": _decoding(original), "generation": _generation(original.generation)}
     if kind == "transcribe":
         settings["speech"] = _speech(original)
-        np.save(folder / FILTERS, original.feature_extractor.mel_filters.astype(np.float32))
+        np.save(folder / FILTERS, original.processors.audio.mel_filters.astype(np.float32))
     else:
         settings["prompt_tokens"] = _prompt_tokens(original, settings["decoding"])
     settings["text"] = _text(original.tokenizer)
@@ -58,7 +42,7 @@ def write_task(original: Original, kind: str, folder: Path) -> None:
     backend.no_truncation()
     backend.no_padding()
     backend.save(str(folder / TOKENIZER), pretty=False)
-    (folder / SETTINGS).write_text(json.dumps(settings, indent=1, sort_keys=True))
+    write_settings(folder, settings)
 
 
 def _decoding(original: Original) -> dict[str, Any]:
@@ -121,8 +105,8 @@ def _text(tokenizer: Any) -> dict[str, Any]:
 
 def _speech(original: Original) -> dict[str, Any]:
     if original.model.config.model_type != "whisper":
-        raise InputError(f"transcribe takes a Whisper model, not a {type(original.model).__name__}")
-    config, extractor = original.generation.to_dict(), original.feature_extractor
+        raise InputError(f"transcribe takes a Whisper or a CTC model, not a {type(original.model).__name__}")
+    config, extractor = original.generation.to_dict(), original.processors.audio
     if config.get("no_timestamps_token_id") is None:
         raise InputError(
             "its generation_config.json is missing, or lacks Whisper's tokens",

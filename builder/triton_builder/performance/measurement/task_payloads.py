@@ -1,0 +1,87 @@
+"""Makes the requests that drive a task: its recorded mix of ordinary inputs, or the user's own data."""
+
+import itertools
+import json
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from triton_builder.core.cases import Arrays, Case
+from triton_builder.core.contract import BATCH
+from triton_builder.core.errors import InputError, at
+from triton_builder.core.manifest import Manifest
+from triton_builder.performance.measurement.payloads import Payload
+from triton_builder.serving.typed_inputs import request_of
+
+log = logging.getLogger(__name__)
+
+MOST_REQUESTS = 1000
+FILE_INPUTS = ("image", "audio")
+
+
+def task_payloads(manifest: Manifest, recorded: Sequence[Case], rows: int, data: Path | None) -> list[Payload]:
+    """Returns a request of so many rows that starts at each case."""
+    cases = _own_cases(manifest, data) if data else recorded[: manifest.usual_cases or 1]
+    turns = ([cases[(first + row) % len(cases)] for row in range(rows)] for first in range(len(cases)))
+    payloads = []
+    for turn in turns:
+        inputs, answers = _stacked([case.inputs for case in turn]), _stacked([case.outputs for case in turn])
+        payloads.append(Payload({BATCH: len(next(iter(inputs.values())))}, inputs, answers or None))
+    return payloads
+
+
+def without_text_checks(manifest: Manifest) -> Manifest:
+    """On data that no check has seen, a tie may rightly decide a text or a label either way."""
+    texts = [one.name for one in manifest.contract.outputs if one.dtype != "float32"]
+    return manifest.model_copy(update={"random_outputs": texts})
+
+
+def _stacked(each: Sequence[Arrays]) -> Arrays:
+    shared = [
+        name
+        for name, first in each[0].items()
+        if all(name in one and one[name].shape[1:] == first.shape[1:] for one in each)
+    ]
+    return {name: np.concatenate([one[name] for one in each]) for name in shared}
+
+
+def _own_cases(manifest: Manifest, data: Path) -> list[Case]:
+    main, cases = manifest.contract.inputs[0].name, []
+    with at(str(data)):
+        for place, values in itertools.islice(_requests(data, main), MOST_REQUESTS + 1):
+            with at(place):
+                cases.append(Case({}, request_of(manifest, values), {}))
+        if not cases:
+            raise InputError("it holds no request")
+    if len(cases) > MOST_REQUESTS:
+        log.warning("%s: only its first %d requests are sent", data, MOST_REQUESTS)
+    return cases[:MOST_REQUESTS]
+
+
+def _requests(data: Path, main: str) -> Iterator[tuple[str, Mapping[str, object]]]:
+    if not data.exists():
+        raise InputError("it does not exist")
+    if data.is_dir():
+        files = (file for file in sorted(data.iterdir()) if file.is_file() and not file.name.startswith("."))
+        yield from ((file.name, {main: file}) for file in files)
+    elif main in FILE_INPUTS:
+        yield data.name, {main: data}
+    else:
+        try:
+            with data.open(encoding="utf-8-sig") as file:
+                for number, line in ((number, line) for number, line in enumerate(file, 1) if line.strip()):
+                    yield (
+                        f"line {number}",
+                        _fields(line, number) if data.suffix.lower() == ".jsonl" else {main: line.rstrip("\n")},
+                    )
+        except UnicodeDecodeError as error:
+            raise InputError(f"it is not UTF-8: {error.reason}", "Save it as UTF-8.") from None
+
+
+def _fields(line: str, number: int) -> dict[str, object]:
+    try:
+        return {**json.loads(line)}
+    except (ValueError, TypeError) as error:
+        raise InputError(f"line {number} is not a JSON object of inputs: {error}") from None
