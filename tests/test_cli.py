@@ -74,7 +74,10 @@ def test_the_readmes_example_builds_and_is_served(tmp_path):
 def test_the_manual_names_every_key_of_the_spec():
     schema, manual = (
         json.loads(run("schema").stdout),
-        "".join((ROOT / "docs" / page).read_text() for page in ("spec.md", "sources.md", "pipelines.md")),
+        "".join(
+            (ROOT / "docs" / page).read_text()
+            for page in ("spec.md", "sources.md", "pipelines.md", "state.md", "tasks.md")
+        ),
     )
     keys = {key for section in (schema, *schema["$defs"].values()) for key in section["properties"]}
     assert {key for key in keys if not re.search(rf"[`.]{key}`", manual)} == set()

@@ -1,11 +1,15 @@
 """Small transformers models with random weights, saved with a tokenizer as a download has them."""
 
+import json
+import string
+
 import tokenizers
 import torch
 import transformers
 
 CHAT = "{% for message in messages %}<{{ message.role }}>{{ message.content }}</s>{% endfor %}<assistant>"
 SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+BERT = SIZES | {"vocab_size": 64, "max_position_embeddings": 200, "initializer_range": 0.3}
 
 
 def byte_tokenizer(**options):
@@ -27,6 +31,41 @@ def save_generator(folder, kind, generation=None, **settings):
     model.generation_config.update(**generation or {})
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    return model, tokenizer
+
+
+def save_model(folder, kind, *parts, **settings):
+    """`parts` are its tokenizer and processors."""
+    torch.manual_seed(0)
+    model = (kind := getattr(transformers, kind))(kind.config_class(**settings)).eval()
+    for part in (model, *parts):
+        part.save_pretrained(folder)
+    return model
+
+
+def word_pieces():
+    """BERT's kind of tokenizer, with a token for each letter."""
+    letters = [*string.ascii_lowercase, *".,?"]
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{letter}" for letter in letters)]
+    return transformers.BertTokenizer({token: index for index, token in enumerate(tokens)}, model_max_length=200)
+
+
+def save_sentence_encoder(folder):
+    """With mean pooling, a limit of 120 tokens, and prompts. Returns the model and its tokenizer."""
+    model = save_model(folder, "BertModel", tokenizer := word_pieces(), **BERT)
+    steps = [
+        {"type": f"models.{kind}", "path": f"{n}_{kind}"}
+        for n, kind in enumerate(["Transformer", "Pooling", "Normalize"])
+    ]
+    files = {
+        "modules.json": steps,
+        "1_Pooling/config.json": {"pooling_mode_mean_tokens": True},
+        "sentence_bert_config.json": {"max_seq_length": 120},
+        "config_sentence_transformers.json": {"prompts": {"query": "ask, ", "document": ""}},
+    }
+    (folder / "1_Pooling").mkdir()
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content))
     return model, tokenizer
 
 

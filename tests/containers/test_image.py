@@ -10,14 +10,17 @@ import tarfile
 
 import psutil
 import pytest
+import torch
 
 import triton_builder
 from containers.services import PASSWORD
 from helpers import COMMAND, run, running, wait_for, write_spec
+from tiny_transformers import save_sentence_encoder
 from triton_builder import CheckError
 from triton_builder.serving.launchers.container import FinishedImage
 from triton_builder.serving.replay import replay_on_launched
 from triton_builder.serving.repository.manifest_file import read_manifest
+from triton_builder.serving.repository.publish import Repository
 from triton_builder.system.containers.images import find_image
 from triton_builder.system.digests import digest_file
 
@@ -159,3 +162,16 @@ def test_an_aoti_package_is_served_by_the_slim_image(engine, triton_image, tmp_p
     built = triton_builder.build(spec, image=triton_image)
     report = triton_builder.image(built.repository, f"localhost/{name}:1", runtime="triton", base=triton_image)
     assert [(model.name, model.served.server) for model in (*built.models, *report.models)] == [("m", "docker")] * 2
+
+
+def test_an_image_answers_a_text(engine, triton_image, tmp_path, name):
+    model, tokenizer = save_sentence_encoder(tmp_path / "net")
+    built = triton_builder.build(
+        triton_builder.init(tmp_path / "net", tmp_path / "builder.yaml").spec, target="cpu", server="none"
+    )
+    report = triton_builder.image(built.repository, f"localhost/{name}:1", runtime="triton", base=triton_image)
+    manifests = Repository(built.repository).manifests()
+    with FinishedImage(engine, report.image_id, gpus=False).launch(built.repository, manifests, timeout=300) as server:
+        answer = triton_builder.infer(built.repository, "embed", {"text": "a sentence"}, url=server.http_url)
+    expected = torch.nn.functional.normalize(model(**tokenizer("a sentence", return_tensors="pt"))[0].mean(1))
+    assert torch.allclose(torch.tensor(answer.outputs["embedding"]), expected, atol=1e-5)

@@ -1,5 +1,7 @@
-import numpy as np
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
+import torch
 
 import triton_builder
 from helpers import ask, write_files_of
@@ -7,10 +9,13 @@ from helpers import ask, write_files_of
 pytestmark = pytest.mark.examples
 
 
-def test_the_manuals_pipeline_embeds_text_of_any_length(tmp_path):
+def test_the_manuals_python_model_merges_ids_of_any_length(tmp_path):
     write_files_of("docs/pipelines.md", tmp_path)
     report = triton_builder.build(tmp_path / "builder.yaml", target="cpu", server="embedded")
-    texts = np.array([b"A cat sleeps.", b"The kitten is napping.", b"tax " * 400], object)
-    with triton_builder.serve(report.repository, server="embedded") as server:
-        ((cat, kitten, tax),) = ask(server, "embed_text", "embedding", text=texts)
-    assert cat @ kitten > 0.5 > cat @ tax
+    each = [torch.randint(30000, [1, length]) for length in range(2, 40, 3)]
+    with triton_builder.serve(report.repository, server="embedded") as server, ThreadPoolExecutor(8) as pool:
+        for ids, (got,) in zip(
+            each, list(pool.map(lambda ids: ask(server, "embed_ids", "embedding", ids=ids), each)), strict=True
+        ):
+            (want,) = ask(server, "embedder", "embedding", input_ids=ids, attention_mask=torch.ones_like(ids))
+            assert torch.allclose(got, want, atol=1e-5)

@@ -1,4 +1,4 @@
-"""Python models that stream their answers, call others at once, or keep a sequence's state themselves."""
+"""Python models that stream their answers, call others at once, keep a sequence's state, or take ragged batches."""
 
 import contextlib
 import dataclasses
@@ -10,7 +10,7 @@ import yaml
 
 import triton_builder
 from helpers import X, config_of, export, levels, save_weights, write_spec
-from triton_builder import InputError
+from triton_builder import CheckError, InputError
 from triton_builder.serving.client import Endpoint, GrpcClient, new_sequence
 from triton_builder.system.event_loop import wait_for
 
@@ -116,3 +116,20 @@ def test_each_is_validated_and_answers_on_triton(tmp_path):
 def test_a_wrong_transaction_policy_is_refused(tmp_path, name, keys, said):
     with pytest.raises(InputError, match=said):
         export(write_project(tmp_path, **{name: keys}), name)
+
+
+RAGGED = """
+    def execute(self, requests):
+        xs = [request.inputs()[0].as_numpy() for request in requests]
+        time.sleep(0.02)  # so that the next requests queue up
+        return [response(x.sum(1) / {length}) for x in xs]
+"""
+
+
+@pytest.mark.parametrize(("length", "is_right"), [("x.shape[1]", True), ("max(one.shape[1] for one in xs)", False)])
+def test_a_ragged_model_is_validated_with_mixed_lengths(tmp_path, length, is_right):
+    spec = write_project(tmp_path, multiples={"batching": {"ragged": True}})
+    (tmp_path / "multiples.py").write_text("import time" + HEAD + RAGGED.format(length=length))
+    with contextlib.nullcontext() if is_right else pytest.raises(CheckError, match="under concurrent requests"):
+        report = triton_builder.build(spec, only=["multiples"], server="embedded")
+        assert config_of(report.repository / "multiples").input[0].allow_ragged_batch

@@ -128,9 +128,16 @@ def test_a_cache_of_other_things_than_keys_and_values_gets_no_spec(tmp_path):
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         "sentence-transformers/all-MiniLM-L6-v2",
         "microsoft/resnet-50",
+        "cross-encoder/ms-marco-MiniLM-L6-v2",
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        "facebook/wav2vec2-base-960h",
+        "timm/resnet18.a1_in1k",
+        "facebook/detr-resnet-50",
     ],
 )
 def test_a_model_from_the_hub_is_validated_on_triton(tmp_path, name):
+    if "timm" in name or "detr" in name:
+        pytest.importorskip("timm")
     drafted = triton_builder.init(name, tmp_path / "builder.yaml")
     report = triton_builder.build(drafted.spec, target="cpu", server="embedded")
     assert {model.name: model.level for model in report.models} == dict.fromkeys(drafted.models, "served")

@@ -104,6 +104,11 @@ def _settings(program: torch.export.ExportedProgram) -> dict[str, object]:
     return settings | ({"cpp.threads": 1} if indexes else {"cpp.dynamic_threads": True})
 
 
+def _with_own_strides(tensor: torch.Tensor) -> torch.Tensor:
+    """NumPy gives an empty array strides of 0. A package checks them, and Triton passes torch's own."""
+    return tensor if tensor.numel() else tensor.new_empty(tensor.shape)
+
+
 class PackageRunner(Runner):
     def __init__(self, path: Path, contract: Contract, device: str) -> None:
         os.environ.update(Aoti.server_environment)
@@ -113,5 +118,5 @@ class PackageRunner(Runner):
 
     def infer(self, inputs: Arrays) -> Arrays:
         tensors = to_tensors(inputs, self._device)
-        results = self._loader.run([tensors[tensor.name] for tensor in self._contract.inputs])
+        results = self._loader.run([_with_own_strides(tensors[tensor.name]) for tensor in self._contract.inputs])
         return to_arrays({tensor.name: result for tensor, result in zip(self._contract.outputs, results, strict=True)})

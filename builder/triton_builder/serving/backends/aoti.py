@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -29,7 +30,7 @@ class TritonPythonModel(Backend):
         self._outputs = {_index(tensor["name"], "OUTPUT", "RESULT", count): tensor for tensor in config["output"]}
 
     def run(self, inputs: Arrays) -> Arrays:
-        results = self._loader.run([torch.tensor(inputs[name]) for name in self._inputs])
+        results = self._loader.run([_as_tensor(inputs[name]) for name in self._inputs])
         return {
             tensor["name"]: checked_output(tensor["name"], results[index], tensor["data_type"])
             for index, tensor in self._outputs.items()
@@ -41,3 +42,8 @@ def _index(name: str, side: str, other_form: str, count: int) -> int:
     if not found or (index := int(found[1] or found[2] or 0)) >= count:
         raise Refusal(f"the model has no {side.lower()} '{name}'; they are {side}__0 to {side}__{count - 1}")
     return index
+
+
+def _as_tensor(array: Any) -> torch.Tensor:
+    """A package checks strides, and NumPy gives an empty array other ones than torch does."""
+    return torch.tensor(array) if array.size else torch.tensor(array).new_empty(array.shape)

@@ -69,8 +69,10 @@ def _text(name: str, takes: Any, config: Any, files: Processors) -> Iterator[Lay
     inputs |= _mask("tokens") if "attention_mask" in takes else {}
     if "token_type_ids" in takes and isinstance(kinds := getattr(config, "type_vocab_size", 0), int) and kinds > 1:
         inputs["token_type_ids"] = Noted(ids | {"range": [0, kinds - 1]}, "remove it to mean zeros")
+    positions = getattr(config, "max_position_embeddings", None)
+    # A table a little longer than a round size keeps its first rows for padding, as in RoBERTa.
     limits = [
-        getattr(config, "max_position_embeddings", None),
+        positions and (positions - positions % 8 or positions),
         sentence_transformers.most_tokens(files),
         files.read("tokenizer_config.json").get("model_max_length"),
     ]

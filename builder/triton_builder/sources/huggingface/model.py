@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 # A model that was saved with one of these heads is used for its encoder.
 PRETRAINING_HEADS = ("ForMaskedLM", "ForPreTraining", "ForMaskedImageModeling")
+TRAINING_MASKS = ("masked_spec_embed", "mask_token")  # what replaces masked positions, in training only
 LANGUAGE_HEADS = ("ForCausalLM", "LMHeadModel")  # likewise, if its states are pooled
 
 
@@ -79,9 +80,12 @@ def load(
     )
     if any(key.startswith("pooler.") for key in random):
         model.pooler = None
-    if not overwritten and (random := [key for key in random if not key.startswith("pooler.")]):
+    for key in [key for key in random if key.endswith(TRAINING_MASKS)]:
+        model.get_parameter(key).data.zero_()
+    needed = [key for key in random if not (key.startswith("pooler.") or key.endswith(TRAINING_MASKS))]
+    if needed and not overwritten:
         raise InputError(
-            f"{type(model).__name__} needs weights that its files lack: {abridge(random)}",
+            f"{type(model).__name__} needs weights that its files lack: {abridge(needed)}",
             "Name the class that was saved with args.architecture, or add the fine-tuned 'checkpoint'.",
         )
     if adapter:

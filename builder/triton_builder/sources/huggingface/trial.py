@@ -69,8 +69,7 @@ def _accepted(method: Method, layout: Layout, dim: str) -> dict[str, int]:
     lowest = own["min"] + (usual - own["min"]) % step
     least = next(size for size in (*_doubling(lowest, usual, step), usual) if size == usual or runs(size, size + step))
     highest = own["max"] - (own["max"] - usual) % step
-    # A table of positions may keep its first rows for padding, as in RoBERTa.
-    tops = [highest, highest - 2 * step, *reversed(_doubling(usual, highest, step))]
+    tops = [highest, *reversed(_doubling(usual, highest, step))]
     most = next((size for size in tops if size > usual and runs(size)), usual)
     return {"min": least, "opt": usual, "max": most} | ({"step": step} if step > 1 and least < most else {})
 
