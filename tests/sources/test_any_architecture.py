@@ -6,9 +6,9 @@ import transformers
 import yaml
 
 import triton_builder
-from helpers import export, load
+from helpers import export, load, write_spec
 from tiny_transformers import SIZES, save_model
-from triton_builder import InputError
+from triton_builder import CheckError, InputError
 
 VISION = SIZES | {"image_size": 16, "patch_size": 8}
 STAGES = {"depths": [1] * 4, "hidden_sizes": [8] * 4, "num_attention_heads": [1] * 4, "decoder_hidden_size": 8}
@@ -33,6 +33,12 @@ def drafted(folder):
             {"context_length": 8, "num_input_channels": 3},
             {"past_values": [8, 3]},
             ["prediction_outputs", "loc", "scale"],
+        ),
+        (
+            "ParakeetForCTC",
+            {"encoder_config": SIZES | {"subsampling_conv_channels": 4}},
+            {"input_features": ["frames", 80], "attention_mask": ["frames"]},
+            ["logits"],
         ),
         (
             "Wav2Vec2BertForCTC",
@@ -74,3 +80,13 @@ def test_a_model_that_needs_more_is_refused_with_its_own_error(tmp_path):
     save_model(tmp_path / "net", "TimeSeriesTransformerForPrediction", prediction_length=4)
     with pytest.raises(InputError, match=r"does not run with past_values.*past_time_features"):
         drafted(tmp_path)
+
+
+def test_an_answer_that_ties_decide_is_refused_with_that_cause(tmp_path):
+    spec = write_spec(tmp_path, models={"m": {"format": "onnx"}})
+    with (tmp_path / "model.py").open("a") as code:
+        code.write(
+            "\nPlain.forward = lambda self, x: (x.repeat(1, 1, 40).abs() + 1).clamp(max=1).topk(100).indices.float()\n"
+        )
+    with pytest.raises(CheckError, match=r"rounding decides PyTorch's own answer.*\n.*topk is called at"):
+        export(spec)

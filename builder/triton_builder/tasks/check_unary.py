@@ -28,7 +28,7 @@ from triton_builder.verification.compare import Mismatch, compare
 
 MODALITIES: dict[str, type[Modality]] = {"text": Text, "image": Image, "audio": Audio}
 USUAL_OUTPUTS = ("embedding", "logits")
-EXACT = 2e-4  # both sides are PyTorch in fp32
+EXACT, ROUNDING = 2e-4, 1e-5  # both sides are PyTorch in fp32
 
 
 def check_unary(original: Original, folder: Path) -> tuple[list[Compared], dict[str, Any]]:
@@ -40,13 +40,15 @@ def check_unary(original: Original, folder: Path) -> tuple[list[Compared], dict[
     checker = _Checker(original, modality, folder, reader, next(iter(usual.values())))
     compared = [dataclasses.replace(checker.compared(why, row), is_usual=True) for why, row in usual.items()]
     compared += [checker.compared(why, row) for why, row in unusual.items()]
+    if all(one.is_private for one in compared):  # validation needs a case
+        compared[0] = dataclasses.replace(compared[0], is_private=False, is_certain=False)
     compared += [
         dataclasses.replace(checker.compared(why, row), is_private=True) for why, row in modality.examples().items()
     ]
     notes = modality.notes
     if reason := checker.choose_padding([*usual.values(), *unusual.values()]):
         notes.append(f"Only requests of equal length merge, since padding changes its answers: {reason}.")
-    if certain := [one.case for one in compared if one.is_usual and one.is_certain]:
+    if certain := [one.case for one in compared if one.is_usual and one.is_certain and not one.is_private]:
         compared.append(checker.merged(certain))
     if kind == "classify":
         write_labels(folder.parent, {"scores": checker.settings["labels"]})
@@ -103,9 +105,11 @@ class _Checker:
                 own = {name: pieces[0][name][None].astype(array.dtype) for name, array in features.items()}
                 errors, logits = _errors(own, features, "the features"), self._run(features)[self._output]
                 expected = expected_answer(self._original, self._kind, self.settings, logits, features)
-            if is_certain := self._is_certain(pieces, logits):
+            is_certain, is_certain_on_a_server = self._certainty(pieces, logits)
+            if is_certain:
                 errors |= _errors(got, expected, "the answer")
-        return Compared(Case({BATCH: 1}, inputs, expected, why), is_certain, errors)
+        case = Case({BATCH: 1}, inputs, expected, why)
+        return Compared(case, is_certain, errors, is_private=not is_certain_on_a_server)
 
     def choose_padding(self, rows: Sequence[Row]) -> str | None:
         """Lets the task pad if that changes no output of the model. Otherwise returns what it changes."""
@@ -157,14 +161,21 @@ class _Checker:
             raise answer if isinstance(answer, BuilderError) else CheckError(f"it fails: {answer!r}")
         return dict(answer)
 
-    def _is_certain(self, pieces: Sequence[Any], logits: Array | None) -> bool:
-        """Whether a transcript stays the same if any frame's tie goes the other way."""
+    def _certainty(self, pieces: Sequence[Any], logits: Array | None) -> tuple[bool, bool]:
+        """Whether a transcript stays the same if any frame's tie goes the other way: in PyTorch, and in the export."""
         if not isinstance(task := self._task, TranscribeCtc):
-            return True
+            return True, True
         frames = task.joined([task.run([piece])[0] for piece in pieces], pieces) if logits is None else logits[0]
         second, best = np.argsort(frames, -1)[:, -2:].T
-        tied = np.flatnonzero(ties(frames, self._original.project.tolerance(self._original.name)))
-        return all(task.spelt(np.where(np.arange(len(best)) == one, second, best)) == task.spelt(best) for one in tied)
+
+        def is_certain(tolerance: float) -> bool:
+            flipped = (
+                np.where(np.arange(len(best)) == one, second, best) for one in np.flatnonzero(ties(frames, tolerance))
+            )
+            return all(task.spelt(one) == task.spelt(best) for one in flipped)
+
+        tolerance = self._original.project.tolerance(self._original.name)
+        return is_certain(min(ROUNDING, tolerance)), is_certain(tolerance)
 
 
 def _errors(got: Arrays, expected: Arrays, what: str) -> dict[str, float]:

@@ -17,7 +17,7 @@ class Compared:
     is_certain: bool  # no tie decides its text, so a server must give the very same
     errors: dict[str, float] = field(default_factory=dict)  # of what is computed on the way to the text
     is_usual: bool = False  # an ordinary request, which `bench` sends
-    is_private: bool = False  # it is not published with the model, as the user's own data must not be
+    is_private: bool = False  # it is not published with the model: the user's own data, or one that a server may miss
 
 
 def require_same_text(got: str, expected: str) -> None:

@@ -14,6 +14,7 @@ from triton_builder.verification.compare import Mismatch, compare
 from triton_builder.verification.divergence import eager_taps, first_divergence, traced_taps
 from triton_builder.verification.frozen import Finding
 from triton_builder.verification.observer import first_call, observe, observe_trace
+from triton_builder.verification.rounding import is_rounding
 from triton_builder.verification.survey import Survey
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,8 @@ def explain(survey: Survey, wrong: WrongAnswer) -> tuple[CheckError, Case]:
         lines, fix = ["likely cause: int8 rounds too coarsely"], "Use keep_fp32 for the layers it hurts, or fp32."
     elif precision == "fp32" and (wrong.mismatch.error or 1) < FP32_ROUNDING:
         lines, fix = ["likely cause: fp32 rounding, since each runtime adds in its own order"], "Raise 'tolerance'."
+    elif precision == "fp32" and is_rounding(survey.reference, wrong.case, wrong.mismatch, survey.tolerance, precision):
+        lines, fix = _decided_by_rounding(survey, wrong.case)
     elif survey.reference.is_program:
         wrong, lines = _narrow_down(survey, wrong)
         fix = "Try precision: fp32 or keep_fp32." if precision != "fp32" else "Try another format."
@@ -78,6 +81,16 @@ def locate_operator(survey: Survey, error: CheckError) -> str | None:
         return None
     site = first_call(survey.call, survey.example.inputs, survey.reference.device, named[1])
     return f"{named[1]} is called at {site}" if site else None
+
+
+def _decided_by_rounding(survey: Survey, case: Case) -> tuple[list[str], str]:
+    sites = ((name, first_call(survey.call, case.inputs, survey.reference.device, name)) for name in ("topk", "sort"))
+    ranking = [f"equal scores have no order, and {name} is called at {site}" for name, site in sites if site]
+    return (
+        ["cause: rounding decides PyTorch's own answer, which noise in the last bits moves as far", *ranking[:1]],
+        "No runtime can repeat such an answer. Untrained weights and random inputs bring it about, so check the "
+        "checkpoint, and give the model real 'examples'.",
+    )
 
 
 def _too_narrow(survey: Survey, case: Case) -> tuple[list[str], str] | None:

@@ -16,7 +16,7 @@ from triton_builder.sources.huggingface.draft_task import add_task
 from triton_builder.sources.huggingface.encoder import Encoder
 from triton_builder.sources.huggingface.generators import add_generator
 from triton_builder.sources.huggingface.layouts import Layout, layouts
-from triton_builder.sources.huggingface.model import model_class, read_config
+from triton_builder.sources.huggingface.model import generates, model_class, read_config
 from triton_builder.sources.huggingface.processors import Processors
 from triton_builder.sources.huggingface.trial import first_that_runs, served_outputs
 from triton_builder.spec.schema import OWN_LABELS
@@ -44,7 +44,7 @@ def draft(request: DraftRequest) -> Draft:
     pooling = sentence_transformers.pooling(files)
     kind = model_class(config, adapter.architecture(config) if adapter else None, pools=bool(pooling))
     config.update(adapter.head(config) if adapter else {})
-    if kind.can_generate() and not config.is_encoder_decoder:
+    if generates(kind) and not config.is_encoder_decoder:
         add_generator(drafted, form, kind, config, {})
     else:
         with reported_as(InputError, f"transformers could not build a {kind.__name__}"):
@@ -65,7 +65,7 @@ def _add_models(drafted: Draft, form: str, model: Any, files: Processors, poolin
         )
         return layout, outputs
 
-    if model.can_generate():
+    if generates(kind):
         encoder = model.get_encoder()
         add_generator(drafted, form, kind, config, tried(encoder, encoder.forward, model.main_input_name)[0].inputs)
     elif "text" in towers and len(towers) > 1:

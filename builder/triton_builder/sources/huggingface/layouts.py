@@ -115,8 +115,8 @@ def _samples(name: str, takes: Any, config: Any, files: Processors) -> Iterator[
     rate = prepared.get("sampling_rate") or getattr(config, "sampling_rate", 16_000)
     dims = {"samples": {"min": rate // 10, "opt": 2 * rate, "max": MOST_SECONDS * rate}}
     mask = _mask("samples") if prepared.get("return_attention_mask") and "attention_mask" in takes else {}
-    yield Layout(_floats(name, ["samples"], f"normalised audio at {rate} Hz") | mask, dims, 4)
-    yield Layout(_floats(name, [getattr(config, "audio_channels", 1), "samples"], f"audio at {rate} Hz"), dims, 4)
+    yield Layout(_floats(name, ["samples"], f"normalised audio at {rate} Hz") | mask, dims, 2)
+    yield Layout(_floats(name, [getattr(config, "audio_channels", 1), "samples"], f"audio at {rate} Hz"), dims, 2)
 
 
 def _features(name: str, takes: Any, config: Any, files: Processors) -> Iterator[Layout]:

@@ -50,6 +50,11 @@ def model_class(config: Any, architecture: str | None = None, *, pools: bool = F
     return transformers.MODEL_MAPPING[type(config)]
 
 
+def generates(kind: Any) -> bool:
+    """Whether it decodes token by token. Some CTC models have a `generate` too, which runs them once."""
+    return bool(kind.can_generate()) and not kind.__name__.endswith("ForCTC")
+
+
 def load(
     located: Located,
     adapter: "Adapter | None",
@@ -96,4 +101,4 @@ def load(
 def wrapped(model: Any, pooling: str | None = None, *, normalize: bool = False) -> Encoder:
     if model.config.is_encoder_decoder:
         return EncoderDecoder(model)
-    return Decoder(model) if model.can_generate() and not pooling else Encoder(model, pooling, normalize=normalize)
+    return Decoder(model) if generates(type(model)) and not pooling else Encoder(model, pooling, normalize=normalize)
