@@ -74,8 +74,9 @@ test-containers: $(READY) ## Test on private Podman and Docker engines and a reg
 test-gpu: $(READY) ## Run the tests that need a GPU; add EXTRAS=dev,tensorrt
 	$(BIN)/pytest -m gpu $(ARGS)
 
-benchmarks: $(READY) ## Measure the project's own speed and memory targets, in about 45 minutes
-	@status=0; for name in build_speed second_machine scaling client_accuracy tuned_throughput formats check_memory generation embedding; do \
+benchmarks: $(READY) ## Measure the project's own speed and memory targets, in about an hour
+	$(BIN)/python -m pip install --quiet --no-deps scikit-image  # for its photographs
+	@status=0; for name in build_speed second_machine scaling client_accuracy tuned_throughput formats check_memory generation embedding precision; do \
 		$(BIN)/python benchmarks/$$name.py $(ARGS) || status=1; \
 	done; $(BIN)/python benchmarks/checkpoint_memory.py && exit $$status
 

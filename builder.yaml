@@ -35,7 +35,7 @@ models:
     <<: *encoder
     format: tensorrt
     precision: fp16
-    keep_fp32: [model.model.encoder.conv*, model.model.encoder.layers.0, model.model.encoder.layers.1]  # else 3% off
+    keep_fp32: auto  # finds the few layers that fp16 hurts
 
   whisper_cross:  # the cross-attention's keys and values, once for each 30 s
     source: whisper

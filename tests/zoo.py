@@ -324,3 +324,61 @@ class Accumulating(Plain):
 class Strided(Plain):
     def forward(self, x, skip, mask):
         return x[:, 3::4] + skip, mask.sum(1)
+
+
+class Cancelling(nn.Module):
+    """`down` takes the difference of two large values, which any rounding before it spoils."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(8, 16), nn.Linear(16, 8, bias=False)
+        self.wide = nn.Sequential(nn.Linear(8, 64), nn.Linear(64, 64), nn.Linear(64, 8))
+        self.up.bias.data.fill_(300)
+        self.down.weight.data[:, 8:] = -self.down.weight.data[:, :8]
+
+    def forward(self, x):
+        return self.wide(self.down(self.up(x)))
+
+
+class LargeStream(nn.Module):
+    """Its residual stream is too large for fp16, as T5's is."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.grow, self.norm = nn.Linear(8, 8), nn.Linear(8, 8), nn.LayerNorm(8)
+        self.grow.weight.data *= 1e6
+
+    def forward(self, x):
+        return self.norm(x + self.grow(self.first(x)))
+
+
+class SmallConvNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 16, 3, groups=2))
+        self.head = nn.Linear(16, 16)
+        self.body[1].weight.data.normal_()
+
+    def forward(self, x):
+        return self.head(self.body(x).mean([2, 3]))
+
+
+class Outlier(Plain):
+    """Its first channel is meant for values 300 times as large as the others."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc.weight.data[:, 0] /= 300
+
+    def forward(self, x):
+        return self.fc(x)
+
+
+class NearTies(Plain):
+    def __init__(self):
+        super().__init__()
+        self.fc.weight.data = self.fc.weight.data[:1] + self.fc.weight.data / 1000
+        self.fc.bias.data.fill_(1)
+
+    def forward(self, x):
+        return self.fc(x)

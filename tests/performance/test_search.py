@@ -12,7 +12,7 @@ from triton_builder.spec.schema import Model
 MODEL = Model(source="net", format="torchscript", inputs={"x": X})
 
 
-def searched(speed, budget=math.inf, deadline=math.inf, **space):
+def searched(speed, model=MODEL, budget=math.inf, deadline=math.inf, **space):
     """`speed` gives a throughput and a latency, or None for a candidate that is wrong."""
 
     def run(settings):
@@ -24,7 +24,7 @@ def searched(speed, budget=math.inf, deadline=math.inf, **space):
 
     trials = SimpleNamespace(name="m", run=run, largest_batch=4, percentile="p95")
     defaults = {"on_gpu": False, "from_onnx": False, "concurrency": 8, "formats": (), "precisions": ()}
-    tuned = search(Space(MODEL, **defaults | space), trials, deadline)
+    tuned = search(Space(model, **defaults | space), trials, deadline)
     return tuned, None if tuned.winner is None else tuned.candidates[tuned.winner].settings
 
 
@@ -38,7 +38,9 @@ def speed(settings):
 def test_gains_add_up_and_a_wrong_candidate_never_wins():
     tuned, winner = searched(speed)
     assert winner == {"format": "onnx", "batching": {"preferred_sizes": [4], "max_queue_delay_us": 5000}}
-    assert [one.label for one in tuned.candidates if one.outcome == "refused"] == ["format=onnx, precision=int8"]
+    assert [one.label for one in tuned.candidates if one.outcome == "refused"] == [
+        "format=onnx, precision=int8, keep_fp32=auto"
+    ]
     assert len({one.label for one in tuned.candidates}) == len(tuned.candidates)
 
 
@@ -59,4 +61,17 @@ def test_after_the_deadline_only_the_spec_itself_is_measured():
 
 def test_a_gpu_gets_plans_and_cuda_graphs():
     _, winner = searched(lambda settings: (1 + len(settings.keys() & {"format", "config"}), 1), on_gpu=True)
-    assert winner == {"format": "tensorrt", "precision": "fp16", "config": {"optimization": {"cuda": {"graphs": True}}}}
+    assert winner == {
+        "format": "tensorrt",
+        "precision": "fp16",
+        "keep_fp32": "auto",
+        "config": {"optimization": {"cuda": {"graphs": True}}},
+    }
+
+
+def test_plans_in_8_bits_are_tried_only_with_calibration_data():
+    def precisions(model):
+        tuned, _ = searched(lambda _: (1, 1), model, on_gpu=True, formats=["tensorrt"])
+        return {one.settings.get("precision") for one in tuned.candidates}
+
+    assert precisions(MODEL.model_copy(update={"calibration": "data"})) - precisions(MODEL) == {"int8", "fp8"}

@@ -54,7 +54,7 @@ def show_report(report: Report, *, as_json: bool) -> None:
             str(model.max_batch_size or "off"),
             model.status,
             Text(model.level, "green" if model.served else "yellow"),
-            "" if model.error is None else f"{model.error:.1e} / {model.tolerance:g}",
+            _error_and_limit(model),
         )
     console.print(table)
     for line in (*_proofs(report.models), *report.notes):
@@ -76,6 +76,12 @@ def show_plan(plan: BuildPlan, *, as_json: bool) -> None:
     console.print(table)
     for line in (*plan.notes, f"A dry run for {plan.repository} (target {plan.target}): nothing was changed."):
         console.print(line, soft_wrap=True)
+
+
+def _error_and_limit(model: ModelReport) -> str:
+    if model.measures:
+        return "\n".join(f"{one.label} {one.value:.4g} / {one.limit:g}" for one in model.measures)
+    return "" if model.error is None else f"{model.error:.1e} / {model.leeway or model.tolerance:.3g}"
 
 
 def _proofs(models: Sequence[ModelReport]) -> Iterator[str]:

@@ -42,6 +42,31 @@ class LeftOut(Frozen):
     error: float
 
 
+class Measure(Frozen):
+    """How an output fared by one of the criteria of its tolerance: the worst value, or for top-k the share of rows."""
+
+    output: str
+    kind: Literal["error", "cosine", "top_k", "function"]
+    label: str  # such as "top-5 agreement"
+    value: float
+    limit: float
+
+    def __str__(self) -> str:
+        bound = "at least" if self.kind in ("cosine", "top_k") else "at most"
+        return f"{self.label} {self.value:.4g}, {bound} {self.limit:g}"
+
+
+class Lowering(Frozen):
+    """What stayed in fp32 at a lower precision, and where the error arises."""
+
+    keep_fp32: list[str]
+    fp32_share: float  # of the multiply-adds
+    layer_errors: dict[str, float]  # the largest estimated shares of the squared error, with nothing kept in fp32
+
+    def keeps(self, name: str) -> bool:
+        return any(f"{name}.".startswith(f"{one}.") for one in self.keep_fp32)
+
+
 class Plan(Frozen):
     file: str
     library: Literal["tensorrt", "tensorrt_rtx"]
@@ -102,6 +127,10 @@ class Evidence(Frozen):
     # The range [low, high) of tolerances for which every check has the same outcome.
     tolerances: tuple[float, float] = (0, 1)
     scales: dict[str, float] = {}  # the typical magnitude of each output that may be too small to estimate it from
+    measures: list[Measure] = []
+    leeway: float | None = None  # the relative error that a server may show, where other criteria decided the check
+    probabilities: list[str] = []  # outputs whose leeway applies to their logarithms
+    lowering: Lowering | None = None
     route: str | None = None
     checks: list[Check] = []
     left_out: list[LeftOut] = []

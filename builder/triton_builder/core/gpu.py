@@ -6,6 +6,7 @@ from triton_builder.core.contract import Frozen
 
 Target = Literal["auto", "gpu", "cpu"]
 AMPERE = 8  # the major compute capability from which a plan can be made to load on later GPUs
+LEAST_CAPABILITY = {"bf16": "8.0", "fp8": "8.9"}  # that TensorRT needs for a precision
 # Keyed by Ray's accelerator type names.
 COMPUTE_CAPABILITIES = {
     "V100": "7.0",
@@ -27,6 +28,12 @@ class Gpu(Frozen):
     def is_like(self, other: "Gpu | None") -> bool:
         """Returns whether the compute capabilities match, which is all that Triton chooses a plan by."""
         return other is not None and other.compute_capability == self.compute_capability
+
+    def why_lacks(self, precision: str) -> str | None:
+        least = LEAST_CAPABILITY.get(precision, "0.0")
+        return (
+            f"{self} has no {precision}, which needs {least}" if float(self.compute_capability) < float(least) else None
+        )
 
     def __str__(self) -> str:
         return f"{self.name} (compute capability {self.compute_capability})"

@@ -12,6 +12,8 @@ from triton_builder.core.evidence import (
     FrozenValue,
     LeftOut,
     Level,
+    Lowering,
+    Measure,
     Plan,
     Step,
     Tf32,
@@ -52,6 +54,10 @@ class Manifest(Frozen):
     largest_request: int = 0
     tolerance: float
     scales: dict[str, float] = {}
+    measures: list[Measure] = []
+    leeway: float | None = None
+    probabilities: list[str] = []
+    lowering: Lowering | None = None
     route: str | None = None
     checks: list[Check] = []
     left_out: list[LeftOut] = []

@@ -41,4 +41,4 @@ def find_conflicts(manifest: Manifest, runtime: Runtime) -> Iterable[Conflict]:
 def require_takes_onnx(name: str, precision: str = "fp32") -> None:
     if not EXPORT_FORMATS[name].takes_onnx or precision == "bf16":
         names = " and ".join(sorted(one.name for one in EXPORT_FORMATS.values() if one.takes_onnx))
-        raise InputError(f"an ONNX file can become the formats {names}, in fp32, fp16 or int8")
+        raise InputError(f"an ONNX file can become the formats {names}, in fp32, fp16, int8 or fp8")

@@ -15,9 +15,12 @@ from triton_builder.spec.rules import FormatRules
 from triton_builder.spec.schema import Model
 
 if TYPE_CHECKING:
+    from triton_builder.core.cases import Arrays
     from triton_builder.core.runner import Runner
     from triton_builder.formats.request import ExportRequest
 
+# Writes a calibrated artifact into a folder. The request says what stays in fp32.
+Quantize = Callable[["ExportRequest", Path], None]
 OWN_CODE_KEYS = {"code", "files", "calls", "requirements", "decoupled"}
 TRACING: Sequence[FrozenKind] = ("data", "noise", "size", "size condition")  # what a trace freezes
 
@@ -85,7 +88,8 @@ class ExportFormat(Format, Protocol):
         for key in sorted(model.model_fields_set & OWN_CODE_KEYS):
             yield key, "this goes with format: python"
         if model.precision not in self.precisions:
-            yield "precision", f"format {self.name} has {', '.join(self.precisions)}; int8 goes with format: onnx"
+            where = "int8 goes with format: onnx or tensorrt, and fp8 with tensorrt"
+            yield "precision", f"format {self.name} has {', '.join(self.precisions)}; {where}"
         if model.declared_outputs:
             yield "outputs", "their dtypes are discovered; give names, or a mapping from name to index or key"
         elif strings := [name for name, tensor in model.inputs.items() if tensor.dtype == "string"]:
@@ -100,6 +104,10 @@ class ExportFormat(Format, Protocol):
 
     def routes(self, request: "ExportRequest") -> dict[str, Route]:
         """Returns the export routes by name, in order of preference."""
+
+    def quantizer(self, request: "ExportRequest", exported: Path, batches: Sequence["Arrays"]) -> Quantize:
+        """Calibrates an fp32 export on these inputs."""
+        raise Bug(f"format {self.name} has a calibrated precision, and no quantizer")
 
     def compile_settings(self, model: Model) -> Mapping[str, object] | None:
         """Returns the settings for the compile step's cache key, or None if the format has no such step."""

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -42,6 +42,8 @@ class ExportRequest:
     profiles: list[Profile]
     target: Target
     from_onnx: bool  # its source is an ONNX file, so there is no module to trace
+    wide_results: bool = False  # the results of the sub-modules in `keep_fp32` are not cast down
+    is_searched: bool = False  # `keep_fp32` is not the user's own list
     # The frozen values to check at run time, and the error to give for each.
     guards: Mapping[Key, str] = field(default_factory=dict)
 
@@ -52,12 +54,15 @@ class ExportRequest:
     @functools.cached_property
     def _in_precision(self) -> Call:
         with reported_as(CheckError, f"it cannot be converted to {self.model.precision}"):
-            return self.call.in_precision()
+            return self.call.in_precision(self.model, wide_results=self.wide_results)
+
+    def with_settings(self, **changes: object) -> "ExportRequest":
+        return replace(self, model=self.model.model_copy(update=changes))
 
     def scripted(self) -> torch.nn.Module:
         """Like `module`, but with the user's module compiled by torch.jit.script."""
         with self.exporting():
-            return Boundary(self.call.scripted(), self.contract)
+            return Boundary(self.call.scripted(self.model), self.contract)
 
     @property
     def can_script(self) -> bool:

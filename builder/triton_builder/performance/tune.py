@@ -31,6 +31,7 @@ from triton_builder.system.hardware import choose_gpu
 log = logging.getLogger(__name__)
 
 SECONDS_PER_CANDIDATE = 10
+_FORM = "{format} {precision}"
 
 
 @machine_errors()
@@ -82,6 +83,7 @@ def tune(
     project = with_files(project, list(names), cache)
     load = Load(concurrency=concurrency, window=window, max_seconds=SECONDS_PER_CANDIDATE * window)
     spaces = {name: _space(project, name, gpu is not None, concurrency, formats, precisions) for name in names}
+    spaces = {name: dataclasses.replace(space, is_behind_task=names[name] != name) for name, space in spaces.items()}
     tuned: list[Tuned] = []
     interrupted = False
     for index, (name, space) in enumerate(spaces.items()):
@@ -136,12 +138,14 @@ def _space(
     project: Project, name: str, on_gpu: bool, concurrency: int, formats: Sequence[str], precisions: Sequence[str]
 ) -> Space:
     model, program = project.spec.models[name], project.program_of(name)
-    space = Space(model, on_gpu, program is not None and program.is_onnx, concurrency, formats, precisions)
+    space = Space(
+        model, on_gpu, program is not None and program.is_onnx, concurrency, formats, precisions, program is not None
+    )
     if not model.has_own_code and not any(space.variants()):
         every = dataclasses.replace(space, formats=(), precisions=()).variants()
         raise InputError(
             f"--formats and --precisions leave no candidate for {name} on a {'GPU' if on_gpu else 'CPU'}",
-            f"There are: {', '.join(' '.join(variant.values()) for variant in every)}.",
+            f"There are: {', '.join(_FORM.format_map(variant) for variant in every)}.",
         )
     if builds_plans(project, name) and not on_gpu:
         log.warning("%s is a TensorRT model, tuned here for CPUs: the winner may be another format", name)

@@ -20,9 +20,8 @@ from triton_builder.verification.sizes import sizes_to_export
 EAGER_KEYS = {"module", "method", "inputs", "constants", "outputs", "examples", "batch_axis", "state"}
 FORMAT_KEYS = {"format", "opset", "external_data", "tf32", "profiles", "tensorrt"}  # each format says which it uses
 # Every other key of a model decides its export, so a new key cannot be forgotten.
-NOT_EXPORTED = (
-    SERVING_KEYS | FORMAT_KEYS | EAGER_KEYS | {"source", "dims", "tolerance", "accept_frozen", "export_as", "labels"}
-)
+NOT_EXPORTED = SERVING_KEYS | FORMAT_KEYS | EAGER_KEYS | {"source", "dims", "tolerance", "accept_frozen", "export_as"}
+NOT_EXPORTED |= {"labels", "calibration"}
 # The parts of this package that each step runs.
 EXPORT_CODE = ("core/", "spec/", "sources/", "formats/", "pipeline/worker/")
 CHECK_CODE = (*EXPORT_CODE, "verification/", "system/cache/", "system/case_files.py")
@@ -55,12 +54,14 @@ def keys_of(project: Project, name: str, gpu: Gpu | None, cache: Cache) -> Keys:
     model = project.spec.models[name]
     checked["recorded requests"] = [_requests(project, name, folder, cache) for folder in model.request_folders]
     checked["labels"] = [model.labels, _data(project, name, cache)]
+    checked["criteria"] = project.criteria(name)
+    checked["calibration"] = [_calibration(project, name, data, cache) for data in project.calibration_of(name)]
     what = _eager(project, name, cache) | model.model_dump(exclude=NOT_EXPORTED) | common
     if (form := export_format(project, name)) is None:
         return Keys(None, None, chained(None, what | checked), parts)
     # An export depends on the example and on which axes vary, and not on how far they do.
     example = [sizes_to_export(dims), [dim.min < dim.max for dim in dims.values()]]
-    what |= {"dims": example, "triton-builder": cache.code_digest(*EXPORT_CODE)}
+    what |= {"dims": example, "calibration": model.is_calibrated, "triton-builder": cache.code_digest(*EXPORT_CODE)}
     export = chained(None, what | dict(form.export_settings(model, dims, project.release)))
     profiles = {"profiles": form.profiles(model, dims)} if form.builds_plans else {}
     compiled = None
@@ -103,6 +104,15 @@ def _task(project: Project, name: str, cache: Cache) -> dict[str, object]:
         "a model that it calls": {one: [_eager(project, one, cache), project.dims(one), models[one]] for one in models},
         "triton-builder": cache.code_digest(*CHECK_CODE, "tasks/", "serving/repository/gatherer.py"),
     }
+
+
+def _calibration(project: Project, name: str, data: str, cache: Cache) -> object:
+    if (digest := cache.digests.tree(project.path(data))) is None:
+        raise InputError(
+            f"models.{name}.calibration: {data} does not exist or cannot be read",
+            f"Paths are relative to {project.folder}.",
+        )
+    return [data, digest, (task := project.task_over(name)) and _task(project, task, cache)]
 
 
 def _requests(project: Project, name: str, folder: str, cache: Cache) -> str | None:

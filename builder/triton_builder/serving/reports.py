@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal, Self
 
 from triton_builder.core.contract import BATCH, Frozen
-from triton_builder.core.evidence import Level
+from triton_builder.core.evidence import Level, Lowering, Measure
 from triton_builder.core.manifest import Manifest, Served
 
 Status = Literal["built", "cached", "unchanged", "validated"]
@@ -20,6 +20,9 @@ class ModelReport(Frozen):
     level: Level
     error: float | None
     tolerance: float
+    leeway: float | None = None
+    measures: list[Measure] = []
+    lowering: Lowering | None = None
     served: Served | None
     notes: list[str]
     steps: list[str] = []  # the steps that this build ran

@@ -14,6 +14,7 @@ from triton_builder.core.contract import Dim, TaskKind
 from triton_builder.core.errors import InputError, suggest
 from triton_builder.core.gpu import Gpu
 from triton_builder.core.releases import Release, find_release
+from triton_builder.spec.criteria import EVERY_OUTPUT, TASK_CRITERIA, Criteria
 from triton_builder.spec.schema import OWN_LABELS, STEP, DimRange, Ensemble, Model, Spec, Task
 from triton_builder.spec.sources import file_of
 from triton_builder.spec.state import Carried, carried_by
@@ -99,6 +100,24 @@ class Project:
         labels = self.spec.models[name].labels.values() if name in self.spec.models else ()
         return [one for one in labels if isinstance(one, str) and one != OWN_LABELS]
 
+    def calibration_of(self, name: str) -> list[str]:
+        """Returns the file or folder that calibrates a model, if it needs one and has one."""
+        model = self.spec.models.get(name)
+        return [model.calibration] if model and model.calibration and model.is_calibrated else []
+
+    def task_over(self, model: str) -> str | None:
+        """Returns the first task that calls a model."""
+        return next((name for name in self.spec.tasks if model in self.needs(name)), None)
+
+    def criteria(self, name: str) -> dict[str, Criteria]:
+        """Returns a model's criteria by output. In 8 bits, and with no tolerance of its own, its task brings them."""
+        model, task = self.spec.models[name], self.task_over(name)
+        if isinstance(model.tolerance, dict):
+            return model.tolerance
+        if model.is_quantized and not model.tolerance and task and (own := TASK_CRITERIA.get(self.kind_of_task(task))):
+            return {self.spec.tasks[task].output or EVERY_OUTPUT: own}
+        return {}
+
     def is_prepared(self, name: str) -> bool:
         """Whether a changed copy of the module is exported: by its `prepare` hook, or with its adapter merged."""
         model = self.spec.models[name]
@@ -166,8 +185,8 @@ class Project:
         return {re.split("[.:]", factory)[0] for factory in factories if not file_of(factory)}
 
     def all_code_folders(self) -> list[Path]:
-        """Returns the code folders of every source, and of every `examples` and `prepare` function."""
-        functions = [one for model in self.spec.models.values() for one in (model.example_function, model.prepare)]
+        """Returns the code folders of every source, and of every function that a model names."""
+        functions = [one for model in self.spec.models.values() for one in model.functions]
         files = [file for function in functions if (file := file_of(function))]
         folders = [Path(os.path.abspath(self.path(file))).parent for file in files]
         return [*self.code_folders(tuple(self.spec.sources)), *folders]
@@ -196,7 +215,7 @@ class Project:
         section = self.section(name)
         if isinstance(section, Model) and not section.calls:
             return section.allowed_error
-        return section.tolerance or sum(map(self.tolerance, self.needs(name)))
+        return section.tolerance if isinstance(section.tolerance, float) else sum(map(self.tolerance, self.needs(name)))
 
 
 def resolve_dims(changes: Mapping[str, DimRange], base: dict[str, Dim]) -> dict[str, Dim]:

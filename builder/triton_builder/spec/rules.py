@@ -7,6 +7,7 @@ from typing import Protocol
 from triton_builder.core.axes import dims_in, size_of
 from triton_builder.core.contract import BATCH, Dim, corners, describe
 from triton_builder.core.errors import suggest
+from triton_builder.core.gpu import Gpu
 from triton_builder.core.releases import Release
 from triton_builder.spec.project import Project
 from triton_builder.spec.references import Problem
@@ -82,6 +83,9 @@ def wrong_settings(project: Project, formats: Mapping[str, FormatRules]) -> Iter
         yield from (((*place, key), problem) for key, problem in wrong_state(model))
         for callee in [callee for callee in model.calls if callee in stateful]:
             yield (*place, "calls"), f"{callee} has state, which only clients can use; call a model without it"
+        gpus = (Gpu(name=gpu, compute_capability=capability) for gpu, capability in project.spec.gpus.items())
+        for lack in filter(None, (gpu.why_lacks(model.precision) for gpu in gpus if model.format == "tensorrt")):
+            yield (*place, "precision"), lack
         if model.batching.ragged and not model.has_own_code:
             yield (*place, "batching"), "'ragged' goes with format: python; a task pads texts for an exported model"
         if (model.export_as or "").endswith((".py", ".yaml", ".yml")):

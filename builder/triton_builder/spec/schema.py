@@ -7,9 +7,11 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     ByteSize,
+    Discriminator,
     Field,
     FiniteFloat,
     NonNegativeInt,
+    Tag,
     field_validator,
     model_validator,
 )
@@ -19,6 +21,7 @@ from triton_builder.core.contract import Dim, DType, FormatName, Precision, Size
 from triton_builder.core.fields import Line, Location, Section, matching
 from triton_builder.core.gpu import Target
 from triton_builder.core.releases import DEFAULT_RELEASE
+from triton_builder.spec.criteria import ByOutput
 from triton_builder.spec.sources import SourceSpec
 from triton_builder.spec.values import (
     DTYPE_ALIASES,
@@ -42,7 +45,8 @@ from triton_builder.spec.values import (
     shorthand,
 )
 
-DEFAULT_TOLERANCE = {"fp32": 1e-3, "tf32": 1e-2, "fp16": 2e-2, "bf16": 5e-2, "int8": 5e-2}
+DEFAULT_TOLERANCE = {"fp32": 1e-3, "tf32": 1e-2, "fp16": 2e-2, "bf16": 5e-2, "int8": 5e-2, "fp8": 1e-1}
+AUTO = "auto"
 
 
 InputDType = Literal[DType, "bfloat16"]
@@ -249,7 +253,13 @@ class Model(Section):
     precision: Annotated[Precision, one_of(Precision, PRECISION_ALIASES)] = Field(
         "fp32", description="What the model computes in. Inputs and outputs keep their dtype."
     )
-    keep_fp32: list[Line] = Field([], description="Sub-modules that stay in fp32, by name or pattern: layers.*.norm.")
+    keep_fp32: Annotated[
+        Annotated[list[Line], Tag("list")] | Annotated[Literal["auto"], Tag("word")],
+        Discriminator(lambda value: "word" if value == AUTO else "list"),
+    ] = Field([], description="Sub-modules that stay in fp32, by name or pattern; auto finds a small set.")
+    calibration: Location | None = Field(
+        None, description="Data for int8 and fp8: a file or folder of tensors, or of a task's texts, images or audio."
+    )
     inputs: dict[Identifier, Input] = Field(min_length=1, description="Bound to parameters by name, else by order.")
     constants: dict[str, Any] = Field(
         {}, description="Arguments that are fixed at export, by parameter or dotted path."
@@ -278,7 +288,10 @@ class Model(Section):
         None, description="The file that `export` writes, with {model}, {checkpoint} and {weights} filled in."
     )
     dims: Dims = Field({}, description="This model's own dims, and changes to the shared ones.")
-    tolerance: Tolerance | None = Field(None, description="Largest error, relative to an output's scale.")
+    tolerance: Annotated[
+        Annotated[Tolerance | None, Tag("number")] | Annotated[ByOutput, Tag("mapping")],
+        Discriminator(lambda value: "mapping" if isinstance(value, dict) else "number"),
+    ] = Field(None, description="Largest error, relative to an output's scale; or criteria, by output.")
     accept_frozen: list[SourceLine] = Field(
         [], description="Lines, as FILE.py:LINE, whose Python value an export may freeze without proof or guard."
     )
@@ -337,6 +350,12 @@ class Model(Section):
         return next(iter(self._examples_of("function")), None)
 
     @property
+    def functions(self) -> list[str]:
+        """The user's functions that it names."""
+        criteria = self.tolerance.values() if isinstance(self.tolerance, dict) else ()
+        return [one for one in (self.example_function, self.prepare, *(own.function for own in criteria)) if one]
+
+    @property
     def example_files(self) -> list[str]:
         return self._examples_of("file")
 
@@ -359,7 +378,26 @@ class Model(Section):
     @property
     def allowed_error(self) -> float:
         uses_tf32 = self.tf32 and self.precision == "fp32"
-        return self.tolerance or DEFAULT_TOLERANCE["tf32" if uses_tf32 else self.precision]
+        own = None if isinstance(self.tolerance, dict) else self.tolerance
+        return own or DEFAULT_TOLERANCE["tf32" if uses_tf32 else self.precision]
+
+    @property
+    def kept(self) -> list[str]:
+        """The patterns of `keep_fp32`. With `auto` there are none until the search has set them."""
+        return [] if isinstance(self.keep_fp32, str) else self.keep_fp32
+
+    @property
+    def searches_fp32(self) -> bool:
+        return self.keep_fp32 == AUTO and self.precision != "fp32"
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.precision in ("int8", "fp8")
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether its activations have fixed scales. Otherwise int8 finds them at run time, as only a CPU can."""
+        return self.is_quantized and (self.calibration is not None or self.format != "onnx")
 
 
 # These shape config.pbtxt alone, so changing one exports nothing.

@@ -1,7 +1,7 @@
 """Writes and checks a task that runs its model once on each row, from the raw bytes to the answer."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,12 +53,20 @@ def check_unary(original: Original, folder: Path) -> tuple[list[Compared], dict[
     if kind == "classify":
         write_labels(folder.parent, {"scores": checker.settings["labels"]})
     return compared, {
-        "contract": unary_contract(kind, medium, checker.width),
+        "contract": (contract := unary_contract(kind, medium, checker.width)),
         "scales": {"classify": {"scores": 1}, "rerank": {"score": 1}}.get(kind, {}),
+        "probabilities": [contract.outputs[0].name] if checker.settings.get("activation", "none") != "none" else [],
         "calls": [model],
         "requirements": PACKAGES[medium],
         "notes": notes,
     }
+
+
+def local_unary_task(original: Original, folder: Path) -> Callable[[Arrays], Arrays]:
+    modality = MODALITIES[original.project.modality_of(original.name)](original)
+    return _Checker(
+        original, modality, folder, modality.write(folder), next(iter(modality.samples()[0].values()))
+    ).answer
 
 
 class _Checker:
@@ -95,7 +103,7 @@ class _Checker:
     def compared(self, why: str, row: Row) -> Compared:
         inputs, errors = {name: as_bytes([[value]]) for name, value in row.items()}, {}
         with at(why):
-            got, pieces = self._answer(inputs), self._task.reader.read(row)
+            got, pieces = self.answer(inputs), self._task.reader.read(row)
             with reported_as(InputError, "transformers cannot read it"):
                 features = self._modality.expected(row)
             if features is None:
@@ -141,7 +149,7 @@ class _Checker:
             for side in ([case.inputs for case in cases], [case.outputs for case in cases])
         )
         with at(why := "a shared batch"):
-            errors = _errors(self._answer(inputs), expected, "the answer")
+            errors = _errors(self.answer(inputs), expected, "the answer")
         return Compared(Case({BATCH: len(cases)}, inputs, expected, why), True, errors)
 
     def _written(self, padding_side: str | None) -> UnaryTask:
@@ -153,7 +161,7 @@ class _Checker:
         inputs = {name: features[feature].astype(dtype) for name, (feature, dtype) in self._inputs.items()}
         return self._original.run(self._original.task.model, inputs)
 
-    def _answer(self, inputs: Arrays) -> Arrays:
+    def answer(self, inputs: Arrays) -> Arrays:
         (answer,) = self._task.answer([inputs])
         if isinstance(answer, BadRequest):
             raise InputError(str(answer))

@@ -2,8 +2,8 @@
 
 import copy
 import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
@@ -24,6 +24,9 @@ class Original:
     project: Project
     reference: Reference
     name: str  # the task's
+    listeners: list[Callable[[str, Mapping[str, Array]], None]] = field(
+        default_factory=list
+    )  # see each call of a model
 
     @property
     def task(self) -> Task:
@@ -73,6 +76,8 @@ class Original:
         declared = self.project.spec.models[model].inputs
         if inputs.keys() != declared.keys():
             raise InputError(f"it sends {', '.join(inputs)} to {model}, which takes {', '.join(declared)}")
+        for listener in self.listeners:
+            listener(model, inputs)
         lengths = (
             pair for name, one in declared.items() for pair in zip(one.shape or (), inputs[name].shape, strict=False)
         )

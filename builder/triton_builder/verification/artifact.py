@@ -9,11 +9,14 @@ from triton_builder.core.evidence import Check
 from triton_builder.core.runner import Runner
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.system.large_arrays import release_pages
-from triton_builder.verification.compare import Mismatch, Tolerance
+from triton_builder.verification.compare import Mismatch
+from triton_builder.verification.tolerance import Tolerance
 
 
 class WrongAnswer(CheckError):
     """Raised when an artifact fails a case. It keeps the runners, to find the cause if no other route passes."""
+
+    of_route = False  # the export is wrong in fp32 already
 
     def __init__(self, runners: Sequence[Runner], case: Case, mismatch: Mismatch) -> None:
         values = f", with {case.values}" if case.values else ""
@@ -21,6 +24,10 @@ class WrongAnswer(CheckError):
         self.runners = runners
         self.case = case
         self.mismatch = mismatch
+
+
+class BeyondIslands(WrongAnswer):
+    """Raised when the export is right in fp32, and no set of sub-modules in fp32 makes it right in its precision."""
 
 
 def check_cases(runners: Sequence[Runner], cases: Sequence[Case], tolerance: Tolerance) -> list[Check]:

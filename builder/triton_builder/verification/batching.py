@@ -13,8 +13,9 @@ from triton_builder.core.errors import CheckError, InputError
 from triton_builder.sources.reference import ModelReference
 from triton_builder.spec.schema import DEFAULT_TOLERANCE
 from triton_builder.system.large_arrays import pieces, stored_copy, writable_copy
-from triton_builder.verification.compare import Mismatch, Tolerance
+from triton_builder.verification.compare import Mismatch
 from triton_builder.verification.rounding import is_rounding
+from triton_builder.verification.tolerance import Tolerance
 
 AMPLIFICATION = 1000
 ROW_TOLERANCE = DEFAULT_TOLERANCE["fp32"]  # at any precision, since the other rows do not change a row's rounding

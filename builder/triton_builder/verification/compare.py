@@ -16,38 +16,14 @@ FEW_ELEMENTS = 16
 class Mismatch(Exception):
     """An output is not the expected one."""
 
-    def __init__(self, message: str, error: float | None = None) -> None:
+    def __init__(self, message: str, error: float | None = None, excess: float | None = None) -> None:
         super().__init__(message)
         self.error = error  # if a wider tolerance could pass it
+        self.excess = excess  # how many times too large the error is, if a higher precision could mend it
 
     @property
     def is_numeric(self) -> bool:
         return self.error is not None
-
-
-class Tolerance:
-    """A model's error limit. It tracks the range of limits that would have decided every comparison the same way."""
-
-    def __init__(self, limit: float) -> None:
-        self.limit = limit
-        self.scales: Mapping[str, float] = {}
-        self.magnitudes: Mapping[str, float] = {}  # of every output, since special values may give near zeros
-        self.same_verdicts = (0.0, 1.0)
-
-    def compare(
-        self, got: Arrays, expected: Arrays, *, at_most: float = 1, scaled: bool = True, special: bool = False
-    ) -> dict[str, float]:
-        """Returns each output's error. Raises Mismatch above the limit, or above `at_most` if that is lower."""
-        low, high = self.same_verdicts
-        try:
-            scales, floors = self.scales if scaled else None, self.magnitudes if special else None
-            errors = compare(got, expected, min(self.limit, at_most), scales, floors)
-        except Mismatch as mismatch:
-            if mismatch.error is not None and mismatch.error <= at_most:
-                self.same_verdicts = low, min(high, mismatch.error)
-            raise
-        self.same_verdicts = max(low, *errors.values()), high
-        return errors
 
 
 def usual_scales(cases: Sequence[Case]) -> dict[str, float]:
@@ -82,8 +58,9 @@ def compare(
     scales: Mapping[str, float] | None = None,
     floors: Mapping[str, float] | None = None,
     random: Collection[str] = (),
+    limits: Mapping[str, float] | None = None,
 ) -> dict[str, float]:
-    """Returns the error of each output. Raises Mismatch unless all are within the tolerance.
+    """Returns the error of each output. Raises Mismatch unless all are within their `limits`, or the tolerance.
 
     An output's magnitude counts as at least its `floors` entry, or with few elements its `scales` entry. Outputs that
     are `random` follow other noise, which may decide their lengths too, so they need only be of the same kind.
@@ -109,9 +86,13 @@ def compare(
             error = 0.0
         else:
             error = sum(int(np.count_nonzero(got != wanted)) for got, wanted in pieces(have, want)) / max(want.size, 1)
-        if not error <= tolerance:
+        if not error <= (limit := (limits or {}).get(name, tolerance)):
             count = "" if want.dtype.kind == "f" else f" ({round(error * want.size)} of {want.size} elements)"
-            raise Mismatch(f"output '{name}' is off by {error:.2g}{count}, and the tolerance is {tolerance:.2g}", error)
+            raise Mismatch(
+                f"output '{name}' is off by {error:.2g}{count}, and the tolerance is {limit:.2g}",
+                error,
+                error / max(limit, 1e-30),
+            )
         errors[name] = error
     return errors
 
@@ -130,7 +111,7 @@ def _relative_error(name: str, have: Array, want: Array, floor: float) -> float:
         finite = np.isfinite(wanted)
         # A model may well return -inf, for a masked logit. NaN equals nothing, so it never passes.
         if not np.isfinite(got[finite]).all() or (got[~finite] != wanted[~finite]).any():
-            raise Mismatch(f"output '{name}' has NaN or infinite values")
+            raise Mismatch(f"output '{name}' has NaN or infinite values", excess=math.inf)
         whole.add(got, wanted, finite)
         if lowest <= MASK_FILL:
             filled.add(got, wanted, wanted == lowest)

@@ -19,7 +19,7 @@ from triton_builder.verification.rollouts import Rollout
 
 SHORT_PROMPT, STEPS, LAST_STEPS, ROWS = 3, 40, 8, 3
 DRAW = 1000
-FIX = "Use a higher precision, or keep_fp32. If only padded rows are wrong, remove the input 'padding'."
+FIX = "Use a higher precision, or keep_fp32: auto. If only padded rows are wrong, remove the input 'padding'."
 
 
 def is_cached_decoder(reference: ModelReference) -> bool:

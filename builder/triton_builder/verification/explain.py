@@ -9,7 +9,7 @@ from triton_builder.core.cases import Case
 from triton_builder.core.contract import describe
 from triton_builder.core.errors import CheckError
 from triton_builder.core.runner import Runner
-from triton_builder.verification.artifact import WrongAnswer, check_cases
+from triton_builder.verification.artifact import BeyondIslands, WrongAnswer, check_cases
 from triton_builder.verification.compare import Mismatch, compare
 from triton_builder.verification.divergence import eager_taps, first_divergence, traced_taps
 from triton_builder.verification.frozen import Finding
@@ -21,14 +21,16 @@ log = logging.getLogger(__name__)
 
 FP32_ROUNDING = 1e-5
 WHAT_FROZE = {"data": "a value of the data", "noise": "a random value", "size": "a size", "size condition": "a size"}
+AUTO = "Set keep_fp32: auto, which finds the layers that it hurts."
 OUTERMOST = "none; it is in the outermost module's own code"
 
 
 def explain(survey: Survey, wrong: WrongAnswer) -> tuple[CheckError, Case]:
     """Returns an error that explains a wrong answer, and the smallest case that shows it."""
-    precision = survey.reference.model.precision
-    if precision == "int8" and wrong.mismatch.is_numeric:
-        lines, fix = ["likely cause: int8 rounds too coarsely"], "Use keep_fp32 for the layers it hurts, or fp32."
+    precision = "fp32" if wrong.of_route else survey.reference.model.precision
+    survey = survey.in_fp32 if wrong.of_route else survey
+    if is_too_coarse(survey, wrong):
+        lines, fix = [f"likely cause: {precision} rounds too coarsely"], _more_precision(survey)
     elif precision == "fp32" and (wrong.mismatch.error or 1) < FP32_ROUNDING:
         lines, fix = ["likely cause: fp32 rounding, since each runtime adds in its own order"], "Raise 'tolerance'."
     elif precision == "fp32" and is_rounding(survey.reference, wrong.case, wrong.mismatch, survey.tolerance, precision):
@@ -36,7 +38,7 @@ def explain(survey: Survey, wrong: WrongAnswer) -> tuple[CheckError, Case]:
     elif survey.reference.is_program:
         wrong, lines = _narrow_down(survey, wrong)
         fix = "Try precision: fp32 or keep_fp32." if precision != "fp32" else "Try another format."
-    elif narrow := _too_narrow(survey, wrong.case):
+    elif precision in ("fp16", "bf16") and (narrow := _too_narrow(survey, wrong.case)):
         lines, fix = narrow
     else:
         wrong, lines = _narrow_down(survey, wrong)
@@ -49,7 +51,7 @@ def explain(survey: Survey, wrong: WrongAnswer) -> tuple[CheckError, Case]:
             )
         elif precision != "fp32":
             lines.append(f"TorchScript's trace is right, so the likely cause is how this runtime rounds {precision}")
-            fix = "Use keep_fp32 or precision: fp32. For an argmax, which a near tie flips, return the scores instead."
+            fix = f"{_more_precision(survey)} For an argmax, which a near tie flips, return the scores instead."
         else:
             lines.append("TorchScript's trace is right, so this format converts an operation wrongly")
             fix = "Try another format or opset."
@@ -83,6 +85,23 @@ def locate_operator(survey: Survey, error: CheckError) -> str | None:
     return f"{named[1]} is called at {site}" if site else None
 
 
+def is_too_coarse(survey: Survey, error: CheckError) -> bool:
+    """Whether the precision is at fault, so that every route would fail alike."""
+    is_numeric = isinstance(error, WrongAnswer) and error.mismatch.is_numeric and not error.of_route
+    return isinstance(error, BeyondIslands) or (survey.reference.model.is_quantized and is_numeric)
+
+
+def _more_precision(survey: Survey) -> str:
+    model = survey.reference.model
+    if model.searches_fp32:
+        return "No small set of sub-modules in fp32 mends it. Use a higher precision, or a tolerance in your own terms."
+    return (
+        "Use keep_fp32 for the layers it hurts, or fp32."
+        if survey.reference.is_program
+        else f"{AUTO} Or set precision: fp32."
+    )
+
+
 def _decided_by_rounding(survey: Survey, case: Case) -> tuple[list[str], str]:
     sites = ((name, first_call(survey.call, case.inputs, survey.reference.device, name)) for name in ("topk", "sort"))
     ranking = [f"equal scores have no order, and {name} is called at {site}" for name, site in sites if site]
@@ -96,9 +115,7 @@ def _decided_by_rounding(survey: Survey, case: Case) -> tuple[list[str], str]:
 def _too_narrow(survey: Survey, case: Case) -> tuple[list[str], str] | None:
     """Returns the cause and a fix if eager PyTorch is wrong in this precision too, with no export involved."""
     precision, device = survey.reference.model.precision, survey.reference.device
-    if precision == "fp32":
-        return None
-    narrow = survey.call.in_precision()
+    narrow = survey.call.in_precision(survey.reference.model)
     seen = observe(narrow, case.inputs, device)
     outputs = {name: seen.outputs[name].astype(want.dtype) for name, want in case.outputs.items()}
     with suppress(Mismatch):
@@ -112,7 +129,7 @@ def _too_narrow(survey: Survey, case: Case) -> tuple[list[str], str] | None:
         name, cause = site.module or name, f"{how} at {site.line}"
     lines = [f"cause: {precision} {cause}", f"first sub-module that diverges: {repr(name) if name else OUTERMOST}"]
     keep = f"Add '{name}' to keep_fp32, with whatever takes its result if that does not fit either. Or " if name else ""
-    return lines, f"{keep}{'set' if name else 'Set'} precision: fp32."
+    return lines, f"{AUTO} {keep}{'set' if name else 'Set'} precision: fp32."
 
 
 def _narrow_down(survey: Survey, wrong: WrongAnswer) -> tuple[WrongAnswer, list[str]]:

@@ -35,9 +35,9 @@ def request_cases(reference: ModelReference, contract: Contract) -> tuple[list[C
     for name, file in files.items():
         try:
             inputs = {
-                key: stored_copy(array) for key, array in _inputs(file, contract, reference.initial_state).items()
+                key: stored_copy(one) for key, one in read_request(file, contract, reference.initial_state).items()
             }
-            outputs = reference.run(inputs, sizes := _sizes(inputs, contract))
+            outputs = reference.run(inputs, sizes := sizes_of(inputs, contract))
         except InputError as error:
             errors.append(f"{name}: {error.message}")
             continue
@@ -62,7 +62,7 @@ def _files(reference: ModelReference) -> Iterator[tuple[str, Path]]:
                 yield str(Path(os.path.basename(folder.rstrip("/")) if os.path.isabs(folder) else folder, name)), file
 
 
-def _inputs(file: Path, contract: Contract, initial_state: Arrays) -> Arrays:
+def read_request(file: Path, contract: Contract, initial_state: Arrays) -> Arrays:
     """Reads a request. Clients do not send the state, so each counts as the first of a sequence."""
     with reported_as(InputError, "it cannot be read"):
         saved = {**read_tensors(file), **initial_state}
@@ -80,7 +80,7 @@ def _unserved(array: Array, tensor: Tensor) -> Array:
     return array.reshape(array.shape[:-1]) if is_widened else array
 
 
-def _sizes(inputs: Arrays, contract: Contract) -> Sizes:
+def sizes_of(inputs: Arrays, contract: Contract) -> Sizes:
     shapes = {tensor: list(inputs[tensor.name].shape) for tensor in contract.inputs}
     lengths = (pair for tensor, shape in shapes.items() for pair in zip(tensor.shape, shape, strict=False))
     sizes = sizes_for(lengths, contract.dims)

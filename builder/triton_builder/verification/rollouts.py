@@ -9,7 +9,8 @@ from triton_builder.core.errors import CheckError
 from triton_builder.core.evidence import Check
 from triton_builder.core.runner import Runner
 from triton_builder.verification.artifact import infer
-from triton_builder.verification.compare import Mismatch, Tolerance
+from triton_builder.verification.compare import Mismatch
+from triton_builder.verification.tolerance import Tolerance
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,8 @@ from triton_builder.core.runner import Runner
 from triton_builder.sources.eager.precision import COMPUTE_TYPE
 from triton_builder.sources.reference import ModelReference
 from triton_builder.verification.artifact import WrongAnswer, check_cases
-from triton_builder.verification.compare import Mismatch, Tolerance, compare
+from triton_builder.verification.compare import Mismatch, compare
+from triton_builder.verification.tolerance import Tolerance
 
 # Each runtime adds these up in its own order.
 SUMS = re.compile(r"conv|linear|matmul|mm$|einsum|sum|mean|^(var|std)|norm|softmax|attention|stft|fft|pool|interpolate")

@@ -12,8 +12,9 @@ from triton_builder.core.runner import Runner
 from triton_builder.sources.eager.noise import FixedNoise
 from triton_builder.sources.reference import ModelReference
 from triton_builder.verification.artifact import infer
-from triton_builder.verification.compare import Mismatch, Tolerance, compare
+from triton_builder.verification.compare import Mismatch, compare
 from triton_builder.verification.repetition import REPEAT_TOLERANCE
+from triton_builder.verification.tolerance import Tolerance
 
 OTHER_SEEDS = (1, 2, 3)
 FRESH_RUNS = 8

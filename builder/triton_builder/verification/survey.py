@@ -1,5 +1,6 @@
 """Runs a model in eager PyTorch, to find its contract and the cases that its artifact will have to pass."""
 
+import dataclasses
 import functools
 import logging
 from collections.abc import Mapping, Sequence
@@ -10,13 +11,14 @@ import torch
 from triton_builder.core.cases import OTHER_VALUES, SWEEP, Case
 from triton_builder.core.contract import Contract, Dim, describe
 from triton_builder.core.errors import CheckError, InputError
-from triton_builder.core.evidence import Check, LeftOut
+from triton_builder.core.evidence import Check, LeftOut, Measure
 from triton_builder.core.runner import Runner
 from triton_builder.sources.eager.call import Call
 from triton_builder.sources.eager.precision import require_used
 from triton_builder.sources.eager.tensors import to_arrays, to_tensors
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.sources.reference import ModelReference
+from triton_builder.spec.schema import DEFAULT_TOLERANCE
 from triton_builder.verification.artifact import check_cases, infer
 from triton_builder.verification.batching import (
     ROW_TOLERANCE,
@@ -26,11 +28,13 @@ from triton_builder.verification.batching import (
     why_special_rows_matter,
     why_unbatchable,
 )
-from triton_builder.verification.compare import Mismatch, Tolerance, usual_magnitudes, usual_scales
+from triton_builder.verification.compare import Mismatch, usual_magnitudes, usual_scales
 from triton_builder.verification.coverage import Coverage, cost_of
+from triton_builder.verification.criteria import judges_of
 from triton_builder.verification.decoding import is_cached_decoder, texts_of
 from triton_builder.verification.discovery import discover_contract
 from triton_builder.verification.frozen import FrozenValues
+from triton_builder.verification.measures import check_unlike_calibration, measures_of
 from triton_builder.verification.memory import require_memory
 from triton_builder.verification.observer import observe
 from triton_builder.verification.repetition import require_repeat
@@ -39,6 +43,7 @@ from triton_builder.verification.rounding import check_unusual
 from triton_builder.verification.sampling import NOTE, random_outputs
 from triton_builder.verification.sequences import notes_on_state, sequences_of
 from triton_builder.verification.sizes import sizes_to_export
+from triton_builder.verification.tolerance import Tolerance
 from triton_builder.verification.traces import Traces
 
 log = logging.getLogger(__name__)
@@ -49,6 +54,7 @@ class Checked:
     checks: list[Check]
     left_out: list[LeftOut]
     unbatchable: str | None  # why Triton must not batch the artifact
+    measures: list[Measure]
 
 
 @dataclass(frozen=True)
@@ -66,6 +72,7 @@ class Survey:
     frozen: FrozenValues
     random_outputs: list[str]
     notes: list[str]
+    held_out: Sequence[Case] | None = None  # real requests that the calibration did not use, if it used real ones
 
     @property
     def to_record(self) -> list[Case]:
@@ -74,10 +81,25 @@ class Survey:
             return [case for rollout in self.rollouts for case in rollout.steps]
         return [case for case in self.cases if case.why != SWEEP]
 
+    @property
+    def in_fp32(self) -> "Survey":
+        """The same survey, for the fp32 export that a lower precision starts from."""
+        tolerance = Tolerance(
+            max(DEFAULT_TOLERANCE["tf32" if self.reference.model.tf32 else "fp32"], self.tolerance.limit / 10)
+        )
+        tolerance.scales, tolerance.magnitudes = self.tolerance.scales, self.tolerance.magnitudes
+        return dataclasses.replace(self, tolerance=tolerance, held_out=None)
+
     def check(self, runners: Sequence[Runner]) -> Checked:
         """Checks an artifact. Raises WrongAnswer if it fails a case."""
-        checks = check_cases(runners, self.cases, self.tolerance)
-        unusual, left_out = check_unusual(self.reference, runners, self.unusual, self.tolerance)
+        real = [*(case for case in self.unusual if case.is_recorded), *(self.held_out or ())]
+        checks = check_cases(runners, self.cases if self.held_out is None else real, self.tolerance)
+        measures = measures_of(runners, real or self.cases, self.tolerance)
+        if self.held_out is None:
+            unusual, left_out = check_unusual(self.reference, runners, self.unusual, self.tolerance)
+        else:
+            generated = [case for case in (*self.cases, *self.unusual) if not case.is_recorded and case.why != SWEEP]
+            unusual, left_out = check_unlike_calibration(runners, generated, self.tolerance)
         checks += unusual + check_rollouts(runners, self.rollouts, self.tolerance)
         run = functools.partial(infer, runners)
         reason = self.unbatchable or why_neighbours_matter(self.reference, self.example, run, self.tolerance)
@@ -85,7 +107,7 @@ class Survey:
         differs = left_out or any(error > ROW_TOLERANCE / 2 for check in checks for error in check.errors.values())
         if differs and not reason:
             reason = why_special_neighbours_matter(self.mixtures, run, self.tolerance)
-        return Checked(checks, left_out, reason)
+        return Checked(checks, left_out, reason, measures)
 
 
 def survey_model(reference: ModelReference, profiles: Sequence[Mapping[str, Dim]], first: Case | None = None) -> Survey:
@@ -122,9 +144,10 @@ def survey_model(reference: ModelReference, profiles: Sequence[Mapping[str, Dim]
     frozen.require_known_lines()
     if model.precision in ("fp16", "bf16") and not reference.is_program:
         runs = (functools.partial(call, to_tensors(case.inputs, reference.device)) for case in cases)
-        require_used(call.module, model.keep_fp32, runs)
+        require_used(call.module, model.kept, runs)
     contract = discover_contract(reference, [*cases, example, *unusual])
     tolerance.scales, tolerance.magnitudes = usual_scales(cases), usual_magnitudes([example], example.outputs)
+    tolerance.judges = judges_of(reference.project.criteria(reference.name), example.outputs, reference.project.folder)
     unbatchable = (
         why_unbatchable(contract, cases + coverage.recorded, reference.run, tolerance)
         or why_neighbours_matter(reference, example, lambda inputs: reference.run(inputs, example.sizes), tolerance)

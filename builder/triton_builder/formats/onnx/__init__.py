@@ -8,12 +8,15 @@ from triton_builder.core.contract import Dim, Precision
 from triton_builder.core.evidence import Artifact, Evidence
 from triton_builder.core.manifest import Manifest
 from triton_builder.core.releases import Release
-from triton_builder.formats.base import ExportFormat, Requirement, Route, Serving, threads_parameter
+from triton_builder.formats.base import ExportFormat, Quantize, Requirement, Route, Serving, threads_parameter
 from triton_builder.spec.schema import Model
 
 if TYPE_CHECKING:
+    from triton_builder.core.cases import Arrays
     from triton_builder.core.runner import Runner
     from triton_builder.formats.request import ExportRequest
+
+LEAST_OPSET = {"int8": 13, "fp8": 19}  # for Q/DQ nodes with a scale for each channel
 
 
 class Onnx(ExportFormat):
@@ -26,6 +29,9 @@ class Onnx(ExportFormat):
         yield from super().wrong_settings(model, release)
         if model.opset > release.onnx_opset:
             yield "opset", f"Triton {release.tag} loads opsets up to {release.onnx_opset}"
+        least = LEAST_OPSET[model.precision] if model.is_calibrated else 0
+        if "opset" in model.model_fields_set and model.opset < least:
+            yield "opset", f"calibrated {model.precision} needs at least {least}"
 
     def export_settings(self, model: Model, dims: dict[str, Dim], release: Release) -> dict[str, object]:
         own = model.model_dump(include={"opset", "external_data"})
@@ -38,11 +44,17 @@ class Onnx(ExportFormat):
         choose_providers(request.model.precision, request.target.gpu)  # raises if it cannot be checked here
         return routes(request)
 
+    def quantizer(self, request: "ExportRequest", exported: Path, batches: Sequence["Arrays"]) -> Quantize:
+        from triton_builder.formats.onnx.qdq import Quantizer
+
+        return Quantizer(request, exported, batches, for_tensorrt=self.builds_plans).write
+
     def load(self, request: "ExportRequest", artifact: Artifact, folder: Path) -> Sequence["Runner"]:
         from triton_builder.formats.onnx.runner import OnnxRunner, graph_file
 
         with request.exporting():
-            return [OnnxRunner(graph_file(folder), request.contract, request.model.precision, request.target.gpu)]
+            arguments = graph_file(folder), request.contract, request.model.precision, request.target.gpu
+            return [OnnxRunner(*arguments, as_written=self.builds_plans and request.model.is_calibrated)]
 
     def load_with_fixed_noise(self, request: "ExportRequest", artifact: Artifact, exported: Path) -> Sequence["Runner"]:
         from triton_builder.formats.onnx.export import copy_with_fixed_noise
@@ -51,11 +63,13 @@ class Onnx(ExportFormat):
 
     def serving(self, evidence: Evidence, model: Model, release: Release) -> Serving:
         on_cpu = model.instances.kind == "cpu"
-        if evidence.precision == "int8" and model.instances.kind == "auto" and not model.instances.gpus:
+        if model.is_quantized and model.instances.kind == "auto" and not model.instances.gpus:
             on_cpu = True  # ONNX Runtime has no GPU kernels for this int8
         optimization: dict[str, Any] = {}
         if evidence.precision == "fp16":
             optimization["graph"] = {"level": 1}  # without the CPU layout passes, which crash on some fp16 graphs
+        if self.builds_plans and model.is_calibrated:
+            optimization["graph"] = {"level": 2}  # no fusions, so that it rounds just where the plan's graph says
         if evidence.tf32 == "off" and not on_cpu:  # ONNX Runtime's default is on
             cuda = {"name": "cuda", "parameters": {"use_tf32": "0"}}
             optimization["execution_accelerators"] = {"gpu_execution_accelerator": [cuda]}

@@ -24,7 +24,7 @@ def copy_graph(request: ExportRequest, path: Path) -> None:
     model = onnx.load(program.file, format="protobuf")
     if request.model.precision == "fp16":
         with request.exporting():
-            model = _in_half_precision(model, request.model.keep_fp32)
+            model = _in_half_precision(model, request.model.kept)
     onnx.compose.add_prefix(model, INNER, rename_functions=False, inplace=True)
     graph = model.graph
     before, after = [], []

@@ -68,7 +68,7 @@ def _write_graph(exporter: Exporter, request: ExportRequest, folder: Path) -> Ar
         raise CheckError(f"the exporter wrote opset {opset}, not {request.model.opset}", f"Set opset: {opset}.")
     model.ir_version = min(model.ir_version, request.target.release.onnx_ir)
     _declare(model.graph, request.contract)
-    _save(model, folder, external_data=request.model.external_data or size > LARGEST_SINGLE_FILE)
+    save_graph(model, folder, external_data=request.model.external_data or size > LARGEST_SINGLE_FILE)
     return Artifact(
         platform="onnxruntime_onnx", tools={"onnx": onnx.__version__, "onnxruntime": onnxruntime.__version__}
     )
@@ -78,11 +78,11 @@ def copy_with_fixed_noise(request: ExportRequest, exported: Path) -> Path:
     """Returns a folder with a copy of the exported graph that draws the reference's noise."""
     folder, model = Path(tempfile.mkdtemp(dir=request.target.scratch)), onnx.load(graph_file(exported))
     fix_noise(model)
-    _save(model, folder, external_data=(exported / "model.onnx").is_dir())
+    save_graph(model, folder, external_data=(exported / "model.onnx").is_dir())
     return folder
 
 
-def _save(model: onnx.ModelProto, folder: Path, *, external_data: bool) -> None:
+def save_graph(model: onnx.ModelProto, folder: Path, *, external_data: bool) -> None:
     if external_data:
         (folder / "model.onnx").mkdir()
         # Not convert_model_to_external_data: that looks for the data file in the working folder.

@@ -1,21 +1,16 @@
 """Dynamic int8 quantization for ONNX Runtime on a CPU. Activations are quantized per row at run time."""
 
-import fnmatch
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import onnx
-import torch
 from onnx import helper, numpy_helper
 
-from triton_builder.core.errors import InputError, suggest
-from triton_builder.formats.onnx.copy import INNER
+from triton_builder.core.errors import InputError
+from triton_builder.formats.onnx.weights import PRODUCTS, nodes_of, weights_by_node
 from triton_builder.formats.request import ExportRequest
 from triton_builder.sources.checkpoints.onnx_file import opset_of
-from triton_builder.sources.eager.precision import sub_modules
 
-PRODUCTS = ("Gemm", "MatMul")
 LARGEST, ZERO = 127, 128  # activations are uint8
 
 
@@ -24,10 +19,10 @@ def quantize(request: ExportRequest, exported: Path) -> None:
     from onnxruntime.quantization import QuantType, quantize_dynamic  # slow to import
 
     model = onnx.load(exported)
-    weights = _weights_by_node(model.graph)
+    weights = weights_by_node(model.graph, PRODUCTS)
     if not weights:
         raise InputError("int8 would change nothing: the model has no linear layer", "Set precision: fp32.")
-    kept = [node for pattern in request.model.keep_fp32 for node in _nodes_of(pattern, request.call.module, weights)]
+    kept = sorted(nodes_of(request.model.kept, request.call.module, weights, strict=not request.is_searched))
     for file in exported.parent.iterdir():
         file.unlink()
     with request.exporting():
@@ -44,49 +39,6 @@ def quantize(request: ExportRequest, exported: Path) -> None:
     model = onnx.load(exported, load_external_data=False)
     _scale_by_row(model.graph, opset_of(model))
     onnx.save(model, exported)
-
-
-def _weights_by_node(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
-    """The constant operand of each matrix product. Nodes without a name get one."""
-    constants, weights = {tensor.name: tensor for tensor in graph.initializer}, {}
-    for index, node in enumerate(graph.node):
-        if node.op_type == "Identity" and node.input[0] in constants:  # the exporter stores equal weights once
-            constants[node.output[0]] = constants[node.input[0]]
-        elif node.op_type in PRODUCTS and node.input[1] in constants:
-            node.input[1] = constants[node.input[1]].name
-            node.name = node.name or f"{node.op_type}_{index}"
-            weights[node.name] = constants[node.input[1]]
-    return weights
-
-
-def _nodes_of(pattern: str, module: torch.nn.Module, weights: dict[str, onnx.TensorProto]) -> list[str]:
-    """Returns the nodes of the matching sub-modules.
-
-    They are found by weight, since exporters name nodes differently.
-    """
-    layers = sub_modules(module)
-    named = [layers[name] for name in fnmatch.filter(layers, pattern)]
-    rows = {hash(row.tobytes()) for layer in named for matrix in _matrices(layer) for row in matrix}
-    found = []
-    for node, weight in weights.items():
-        matrix = numpy_helper.to_array(weight)
-        is_theirs = rows and any(all(hash(row.tobytes()) in rows for row in form) for form in (matrix, matrix.T))
-        spellings = [node.removeprefix(INNER), ".".join(node.strip("/").split("/")[1:-1])]
-        if is_theirs or fnmatch.filter(spellings, pattern) or fnmatch.filter(spellings, f"{pattern}.*"):
-            found.append(node)
-    if named and not found:
-        raise InputError(f"keep_fp32: '{pattern}' has no effect, since int8 changes only linear layers", "Remove it.")
-    if not found:
-        kind, names = ("sub-module", layers) if layers else ("node", [node.removeprefix(INNER) for node in weights])
-        raise InputError(f"keep_fp32: there is no {kind} '{pattern}'; {suggest(pattern, names, limit=8)}")
-    return found
-
-
-def _matrices(layer: torch.nn.Module) -> Iterator[np.ndarray]:
-    computed = [getattr(part, "weight", None) for part in layer.modules()]  # covers weight_norm
-    for tensor in (*layer.parameters(), *layer.buffers(), *computed):
-        if isinstance(tensor, torch.Tensor) and tensor.dim() == 2:
-            yield tensor.detach().cpu().numpy()
 
 
 def _scale_by_row(graph: onnx.GraphProto, opset: int) -> None:

@@ -31,7 +31,10 @@ def choose_providers(precision: Precision, gpu: Gpu | None) -> list[Any]:
 
 
 class OnnxRunner(Runner):
-    def __init__(self, path: Path, contract: Contract, precision: Precision, gpu: Gpu | None) -> None:
+    def __init__(
+        self, path: Path, contract: Contract, precision: Precision, gpu: Gpu | None, *, as_written: bool = False
+    ) -> None:
+        """`as_written` keeps Q/DQ nodes from being fused into a CPU's own integer kernels, which round otherwise."""
         self._outputs = [tensor.name for tensor in contract.outputs]
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
@@ -40,6 +43,8 @@ class OnnxRunner(Runner):
         options.enable_cpu_mem_arena = max(map(contract.most_elements, contract.inputs)) < LARGE_INPUT
         if precision == "fp16":  # the same level as in its config.pbtxt
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        if as_written:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         release_gpu_memory()
         self._session = onnxruntime.InferenceSession(path, options, providers=choose_providers(precision, gpu))
         self._inferred = {output.name: output.shape for output in self._session.get_outputs()}

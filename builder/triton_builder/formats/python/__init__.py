@@ -8,7 +8,7 @@ from triton_builder.core.releases import Release
 from triton_builder.formats.base import Format, Serving
 from triton_builder.spec.schema import Model
 
-EXPORT_KEYS = {"precision", "keep_fp32", "prepare", "batch_axis", "export_as", "threads"}
+EXPORT_KEYS = {"precision", "keep_fp32", "calibration", "prepare", "batch_axis", "export_as", "threads"}
 MODULE_KEYS = {"module", "method", "constants"}
 
 
@@ -20,6 +20,8 @@ class Python(Format):
         dtypes |= {name: output.dtype for name, output in model.declared_outputs.items()}
         if model.state:
             yield "state", "Triton carries none for a Python model; set config.sequence_batching, and keep it in a dict"
+        if isinstance(model.tolerance, dict):
+            yield "tolerance", "a Python model takes a number; give criteria to the models that it calls"
         if model.code is None:
             yield "code", "a Python model needs its file or folder"
         if not model.outputs or len(model.declared_outputs) < len(model.outputs):

@@ -13,12 +13,13 @@ from triton_builder.sources.reference import ModelReference
 from triton_builder.spec.schema import Output
 from triton_builder.verification.artifact import WrongAnswer, check_cases
 from triton_builder.verification.batching import why_unbatchable
-from triton_builder.verification.compare import Tolerance, usual_magnitudes, usual_scales
+from triton_builder.verification.compare import usual_magnitudes, usual_scales
 from triton_builder.verification.coverage import Coverage, usual_runs
 from triton_builder.verification.discovery import discover_contract
 from triton_builder.verification.repetition import require_repeat
 from triton_builder.verification.rounding import check_unusual
 from triton_builder.verification.sampling import NOTE, WithFixedNoise, random_outputs
+from triton_builder.verification.tolerance import Tolerance
 
 log = logging.getLogger(__name__)
 

@@ -29,7 +29,7 @@ class TensorRt(Onnx):
         Requirement("tensorrt on a CPU", "tensorrt_rtx", "On Linux: pip install tensorrt-rtx-cu13"),
         Requirement("tensorrt on a GPU", "tensorrt", "With a GPU: pip install '.[tensorrt]', in the server's version"),
     )
-    precisions = ("fp32", "fp16", "bf16")
+    precisions = ("fp32", "fp16", "bf16", "int8", "fp8")
     builds_plans = True
 
     def wrong_settings(self, model: Model, release: Release) -> Iterator[tuple[str, str]]:
@@ -121,7 +121,7 @@ class TensorRt(Onnx):
 
     def tuned_precisions(self, *, on_gpu: bool, asked_for: bool) -> Sequence[Precision]:
         """Returns none on a CPU, which would serve the ONNX graph that the onnx format already covers."""
-        return ("fp16", "fp32", "bf16") if on_gpu else ()
+        return ("fp16", "fp32", "bf16", "int8", "fp8") if on_gpu else ()
 
     def tuned_settings(self, *, on_gpu: bool) -> Sequence[dict[str, Any]]:
         return [{"config": {"optimization": {"cuda": {"graphs": True}}}}] if on_gpu else []

@@ -41,6 +41,8 @@ def build_plan(request: ExportRequest, exported: Path, graph: Artifact, folder: 
     # TensorRT builds for the local GPU. TensorRT-RTX takes a target, or else builds for all that it supports.
     is_told = architecture not in ("", "sm75") and not gpu  # on Turing it lacks operations that TensorRT has
     rtx_target = getattr(trt.ComputeCapability, architecture.upper(), None) if is_told else None
+    if request.model.precision == "fp8" and rtx_target is None and not gpu:
+        rtx_target = trt.ComputeCapability.SM89  # the first that has fp8
     content = compile_plan(
         trt,
         graph_file(exported),

@@ -64,7 +64,7 @@ def _save(request: ExportRequest, traced: Any, folder: Path) -> Artifact:
         value.setDebugName(tensor.name)
     with request.exporting():
         _save_without_paths(traced, folder / "model.pt", request.target.scratch)
-    has_fp32 = request.model.precision == "fp32" or bool(request.model.keep_fp32)
+    has_fp32 = request.model.precision == "fp32" or bool(request.model.kept)
     follows_server = has_fp32 and not request.model.tf32 and FOLLOWS_CUDNN_SETTING.search(str(traced.inlined_graph))
     return Artifact(platform="pytorch_libtorch", tf32="server" if follows_server else None)
 

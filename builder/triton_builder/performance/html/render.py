@@ -66,7 +66,7 @@ def _error_charts(manifest: Manifest) -> list[Chart]:
             for output, error in check.errors.items():
                 tip = f"{describe(check.sizes)} ({check.why}): {error:.1e}"
                 series[output].append((check.sizes[dim] if dim else number, error, tip))
-        limit = manifest.tolerance, "tolerance"
+        limit = (manifest.leeway, "leeway on a server") if manifest.leeway else (manifest.tolerance, "tolerance")
         drawn.append(charts.chart(series, dim or "check", "error against PyTorch", limit=limit, logarithmic=True))
     return drawn
 

@@ -12,7 +12,7 @@ from triton_builder.core.cases import Array, Arrays, Case, sequences_in
 from triton_builder.core.contract import BATCH, Sizes, Tensor, describe
 from triton_builder.core.errors import InputError, suggest
 from triton_builder.core.manifest import Manifest
-from triton_builder.verification.compare import compare
+from triton_builder.serving.replay import compare_served
 
 VARIANTS = 4  # of each size, so that a server which mixes up requests is noticed
 
@@ -26,17 +26,17 @@ class Payload:
 
     def require_right(self, got: Arrays, idle: Arrays, manifest: Manifest) -> None:
         """Raises Mismatch for a wrong answer. As in validation, the error is relative to the whole case, not a row."""
-        want, limit = self.answers or idle, (manifest.tolerance, manifest.scales, None, manifest.random_outputs)
+        want = self.answers or idle
         fitting = all(name in got and got[name].shape[1:] == array.shape[1:] for name, array in want.items())
         if not (self.answers and self.rows and fitting and all(len(got[name]) == len(self.rows) for name in want)):
-            compare(got, want if not self.rows or not self.answers else _take(want, self.rows), *limit)
+            compare_served(got, want if not self.rows or not self.answers else _take(want, self.rows), manifest)
             return
         count = len(next(iter(want.values())))
         for start in range(0, len(self.rows), count):
             patched = {name: array.copy() for name, array in want.items()}
             for name, array in patched.items():
                 array[self.rows[start : start + count]] = got[name][start : start + count]
-            compare(patched, want, *limit)
+            compare_served(patched, want, manifest)
 
 
 def sizes_to_send(manifest: Manifest, sweeps: Mapping[str, Sequence[int]]) -> list[Sizes]:

@@ -1,9 +1,8 @@
 """Makes the requests that drive a task: its recorded mix of ordinary inputs, or the user's own data."""
 
 import itertools
-import json
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +13,11 @@ from triton_builder.core.errors import InputError, at
 from triton_builder.core.manifest import Manifest
 from triton_builder.performance.measurement.payloads import Payload
 from triton_builder.serving.typed_inputs import request_of
+from triton_builder.system.row_files import rows_in
 
 log = logging.getLogger(__name__)
 
 MOST_REQUESTS = 1000
-FILE_INPUTS = ("image", "audio")
 
 
 def task_payloads(manifest: Manifest, recorded: Sequence[Case], rows: int, data: Path | None) -> list[Payload]:
@@ -50,7 +49,7 @@ def _stacked(each: Sequence[Arrays]) -> Arrays:
 def _own_cases(manifest: Manifest, data: Path) -> list[Case]:
     main, cases = manifest.contract.inputs[0].name, []
     with at(str(data)):
-        for place, values in itertools.islice(_requests(data, main), MOST_REQUESTS + 1):
+        for place, values in itertools.islice(rows_in(data, main), MOST_REQUESTS + 1):
             with at(place):
                 cases.append(Case({}, request_of(manifest, values), {}))
         if not cases:
@@ -58,30 +57,3 @@ def _own_cases(manifest: Manifest, data: Path) -> list[Case]:
     if len(cases) > MOST_REQUESTS:
         log.warning("%s: only its first %d requests are sent", data, MOST_REQUESTS)
     return cases[:MOST_REQUESTS]
-
-
-def _requests(data: Path, main: str) -> Iterator[tuple[str, Mapping[str, object]]]:
-    if not data.exists():
-        raise InputError("it does not exist")
-    if data.is_dir():
-        files = (file for file in sorted(data.iterdir()) if file.is_file() and not file.name.startswith("."))
-        yield from ((file.name, {main: file}) for file in files)
-    elif main in FILE_INPUTS:
-        yield data.name, {main: data}
-    else:
-        try:
-            with data.open(encoding="utf-8-sig") as file:
-                for number, line in ((number, line) for number, line in enumerate(file, 1) if line.strip()):
-                    yield (
-                        f"line {number}",
-                        _fields(line, number) if data.suffix.lower() == ".jsonl" else {main: line.rstrip("\n")},
-                    )
-        except UnicodeDecodeError as error:
-            raise InputError(f"it is not UTF-8: {error.reason}", "Save it as UTF-8.") from None
-
-
-def _fields(line: str, number: int) -> dict[str, object]:
-    try:
-        return {**json.loads(line)}
-    except (ValueError, TypeError) as error:
-        raise InputError(f"line {number} is not a JSON object of inputs: {error}") from None

@@ -9,7 +9,7 @@ from triton_builder.formats import EXPORT_FORMATS
 from triton_builder.performance.measurement.results import Percentile
 from triton_builder.performance.tuning.results import Candidate, Settings, Tuned
 from triton_builder.performance.tuning.trial import Trials
-from triton_builder.spec.schema import Model
+from triton_builder.spec.schema import AUTO, Model
 from triton_builder.system.hardware import cores
 
 WORTHWHILE = 1.03  # a smaller gain is noise, and no reason to change a spec
@@ -24,6 +24,8 @@ class Space:
     concurrency: int
     formats: Sequence[str]
     precisions: Sequence[str]
+    is_program: bool = False
+    is_behind_task: bool = False  # which merges the requests itself
 
     def allows(self, form: str, precision: str) -> bool:
         is_asked = form in (self.formats or [form]) and precision in (self.precisions or [precision])
@@ -34,8 +36,11 @@ class Space:
             asked_for = name in (self.model.format, *self.formats)
             for precision in form.tuned_precisions(on_gpu=self.on_gpu, asked_for=asked_for):
                 is_possible = not self.from_onnx or (form.takes_onnx and precision != "bf16")
-                if is_possible and self.allows(name, precision):
-                    yield {"format": name, "precision": precision}
+                # Ranges that come from noise would say nothing of real requests.
+                is_sound = self.model.calibration or not (form.builds_plans and precision in ("int8", "fp8"))
+                searches = precision != "fp32" and not self.is_program and not self.model.keep_fp32
+                if is_possible and is_sound and self.allows(name, precision):
+                    yield {"format": name, "precision": precision} | ({"keep_fp32": AUTO} if searches else {})
 
     def parallelism(self, settings: Settings) -> Iterator[Settings]:
         form = EXPORT_FORMATS.get(settings.get("format", self.model.format))
@@ -48,7 +53,7 @@ class Space:
 
         Lowering the maximum size instead would reject requests that clients send today.
         """
-        if largest < 2 or self.concurrency < 2:
+        if self.is_behind_task or largest < 2 or self.concurrency < 2:
             return
         per_instance = self.concurrency // settings.get("instances", {}).get("count", self.model.instances.count)
         for size in sorted(
@@ -73,8 +78,7 @@ def search(space: Space, trials: Trials, deadline: float) -> Tuned:
     stages: list[Callable[[Settings], Iterator[Settings]]] = [
         lambda _: space.variants(),
         space.parallelism,
-        # A task merges the requests itself.
-        lambda settings: space.batching(trials.largest_batch if trials.driver == trials.name else 0, settings),
+        lambda settings: space.batching(trials.largest_batch, settings),
         space.of_format,
     ]
     interrupted = True

@@ -133,7 +133,11 @@ def _mounts(project: Project, cache: Cache) -> list[Mount]:
     for model in project.spec.models.values():
         read += map(project.path, [*model.example_files, *model.request_folders])
         read += [project.path(model.code)] if model.code else []
-    read += [project.path(file) for name in project.names for file in project.data_files(name)]
+    read += [
+        project.path(file)
+        for name in project.names
+        for file in (*project.data_files(name), *project.calibration_of(name))
+    ]
     mounted: dict[Path, bool] = {}
     for paths, read_only in ((writable, False), (read, True)):
         # Mount both a symlink and its target.

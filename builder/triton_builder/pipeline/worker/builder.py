@@ -17,6 +17,7 @@ from triton_builder.core.cases import Arrays, Case, largest_request, within_limi
 from triton_builder.core.contract import Sizes, corners
 from triton_builder.core.errors import BuilderError, CheckError, InputError, MachineError, at, needs_extra
 from triton_builder.core.evidence import Artifact, Evidence
+from triton_builder.core.gpu import Gpu
 from triton_builder.core.runner import Runner
 from triton_builder.formats import export_format, require_takes_onnx
 from triton_builder.formats.base import ExportFormat
@@ -24,7 +25,12 @@ from triton_builder.formats.python.check import check_python_model
 from triton_builder.formats.request import ExportRequest, Target
 from triton_builder.pipeline.tasks import Outcome
 from triton_builder.pipeline.worker.artifacts import ArtifactSteps
+from triton_builder.pipeline.worker.attempts import Attempts, Passed
+from triton_builder.pipeline.worker.calibration_data import calibration_data
+from triton_builder.pipeline.worker.hints import Hint, hint_file, read_hint, write_hint
 from triton_builder.pipeline.worker.job import WorkerJob
+from triton_builder.pipeline.worker.lowering import kept_modules
+from triton_builder.pipeline.worker.precision_evidence import cases_to_record, precision_evidence
 from triton_builder.pipeline.worker.provenance import notes_on, weights_of
 from triton_builder.pipeline.worker.routes import RouteSearch
 from triton_builder.sources.eager.user_code import reported_as
@@ -39,20 +45,23 @@ from triton_builder.system.case_files import read_cases, write_cases
 from triton_builder.system.files import files_under, link_files
 from triton_builder.system.hardware import find_gpu
 from triton_builder.system.large_arrays import spilling_into
-from triton_builder.verification.artifact import WrongAnswer
+from triton_builder.verification.artifact import BeyondIslands, WrongAnswer
 from triton_builder.verification.compare import usual_scales
 from triton_builder.verification.coverage import usual_runs
 from triton_builder.verification.discovery import discover_contract
 from triton_builder.verification.explain import Unproven, explain, locate_operator
 from triton_builder.verification.failures import INPUT, Failure, read_failure, save_failure
 from triton_builder.verification.profiles import profile_shapes, usual_case
-from triton_builder.verification.rounding import note_on
 from triton_builder.verification.sampling import random_outputs
 from triton_builder.verification.survey import Survey, survey_model
 
 log = logging.getLogger(__name__)
 
-_RANKS = {Unproven: 0, WrongAnswer: 1}  # the failure that came closest to passing is the one to report
+_RANKS = {
+    Unproven: 0,
+    BeyondIslands: 0,
+    WrongAnswer: 1,
+}  # the failure that came closest to passing is the one to report
 
 
 class ModelBuilder:
@@ -110,20 +119,26 @@ class ModelBuilder:
         model, program = reference.model, self._project.program_of(reference.name)
         if from_onnx := program is not None and program.is_onnx:
             _require_onnx_settings(model)
+        _require_precision(model, form, self._target.gpu, is_program=reference.is_program)
         profiles = form.profiles(model, reference.dims)
         survey = survey_model(reference, profiles, _replayed(self._job.replay))
+        if calibration := calibration_data(survey) if model.is_calibrated else None:
+            survey = dataclasses.replace(survey, held_out=calibration.held_out, notes=[*survey.notes, calibration.note])
         usual = [usual_case(survey, profile) for profile in profiles]
         shapes = [profile_shapes(survey, profile, case) for profile, case in zip(profiles, usual, strict=True)]
         request = ExportRequest(model, survey.call, survey.contract, survey.example, shapes, self._target, from_onnx)
-        search = RouteSearch(form, survey, self._job.keys[reference.name], steps)
-        if (passed := search.first_that_passes(request)) is None:
-            raise self._explained(survey, search.failures) from next(iter(search.failures.values()))
-        artifact, provenance = passed.entry.record, self._provenance()
+        attempts = Attempts(
+            form, survey, self._job.keys[reference.name], steps, calibration.batches if calibration else []
+        )
+        passed = self._first_that_passes(attempts, request)
+        artifact, checked, provenance = passed.entry.record, passed.checked, self._provenance()
         link_files({file: passed.entry.path(file) for file in artifact.files}, folder)
-        _record_cases(folder, survey.to_record, [] if model.state else usual)  # with state, a warm-up never loads
+        _record_cases(
+            folder, cases_to_record(survey, passed), [] if model.state else usual
+        )  # with state, a warm-up never loads
         _record_initial_state(folder, reference.initial_state)
         loaded = self._reference.sources[str(model.source)]
-        notes = notes_on(self._project, survey, loaded, passed.frozen, self._watcher)
+        fields, notes = precision_evidence(survey, passed)
         return Evidence(
             format=model.format,
             precision=model.precision,
@@ -131,23 +146,37 @@ class ModelBuilder:
             platform=artifact.platform,
             level="checked",
             contract=survey.contract,
-            unbatchable=passed.unbatchable,
+            unbatchable=checked.unbatchable,
             largest_request=largest_request(survey.cases),
             tolerance=survey.tolerance.limit,
-            tolerances=survey.tolerance.same_verdicts,
             scales=dict(survey.tolerance.scales),
-            route=passed.route,
-            checks=[check.model_copy(update={"gpu_type": _type_of(artifact)}) for check in passed.checks],
-            left_out=passed.left_out,
+            route=passed.attempt.name,
+            checks=[check.model_copy(update={"gpu_type": _type_of(artifact)}) for check in checked.checks],
+            left_out=checked.left_out,
             frozen=list(dict.fromkeys(finding.as_record() for finding in passed.frozen)),
             random_outputs=survey.random_outputs,
             plans=[artifact.plan] if artifact.plan else [],
             weights=provenance["weights"],
-            notes=notes + note_on(passed.left_out, model.precision) + artifact.notes,
+            notes=notes_on(self._project, survey, loaded, passed.frozen, self._watcher) + notes + artifact.notes,
             tools=provenance["tools"] | artifact.tools,
             gpu=self._target.gpu,
             files=artifact.files,
+            **fields,
         )
+
+    def _first_that_passes(self, attempts: Attempts, request: ExportRequest) -> Passed:
+        file = hint_file(self._cache, request)
+        search = RouteSearch(attempts, read_hint(file) if self._job.policy.reuse else Hint())
+        if (passed := search.first_that_passes(request)) is None:
+            raise self._explained(attempts.survey, search.failures) from next(iter(search.failures.values()))
+        kept = kept_modules(passed) if request.model.searches_fp32 else []
+        write_hint(
+            file,
+            Hint(
+                route=passed.attempt.name, keep_fp32=kept, wide_results=passed.attempt.request.wide_results or not kept
+            ),
+        )
+        return passed
 
     def _explained(self, survey: Survey, failures: Mapping[str, CheckError]) -> CheckError:
         """Returns the error to report for the failed routes."""
@@ -247,6 +276,15 @@ def _record_initial_state(folder: Path, state: Arrays) -> None:
             (folder / INITIAL_STATE).mkdir(exist_ok=True)
             digest = hashlib.sha256(content := array.tobytes()).hexdigest()
             (folder / INITIAL_STATE / f"{name}.{digest[:16]}.bin").write_bytes(content)
+
+
+def _require_precision(model: Model, form: ExportFormat, gpu: Gpu | None, *, is_program: bool) -> None:
+    if lack := form.builds_plans and gpu and gpu.why_lacks(model.precision):
+        raise MachineError(lack, "Choose another precision, or build on another GPU.")
+    if model.searches_fp32 and is_program:
+        raise InputError(
+            "keep_fp32: auto needs a PyTorch module, and its source is an exported file", "List the names."
+        )
 
 
 def _require_onnx_settings(model: Model) -> None:

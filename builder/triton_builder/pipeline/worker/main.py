@@ -38,7 +38,7 @@ def _watcher_for(job: WorkerJob) -> Watcher:
     project = job.project
     models = [project.spec.models[involved] for name in job.keys for involved in project.involved(name)]
     runs_user_code = any(SOURCES[project.spec.sources[name].kind].runs_user_code for name in job.sources)
-    runs_user_code |= any(model.prepare or model.example_function for model in models)
+    runs_user_code |= any(model.functions for model in models)
     downloads = [file for located in project.located.values() for file in located.downloads]
     folders = project.code_folders(job.sources)
     return Watcher(job.cache, folders, downloads, project.factory_packages(), native_reads=runs_user_code)

@@ -1,26 +1,18 @@
 """Tries one route of export after another, until an artifact passes the check."""
 
 import dataclasses
-import functools
 import logging
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator
 
 from triton_builder.core.contract import corners, describe
 from triton_builder.core.errors import CheckError
-from triton_builder.core.evidence import Artifact, Check, LeftOut
-from triton_builder.formats.base import ExportFormat, Route
 from triton_builder.formats.request import ExportRequest
-from triton_builder.pipeline.keys import Keys
-from triton_builder.pipeline.worker.artifacts import ArtifactSteps
-from triton_builder.system.cache.store import ARTIFACT, Entry
+from triton_builder.pipeline.worker.attempts import Attempt, Attempts, Passed
+from triton_builder.pipeline.worker.hints import Hint
+from triton_builder.pipeline.worker.lowering import run_lowered
 from triton_builder.verification.artifact import WrongAnswer
 from triton_builder.verification.coverage import with_values_of
-from triton_builder.verification.explain import Unproven
-from triton_builder.verification.frozen import Finding
-from triton_builder.verification.sampling import require_fresh_noise
-from triton_builder.verification.survey import Survey
+from triton_builder.verification.explain import Unproven, is_too_coarse
 
 log = logging.getLogger(__name__)
 
@@ -28,42 +20,9 @@ MOST_GUARDED_EXPORTS = 3
 GUARD_ERROR = "this input takes another path at {} than the one that was exported"
 
 
-@dataclass(frozen=True)
-class Attempt:
-    name: str
-    route: Route
-    request: ExportRequest
-
-    @property
-    def guarded(self) -> list[object]:
-        return [
-            [message, [call[1:] for call in place], visit] for (place, visit), message in self.request.guards.items()
-        ]
-
-    @property
-    def inputs(self) -> object:
-        """The export's inputs that its cache key does not cover."""
-        example = self.request.example
-        return [self.name, example.sizes, example.why, self.request.contract.tensors, self.guarded]
-
-
-@dataclass(frozen=True)
-class Passed:
-    route: str
-    entry: Entry[Artifact]
-    checks: list[Check]
-    left_out: list[LeftOut]
-    unbatchable: str | None
-    frozen: Sequence[Finding] = ()
-
-    @property
-    def open(self) -> list[Finding]:
-        return [finding for finding in self.frozen if finding.verdict is None]
-
-
 class RouteSearch:
-    def __init__(self, form: ExportFormat, survey: Survey, keys: Keys, steps: ArtifactSteps) -> None:
-        self._format, self._survey, self._keys, self._steps = form, survey, keys, steps
+    def __init__(self, attempts: Attempts, hint: Hint) -> None:
+        self._maker, self._survey, self._hint = attempts, attempts.survey, hint
         self.failures: dict[str, CheckError] = {}  # by route
 
     def first_that_passes(self, request: ExportRequest) -> Passed | None:
@@ -78,11 +37,12 @@ class RouteSearch:
                 self.failures[attempt.name] = Unproven(passed.open)
             except CheckError as error:
                 log.debug("route %s: %s", attempt.name, error)
-                if attempt.name != "trace" and self._wrong_answer():
+                is_last = is_too_coarse(self._survey, error)
+                if attempt.name != "trace" and not is_last and self._wrong_answer():
                     error = CheckError(error.message, error.fix)  # frees the loaded artifact
                 self.failures[attempt.name] = error
-                if request.model.precision == "int8" and isinstance(error, WrongAnswer) and error.mismatch.is_numeric:
-                    break  # every route quantizes the same way
+                if is_last:
+                    break
         return self._guarded(guardable) if guardable else None
 
     def _guarded(self, attempt: Attempt) -> Passed | None:
@@ -105,43 +65,20 @@ class RouteSearch:
             else:
                 lines = [finding.site.line for finding in passed.open if finding.kind == "data"]
                 shared = lines and f"a request that fails the guard at {lines[0]} would fail those merged with it"
-                return dataclasses.replace(passed, unbatchable=passed.unbatchable or shared or None)
+                checked = dataclasses.replace(passed.checked, unbatchable=passed.checked.unbatchable or shared or None)
+                return dataclasses.replace(passed, checked=checked)
         return None
 
     def _try(self, attempt: Attempt) -> Passed:
-        form, request, name = self._format, attempt.request, self._survey.reference.name
-
-        def export(folder: Path) -> Artifact:
-            log.info("%s: exporting to %s (%s)", name, form.name, attempt.name)
-            return attempt.route.export(request, folder)
-
-        def compile_(exported: Entry[Artifact], folder: Path) -> Artifact:
-            log.info("%s: compiling for %s", name, form.name)
-            return form.compile(request, exported.folder / ARTIFACT, exported.record, folder)
-
-        entry = exported = self._steps.run("export", str(self._keys.export), attempt.inputs, export)
-        if self._keys.compile:
-            inputs = [entry.record.files, request.profiles]
-            entry = self._steps.run("compile", self._keys.compile, inputs, functools.partial(compile_, entry))
-        log.info("%s: checking (%s)", name, attempt.name)
-        runners = served = form.load(request, entry.record, entry.folder / ARTIFACT)
-        if self._survey.reference.samples:
-            runners = form.load_with_fixed_noise(request, exported.record, exported.folder / ARTIFACT)
-        checked = self._survey.check(runners)
-        for runner in served:
-            runner.require_servable()
-        frozen = self._survey.frozen.settle(request.example, attempt.route.freezes)
-        passed = Passed(attempt.name, entry, checked.checks, checked.left_out, checked.unbatchable, frozen)
-        random = self._survey.random_outputs
-        if random and not any(finding.kind == "noise" for finding in passed.open):  # which is refused with its line
-            require_fresh_noise(served, self._survey.example, random, self._survey.tolerance)
-        return passed
+        return run_lowered(self._maker, attempt, self._hint)
 
     def _attempts(self, request: ExportRequest) -> Iterator[Attempt]:
-        routes = self._format.routes(request)
+        routes = self._maker.format.routes(request)
         # Unlike a trace, the other routes keep a Python branch or refuse it.
         in_doubt = self._survey.frozen.may_hide_a_branch()
-        for name in sorted(routes, key=lambda name: in_doubt and "data" in routes[name].freezes):
+        for name in sorted(
+            routes, key=lambda name: (in_doubt and "data" in routes[name].freezes, name != self._hint.route)
+        ):
             yield Attempt(name, routes[name], request)
         # Code that skips a step for some inputs, or grows a table, is often right for all when traced on others.
         wrong, usual = self._wrong_answer(), request.example.sizes
@@ -161,8 +98,7 @@ class RouteSearch:
         """An export that failed in an earlier build is run again only if no other route holds."""
         later = []
         for attempt in attempts:
-            earlier = self._steps.cached(str(self._keys.export), attempt.inputs)
-            if earlier and earlier.record.failure:
+            if self._maker.has_failed_before(attempt):
                 later.append(attempt)
             else:
                 yield attempt

@@ -48,7 +48,7 @@ class Layout:
     def write(self, name: str, entry: Entry[Evidence], needs: Mapping[str, Manifest]) -> list[Manifest]:
         """Writes a model's files and returns its manifest, preceded by that of its inner model if it has one."""
         section, evidence = self.project.section(name), self._with_tf32_as_served(name, entry.record, needs)
-        entry = dataclasses.replace(entry, record=evidence)
+        entry = dataclasses.replace(entry, record=(evidence := _with_leeway(evidence, needs)))
         if isinstance(section, Ensemble):
             return [self._ensemble(name, entry, section, needs)]
         if isinstance(section, Task):
@@ -187,6 +187,15 @@ class Layout:
             least = DEFAULT_TOLERANCE["tf32"] if is_forced else sum(one.tolerance for one in needs.values())
             changes["tolerance"] = max(evidence.tolerance, least)
         return evidence.model_copy(update=changes)
+
+
+def _with_leeway(evidence: Evidence, needs: Mapping[str, Manifest]) -> Evidence:
+    """What calls a model that was judged by other criteria inherits its relative error. That may decide a label."""
+    if not any(one.leeway for one in needs.values()):
+        return evidence
+    leeway = sum(one.leeway or one.tolerance for one in needs.values())
+    labels = ["label"] if evidence.task == "classify" else []
+    return evidence.model_copy(update={"leeway": leeway, "random_outputs": [*evidence.random_outputs, *labels]})
 
 
 def _is_pinned(config: pb.ModelConfig) -> bool:

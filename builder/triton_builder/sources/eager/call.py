@@ -14,7 +14,7 @@ from triton_builder.sources.eager.fast_path import unfused_transformers
 from triton_builder.sources.eager.modules import attribute
 from triton_builder.sources.eager.noise import FixedNoise
 from triton_builder.sources.eager.outputs import name_outputs
-from triton_builder.sources.eager.precision import COMPUTE_TYPE, MatchedOperands, cast, narrowed
+from triton_builder.sources.eager.precision import COMPUTE_TYPE, Islands, MatchedOperands, cast, narrowed
 from triton_builder.sources.eager.state import for_module, from_module
 from triton_builder.spec.schema import Model
 from triton_builder.spec.state import Carried
@@ -31,6 +31,7 @@ class Call:
         self.binding = bind(attribute(module, model.method), model)
         self._model = model
         self._dtype = torch.float32
+        self._islands: Islands | None = None
         self.noise_seed: int | None = None  # set if the model samples, to give it the same noise in every run
 
     def __call__(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -46,7 +47,7 @@ class Call:
         # Calling the module itself runs its hooks too.
         function = self.module if self._model.method == "forward" else getattr(self.module, self._model.method)
         with (
-            nullcontext() if self._dtype == torch.float32 else MatchedOperands(self._dtype),
+            nullcontext() if self._dtype == torch.float32 else MatchedOperands(self._dtype, self._islands),
             nullcontext() if self.noise_seed is None else FixedNoise(self.noise_seed),
         ):
             outputs = name_outputs(function(*positional, **keywords), self._model.selected_outputs)
@@ -54,17 +55,17 @@ class Call:
             raise InputError(f"batch_axis: there is no tensor '{name}'; {suggest(name, [*inputs, *outputs])}")
         return from_module({name: _move(one, axes.get(name, 0), 0) for name, one in outputs.items()}, self.state)
 
-    def in_precision(self, *, hooks: bool = True) -> Self:
-        """Returns a copy that computes in the spec's precision."""
+    def in_precision(self, model: Model, *, hooks: bool = True, wide_results: bool = False) -> Self:
+        """Returns a copy that computes in this model's precision."""
         twin = copy.copy(self)
-        twin._dtype = COMPUTE_TYPE[self._model.precision]
+        twin._dtype, twin._islands = COMPUTE_TYPE[model.precision], Islands() if wide_results else None
         if twin._dtype != torch.float32:
-            twin.module = narrowed(self.module, twin._dtype, self._model.keep_fp32, hooks=hooks)
+            twin.module = narrowed(self.module, twin._dtype, model.kept, twin._islands, hooks=hooks)
         return twin
 
-    def scripted(self) -> Self:
+    def scripted(self, model: Model) -> Self:
         """Returns a copy compiled by TorchScript, which keeps the branches and loops that a trace would freeze."""
-        twin, method = self.in_precision(hooks=False), self._model.method  # hooks do not compile
+        twin, method = self.in_precision(model, hooks=False), self._model.method  # hooks do not compile
         if not isinstance(twin.module, torch.jit.ScriptModule):
             compiler, root = torch.jit._recursive, twin.module
 

@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from triton_builder.core.errors import InputError, suggest
 
-COMPUTE_TYPE = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "int8": torch.float32}
+COMPUTE_TYPE = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+COMPUTE_TYPE |= dict.fromkeys(("int8", "fp8"), torch.float32)  # these are applied to the exported graph
 PRODUCTS = re.compile(r"linear|conv(_transpose)?\dd|_*matmul_*|b?mm|einsum|scaled_dot_product_attention")
 
 
@@ -27,24 +28,38 @@ def cast(values: Any, dtype: torch.dtype) -> Any:
     return tree_map_only(torch.Tensor, one, values)
 
 
+class Islands:
+    """Counts the fp32 sub-modules that are running, where their results stay in fp32 and so spread beyond them."""
+
+    depth = 0
+
+    def enter(self, *_: object) -> None:
+        self.depth += 1
+
+    def leave(self, *_: object) -> None:
+        self.depth -= 1
+
+
 class MatchedOperands(TorchFunctionMode):
     """Casts fp32 operands down in mixed products such as F.linear(x.float(), weight), which torch would refuse."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, islands: Islands | None) -> None:
         super().__init__()
-        self._dtype = dtype
+        self._dtype, self._islands = dtype, islands
 
     def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         if PRODUCTS.fullmatch(getattr(func, "__name__", "")):
             dtypes = {leaf.dtype for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)}
-            if {self._dtype, torch.float32} <= dtypes:
+            if {self._dtype, torch.float32} <= dtypes or (self._islands and not self._islands.depth):
                 args, kwargs = cast((args, kwargs), self._dtype)
         return func(*args, **kwargs or {})
 
 
-def narrowed(module: torch.nn.Module, dtype: torch.dtype, keep_fp32: Sequence[str], *, hooks: bool) -> torch.nn.Module:
+def narrowed(
+    module: torch.nn.Module, dtype: torch.dtype, keep_fp32: Sequence[str], islands: Islands | None, *, hooks: bool
+) -> torch.nn.Module:
     module = copy.deepcopy(module)
-    kept = _matching(module, keep_fp32)
+    kept = matching(module, keep_fp32)
     wide = {id(tensor) for layer in kept for tensor in (*layer.parameters(), *layer.buffers())}
     for tensor in (*module.parameters(), *module.buffers()):
         if tensor.is_floating_point() and id(tensor) not in wide:
@@ -53,7 +68,9 @@ def narrowed(module: torch.nn.Module, dtype: torch.dtype, keep_fp32: Sequence[st
     for layer in module.modules() if hooks else ():
         if layer in kept:
             layer.register_forward_pre_hook(lambda _, *given: cast(given, torch.float32), with_kwargs=True)
-            layer.register_forward_hook(lambda _, __, result: cast(result, dtype))
+            if islands:
+                layer.register_forward_pre_hook(islands.enter)
+            layer.register_forward_hook(islands.leave if islands else lambda _, __, result: cast(result, dtype))
         elif (
             list(layer.parameters(recurse=False))
             and layer not in inside_kept
@@ -70,7 +87,7 @@ def sub_modules(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
 
 def require_used(module: torch.nn.Module, keep_fp32: Sequence[str], runs: Iterable[Callable[[], object]]) -> None:
     """Refuses a pattern whose sub-modules take no part in any of the runs."""
-    idle = {pattern: _matching(module, [pattern]) for pattern in keep_fp32}
+    idle = {pattern: matching(module, [pattern]) for pattern in keep_fp32}
     for run in runs if idle else ():
         with _Usage() as usage, ExitStack() as hooks:
             for layer in {layer for layers in idle.values() for layer in layers}:
@@ -98,7 +115,7 @@ class _Usage(TorchFunctionMode):
         return any(id(part) in self.seen for part in (layer, *layer.parameters(), *layer.buffers()))
 
 
-def _matching(module: torch.nn.Module, patterns: Sequence[str]) -> list[torch.nn.Module]:
+def matching(module: torch.nn.Module, patterns: Sequence[str]) -> list[torch.nn.Module]:
     """Returns the outermost sub-modules that the patterns name."""
     layers, names = sub_modules(module), set()
     for pattern in patterns:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import transformers
 
-from triton_builder.core.errors import InputError, abridge, needs_extra, suggest
+from triton_builder.core.errors import InputError, abridge, suggest
 from triton_builder.sources.huggingface.decoder import Decoder, EncoderDecoder
 from triton_builder.sources.huggingface.encoder import POOLINGS, Encoder
 from triton_builder.system.storage.located import Located
@@ -27,8 +27,7 @@ def read_config(folder: Path) -> Any:
     if not (folder / "config.json").exists():
         raise InputError("it has no config.json, so it is not a transformers model", "Give the source a 'factory'.")
     try:
-        with needs_extra("timm", "it"):
-            return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (ValueError, OSError) as error:
         raise InputError(
             f"transformers {transformers.__version__} cannot build it: {str(error).replace(str(folder), 'it')[:200]}",

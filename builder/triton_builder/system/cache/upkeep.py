@@ -15,6 +15,7 @@ HEX = "[0-9a-f]" * 8
 PARTS = {
     "models": f"models/{HEX * 8}/{HEX * 4}",
     "artifacts": f"artifacts/{HEX * 8}/{HEX * 4}",
+    "hints": f"hints/{HEX * 4}",
     "downloads": f"downloads/{HEX * 4}*",
     "failures": f"failures/*-{HEX}",
     "timings": f"timings/{HEX * 4}",

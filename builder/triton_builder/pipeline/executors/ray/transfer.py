@@ -68,14 +68,16 @@ def send_data(project: Project, names: Sequence[str], cache: Cache, shared: Shar
     for model in (project.spec.models[model] for model in models):
         named += map(project.path, [*model.example_files, *model.request_folders])
         named += own_files(project.path(model.code)).values() if model.code else []
-    named += [project.path(file) for name in names for file in project.data_files(name)]
+    named += [
+        project.path(file) for name in names for file in (*project.data_files(name), *project.calibration_of(name))
+    ]
     named += [file for folder in project.code_folders(sources) for file in native_files(folder)]
     in_place = [file for path in named for file in (files_under(path).values() if path.is_dir() else [path])]
     for file in _credentials(project) & {file.resolve() for file in in_place}:
         raise InputError(f"the credentials in {file} would travel to the shared cache", "Move them out of that folder.")
     downloads: list[Path] = []
     for (owner, key), located in project.located.items():
-        if owner in {"files": models, "processor": names}.get(key, sources):
+        if owner in {"files": models, "processor": project.spec.tasks}.get(key, sources):
             for file in located.files.values():
                 (downloads if file in located.downloads else in_place).append(file)
     return Data(_sent(in_place, cache, shared), _sent(downloads, cache, shared))

@@ -1,0 +1,155 @@
+"""Makes one artifact and checks it: export, calibration, compilation."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from triton_builder.core.cases import Arrays, Case
+from triton_builder.core.evidence import Artifact
+from triton_builder.core.runner import Runner
+from triton_builder.formats import EXPORT_FORMATS
+from triton_builder.formats.base import ExportFormat, Quantize, Route
+from triton_builder.formats.request import ExportRequest
+from triton_builder.pipeline.keys import Keys
+from triton_builder.pipeline.worker.artifacts import ArtifactSteps
+from triton_builder.system.cache.store import ARTIFACT, Entry
+from triton_builder.system.digests import digest_of
+from triton_builder.verification.artifact import WrongAnswer, check_cases
+from triton_builder.verification.frozen import Finding
+from triton_builder.verification.sampling import require_fresh_noise
+from triton_builder.verification.survey import Checked, Survey
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    name: str
+    route: Route
+    request: ExportRequest
+
+    def with_request(self, request: ExportRequest) -> "Attempt":
+        return dataclasses.replace(self, request=request)
+
+    @property
+    def in_fp32(self) -> "Attempt":
+        request = self.request.with_settings(precision="fp32", keep_fp32=[])
+        return self.with_request(dataclasses.replace(request, wide_results=False))
+
+    @property
+    def inputs(self) -> object:
+        """The export's inputs that its cache key does not cover."""
+        request, example = self.request, self.request.example
+        guards = [[message, [call[1:] for call in place], visit] for (place, visit), message in request.guards.items()]
+        precision = [request.model.precision, request.model.kept, request.wide_results]
+        return [self.name, example.sizes, example.why, request.contract.tensors, guards, precision]
+
+
+@dataclass(frozen=True)
+class Passed:
+    attempt: Attempt
+    entry: Entry[Artifact]
+    checked: Checked
+    runners: Sequence[Runner]
+    frozen: Sequence[Finding] = ()
+
+    @property
+    def open(self) -> list[Finding]:
+        return [finding for finding in self.frozen if finding.verdict is None]
+
+
+class Attempts:
+    def __init__(
+        self, form: ExportFormat, survey: Survey, keys: Keys, steps: ArtifactSteps, calibration: Sequence[Arrays]
+    ) -> None:
+        self.format, self.survey, self._keys, self._steps = form, survey, keys, steps
+        self._calibration, self._name = calibration, survey.reference.name
+        self._in_fp32: dict[str, Entry[Artifact]] = {}  # by a digest of the attempt's inputs
+        self._quantizers: dict[Path, Quantize] = {}
+
+    def has_failed_before(self, attempt: Attempt) -> bool:
+        exported = attempt.in_fp32 if attempt.request.model.is_calibrated else attempt
+        earlier = self._steps.cached(str(self._keys.export), exported.inputs)
+        return bool(earlier and earlier.record.failure)
+
+    def run(self, attempt: Attempt) -> Passed:
+        """Raises CheckError if the artifact cannot be made, or fails a check."""
+        form, request, survey = self.format, attempt.request, self.survey
+
+        def compile_(exported: Entry[Artifact], folder: Path) -> Artifact:
+            log.info("%s: compiling for %s", self._name, form.name)
+            return form.compile(request, exported.folder / ARTIFACT, exported.record, folder)
+
+        entry = exported = self._calibrated(attempt) if request.model.is_calibrated else self._exported(attempt)
+        if self._keys.compile:
+            inputs = [entry.record.files, request.profiles]
+            entry = self._steps.run("compile", self._keys.compile, inputs, functools.partial(compile_, entry))
+        log.info("%s: checking (%s)", self._name, attempt.name)
+        runners = served = form.load(request, entry.record, entry.folder / ARTIFACT)
+        if survey.reference.samples:
+            runners = form.load_with_fixed_noise(request, exported.record, exported.folder / ARTIFACT)
+        checked = survey.check(runners)
+        for runner in served:
+            runner.require_servable()
+        passed = Passed(attempt, entry, checked, runners, survey.frozen.settle(request.example, attempt.route.freezes))
+        random = survey.random_outputs
+        if random and not any(finding.kind == "noise" for finding in passed.open):  # which is refused with its line
+            require_fresh_noise(served, survey.example, random, survey.tolerance)
+        return passed
+
+    def require_right_in_fp32(self, attempt: Attempt, case: Case) -> None:
+        """Raises WrongAnswer if the route is at fault for this case, and not the precision."""
+        if not (
+            attempt.request.model.is_calibrated or case.is_special
+        ):  # the first was checked, the second may be a tie
+            with _blaming_the_route():
+                check_cases(self._fp32_runners(attempt), [case], self.survey.in_fp32.tolerance)
+
+    def _exported(self, attempt: Attempt) -> Entry[Artifact]:
+        def export(folder: Path) -> Artifact:
+            log.info("%s: exporting to %s (%s)", self._name, self.format.name, attempt.name)
+            return attempt.route.export(attempt.request, folder)
+
+        return self._steps.run("export", str(self._keys.export), attempt.inputs, export)
+
+    def _fp32_export(self, attempt: Attempt) -> Entry[Artifact]:
+        if (key := digest_of(attempt.in_fp32.inputs)) not in self._in_fp32:
+            self._in_fp32[key] = self._exported(attempt.in_fp32)
+        return self._in_fp32[key]
+
+    def _fp32_runners(self, attempt: Attempt) -> Sequence[Runner]:
+        """A plan's graph is run as it is, since compiling it would tell nothing more about the route."""
+        form, entry = EXPORT_FORMATS["onnx"] if self.format.builds_plans else self.format, self._fp32_export(attempt)
+        load = form.load_with_fixed_noise if self.survey.reference.samples else form.load
+        return load(attempt.in_fp32.request, entry.record, entry.folder / ARTIFACT)
+
+    def _calibrated(self, attempt: Attempt) -> Entry[Artifact]:
+        """The fp32 export must pass every case first, since generated values may be unlike the calibration's."""
+        source = self._fp32_export(attempt)
+        if source.folder not in self._quantizers:
+            log.info("%s: checking in fp32 (%s)", self._name, attempt.name)
+            with _blaming_the_route():
+                self.survey.in_fp32.check(self._fp32_runners(attempt))
+            log.info("%s: calibrating", self._name)
+            self._quantizers[source.folder] = self.format.quantizer(
+                attempt.request, source.folder / ARTIFACT, self._calibration
+            )
+
+        def quantize(folder: Path) -> Artifact:
+            self._quantizers[source.folder](attempt.request, folder)
+            return source.record
+
+        return self._steps.run("export", str(self._keys.export), [attempt.inputs, self._keys.check], quantize)
+
+
+@contextmanager
+def _blaming_the_route() -> Iterator[None]:
+    try:
+        yield
+    except WrongAnswer as wrong:
+        wrong.of_route = True
+        raise

@@ -1,0 +1,157 @@
+"""Reads a model's calibration data, and holds a part of it back for the check."""
+
+import hashlib
+import itertools
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from triton_builder.core.cases import RECORDED, Arrays, Case, at_least_1d, rows_of
+from triton_builder.core.contract import BATCH, Contract, corners
+from triton_builder.core.errors import InputError, at, needs_extra
+from triton_builder.sources.eager.tensor_files import SUFFIXES
+from triton_builder.sources.reference import ModelReference
+from triton_builder.system.digests import digest_of
+from triton_builder.system.row_files import rows_in
+from triton_builder.verification.recorded import read_request, sizes_of
+from triton_builder.verification.survey import Survey
+
+log = logging.getLogger(__name__)
+
+MOST_SAMPLES, HELD_OUT_EVERY = 1000, 3
+GENERATED_SAMPLES, FIRST_DRAW = 32, 5000  # apart from the draws that are checked
+ON_NOISE = (
+    "Calibrated on generated examples, which are noise unless 'examples' makes them. Real inputs may be clipped: give "
+    "it 'calibration'."
+)
+Samples = dict[str, list[Arrays]]  # by file or line
+
+
+@dataclass(frozen=True)
+class CalibrationData:
+    batches: list[Arrays]
+    held_out: list[Case] | None  # None if there is no real request to check on
+    note: str
+
+
+def calibration_data(survey: Survey) -> CalibrationData:
+    reference, written = survey.reference, survey.reference.model.calibration
+    if written is None:
+        sizes = reference.nearest(corners(reference.dims)[1])
+        batches = [at_least_1d(reference.inputs_at(sizes, FIRST_DRAW + draw)) for draw in range(GENERATED_SAMPLES)]
+        return CalibrationData(batches, None, ON_NOISE)
+    log.info("%s: reading its calibration data", reference.name)
+    with at(f"calibration: {written}"):
+        samples = _distinct(_read(reference, survey.contract, reference.project.path(written)), survey.contract)
+        if not samples:
+            raise InputError("it holds no samples")
+        count, recorded = (
+            len(samples),
+            {
+                _digest([row])
+                for case in survey.unusual
+                if case.is_recorded
+                for row in _rows(case.inputs, survey.contract)
+            },
+        )
+        samples = {name: calls for name, calls in samples.items() if _digest(calls) not in recorded}
+        if not samples:
+            raise InputError(
+                "all of it is among the 'examples' too, and nothing is checked on what it was calibrated on",
+                "Give it under 'calibration' alone; a third is then held back for the check.",
+            )
+    held = dict(list(samples.items())[1::HELD_OUT_EVERY])
+    inputs = [(name, one) for name, calls in held.items() for one in calls]
+    inputs += [("several in one batch", merged) for merged in _merged([one for _, one in inputs], survey)]
+    sized = ((name, one, sizes_of(one, survey.contract)) for name, one in inputs)
+    cases = [Case(sizes, one, reference.run(one, sizes), f"{RECORDED}{name}, held out") for name, one, sizes in sized]
+    batches = [at_least_1d(one) for name, calls in samples.items() if name not in held for one in calls]
+    note = f"Calibrated on {len(samples) - len(held)} samples of {Path(written).name}"
+    note += f", and checked on {len(held)} others." if held else ", which left none to check on."
+    note += f" Only its first {MOST_SAMPLES} were read." if count == MOST_SAMPLES else ""
+    return CalibrationData(batches, cases if cases or recorded else None, note)
+
+
+def _read(reference: ModelReference, contract: Contract, data: Path) -> Iterator[tuple[str, list[Arrays]]]:
+    files = {name: Path(str(row["image"])) for name, row in rows_in(data, "image")}
+    if tensors := {name: file for name, file in files.items() if file.suffix.lower() in SUFFIXES}:
+        for name, file in tensors.items():
+            with at(name):
+                rows = _rows(read_request(file, contract, reference.initial_state), contract)
+            yield from ((f"{name}, row {number}" if rows[1:] else name, [row]) for number, row in enumerate(rows, 1))
+    elif files:
+        yield from _through_task(reference, data)
+
+
+def _through_task(reference: ModelReference, data: Path) -> Iterator[tuple[str, list[Arrays]]]:
+    if (task := (project := reference.project).task_over(reference.name)) is None:
+        raise InputError(
+            f"it holds no {' or '.join(SUFFIXES)} file, and no task calls this model to read texts, images or audio"
+        )
+    with needs_extra("huggingface", "a task"):
+        from triton_builder.tasks.capture import inputs_for
+        from triton_builder.tasks.original import Original
+    kind = project.kind_of_task(task)
+    names = (
+        ["text_input"] if kind == "generate" else [*(["query"] if kind == "rerank" else []), project.modality_of(task)]
+    )
+    rows = {}
+    for place, row in itertools.islice(rows_in(data, names[-1]), MOST_SAMPLES):
+        if missing := [name for name in names if name not in row]:
+            raise InputError(
+                f"{place} lacks '{missing[0]}'", f"Give a .jsonl file with {' and '.join(names)} on each line."
+            )
+        rows[place] = _as_bytes(row, [*names, "prompt_name", "language"])
+    yield from inputs_for(Original(project, reference.reference, task), reference.name, rows)
+
+
+def _as_bytes(row: Mapping[str, object], names: Sequence[str]) -> dict[str, bytes]:
+    return {
+        name: one.read_bytes() if isinstance(one, Path) else str(one).encode()
+        for name, one in row.items()
+        if name in names
+    }
+
+
+def _distinct(samples: Iterator[tuple[str, list[Arrays]]], contract: Contract) -> Samples:
+    """A sample that stood on both sides would be checked on what it calibrated."""
+    found: dict[str, tuple[str, list[Arrays]]] = {}
+    for name, calls in itertools.islice(samples, MOST_SAMPLES):
+        with at(name):
+            for inputs in calls:
+                sizes_of(inputs, contract)
+                for tensor in [tensor for tensor, array in inputs.items() if not np.isfinite(array).all()]:
+                    raise InputError(f"'{tensor}' holds NaN or infinite values")
+        found.setdefault(_digest(calls), (name, calls))
+    return dict(found.values())
+
+
+def _rows(inputs: Arrays, contract: Contract) -> list[Arrays]:
+    """Splits a file's rows into requests, so that it may hold more than the largest batch."""
+    counts = {array.shape[:1] for array in inputs.values()}
+    if len(counts) > 1 or any(tensor.shape[:1] != (BATCH,) for tensor in contract.inputs) or counts == {()}:
+        return [inputs]
+    fewest = contract.dims[BATCH].min
+    return [rows_of(inputs, slice(start, start + fewest)) for start in range(0, counts.pop()[0] - fewest + 1, fewest)]
+
+
+def _merged(requests: Sequence[Arrays], survey: Survey) -> list[Arrays]:
+    """Returns one batch of the largest size, from the requests that have the first one's shapes."""
+    if survey.unbatchable or not requests:
+        return []
+    dim = survey.contract.dims[BATCH]
+    alike = [one for one in requests if all(one[name].shape == array.shape for name, array in requests[0].items())]
+    rows = list(itertools.islice(itertools.cycle(alike), dim.max // len(next(iter(alike[0].values())))))
+    return [{name: np.concatenate([one[name] for one in rows]) for name in rows[0]}] if rows[1:] else []
+
+
+def _digest(calls: Sequence[Arrays]) -> str:
+    return digest_of(
+        [
+            {name: [array.shape, hashlib.sha256(array.tobytes()).hexdigest()] for name, array in sorted(one.items())}
+            for one in calls
+        ]
+    )
