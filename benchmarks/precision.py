@@ -64,7 +64,8 @@ def graph_of(repository: Path, name: str, *, as_written: bool) -> onnxruntime.In
         return None
     options = onnxruntime.SessionOptions()
     if as_written:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
     return onnxruntime.InferenceSession(file, options)
 
 

@@ -56,6 +56,7 @@ def keys_of(project: Project, name: str, gpu: Gpu | None, cache: Cache) -> Keys:
     checked["labels"] = [model.labels, _data(project, name, cache)]
     checked["criteria"] = project.criteria(name)
     checked["calibration"] = [_calibration(project, name, data, cache) for data in project.calibration_of(name)]
+    checked["its task"] = (task := project.task_read_by(name)) and _task(project, task, cache)
     what = _eager(project, name, cache) | model.model_dump(exclude=NOT_EXPORTED) | common
     if (form := export_format(project, name)) is None:
         return Keys(None, None, chained(None, what | checked), parts)
@@ -112,7 +113,7 @@ def _calibration(project: Project, name: str, data: str, cache: Cache) -> object
             f"models.{name}.calibration: {data} does not exist or cannot be read",
             f"Paths are relative to {project.folder}.",
         )
-    return [data, digest, (task := project.task_over(name)) and _task(project, task, cache)]
+    return [data, digest]
 
 
 def _requests(project: Project, name: str, folder: str, cache: Cache) -> str | None:

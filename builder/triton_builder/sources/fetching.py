@@ -45,7 +45,7 @@ class SourceFiles:
             if settings.adapter and (name, "adapter") not in self._located:
                 with at(f"sources.{name}.adapter"):
                     self._located[name, "adapter"] = self._fetcher(name).some_of(settings.adapter, ADAPTER)
-        tasks = {*names, *(project.task_over(name) for name in names if project.calibration_of(name))}
+        tasks = {*names, *map(project.task_read_by, names)}
         for name, task in project.spec.tasks.items():
             if name in tasks and task.processor and (name, "processor") not in self._located:
                 with at(f"tasks.{name}.processor"):

@@ -109,6 +109,17 @@ class Project:
         """Returns the first task that calls a model."""
         return next((name for name in self.spec.tasks if model in self.needs(name)), None)
 
+    def sampling_task(self, name: str) -> str | None:
+        """Returns the task whose samples a model is also checked on: a unary one, over a model of lower precision."""
+        task = self.task_over(name) if self.spec.models[name].precision != "fp32" else None
+        return task if task and not self.decodes(task) else None
+
+    def task_read_by(self, name: str) -> str | None:
+        """Returns the task that runs while a model is built: on its calibration data, or on the task's samples."""
+        if name not in self.spec.models:
+            return None
+        return self.task_over(name) if self.calibration_of(name) else self.sampling_task(name)
+
     def criteria(self, name: str) -> dict[str, Criteria]:
         """Returns a model's criteria by output. In 8 bits, and with no tolerance of its own, its task brings them."""
         model, task = self.spec.models[name], self.task_over(name)

@@ -9,10 +9,17 @@ import numpy as np
 from triton_builder.core.cases import Array, Arrays, as_bytes
 from triton_builder.core.errors import InputError, at
 from triton_builder.tasks.check_decoding import local_decoding_task
-from triton_builder.tasks.check_unary import local_unary_task
+from triton_builder.tasks.check_unary import MODALITIES, local_unary_task
 from triton_builder.tasks.original import Original
 
 CALLS_PER_ROW, NEW_TOKENS = 4, 16  # of a decoder
+
+
+def own_samples(original: Original) -> dict[str, Mapping[str, bytes]]:
+    """Returns the rows that a unary task is checked on."""
+    modality = MODALITIES[original.project.modality_of(original.name)](original)
+    usual, unusual = modality.samples()
+    return {**usual, **unusual, **modality.examples()}
 
 
 def inputs_for(

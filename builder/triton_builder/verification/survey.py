@@ -72,6 +72,7 @@ class Survey:
     frozen: FrozenValues
     random_outputs: list[str]
     notes: list[str]
+    of_task: Sequence[Case] = ()  # what its task makes of its own samples
     held_out: Sequence[Case] | None = None  # real requests that the calibration did not use, if it used real ones
 
     @property
@@ -94,7 +95,10 @@ class Survey:
         """Checks an artifact. Raises WrongAnswer if it fails a case."""
         real = [*(case for case in self.unusual if case.is_recorded), *(self.held_out or ())]
         checks = check_cases(runners, self.cases if self.held_out is None else real, self.tolerance)
-        measures = measures_of(runners, real or self.cases, self.tolerance)
+        checks += check_cases(runners, self.of_task, self.tolerance)
+        # A task's samples are odd on purpose, and would distort a share of rows.
+        counts_rows = any(judge.criteria.top_k for judge in self.tolerance.judges.values())
+        measures = measures_of(runners, [*(real or self.cases), *(() if counts_rows else self.of_task)], self.tolerance)
         if self.held_out is None:
             unusual, left_out = check_unusual(self.reference, runners, self.unusual, self.tolerance)
         else:

@@ -44,7 +44,8 @@ class OnnxRunner(Runner):
         if precision == "fp16":  # the same level as in its config.pbtxt
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         if as_written:
-            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+            options.add_session_config_entry("session.disable_quant_qdq", "1")
         release_gpu_memory()
         self._session = onnxruntime.InferenceSession(path, options, providers=choose_providers(precision, gpu))
         self._inferred = {output.name: output.shape for output in self._session.get_outputs()}

@@ -33,6 +33,7 @@ from triton_builder.pipeline.worker.lowering import kept_modules
 from triton_builder.pipeline.worker.precision_evidence import cases_to_record, precision_evidence
 from triton_builder.pipeline.worker.provenance import notes_on, weights_of
 from triton_builder.pipeline.worker.routes import RouteSearch
+from triton_builder.pipeline.worker.task_cases import task_cases
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.sources.ensemble import ensemble_case, wire
 from triton_builder.sources.labels import labels_of, require_fitting, write_labels
@@ -122,6 +123,7 @@ class ModelBuilder:
         _require_precision(model, form, self._target.gpu, is_program=reference.is_program)
         profiles = form.profiles(model, reference.dims)
         survey = survey_model(reference, profiles, _replayed(self._job.replay))
+        survey = dataclasses.replace(survey, of_task=task_cases(reference, survey.contract))
         if calibration := calibration_data(survey) if model.is_calibrated else None:
             survey = dataclasses.replace(survey, held_out=calibration.held_out, notes=[*survey.notes, calibration.note])
         usual = [usual_case(survey, profile) for profile in profiles]

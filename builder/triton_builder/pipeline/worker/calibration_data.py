@@ -11,7 +11,8 @@ import numpy as np
 
 from triton_builder.core.cases import RECORDED, Arrays, Case, at_least_1d, rows_of
 from triton_builder.core.contract import BATCH, Contract, corners
-from triton_builder.core.errors import InputError, at, needs_extra
+from triton_builder.core.errors import InputError, at
+from triton_builder.pipeline.worker.task_cases import inputs_through
 from triton_builder.sources.eager.tensor_files import SUFFIXES
 from triton_builder.sources.reference import ModelReference
 from triton_builder.system.digests import digest_of
@@ -52,7 +53,7 @@ def calibration_data(survey: Survey) -> CalibrationData:
             len(samples),
             {
                 _digest([row])
-                for case in survey.unusual
+                for case in (*survey.unusual, *survey.of_task)
                 if case.is_recorded
                 for row in _rows(case.inputs, survey.contract)
             },
@@ -72,7 +73,7 @@ def calibration_data(survey: Survey) -> CalibrationData:
     note = f"Calibrated on {len(samples) - len(held)} samples of {Path(written).name}"
     note += f", and checked on {len(held)} others." if held else ", which left none to check on."
     note += f" Only its first {MOST_SAMPLES} were read." if count == MOST_SAMPLES else ""
-    return CalibrationData(batches, cases if cases or recorded else None, note)
+    return CalibrationData(batches, cases if cases or any(case.is_recorded for case in survey.unusual) else None, note)
 
 
 def _read(reference: ModelReference, contract: Contract, data: Path) -> Iterator[tuple[str, list[Arrays]]]:
@@ -91,9 +92,6 @@ def _through_task(reference: ModelReference, data: Path) -> Iterator[tuple[str, 
         raise InputError(
             f"it holds no {' or '.join(SUFFIXES)} file, and no task calls this model to read texts, images or audio"
         )
-    with needs_extra("huggingface", "a task"):
-        from triton_builder.tasks.capture import inputs_for
-        from triton_builder.tasks.original import Original
     kind = project.kind_of_task(task)
     names = (
         ["text_input"] if kind == "generate" else [*(["query"] if kind == "rerank" else []), project.modality_of(task)]
@@ -105,7 +103,7 @@ def _through_task(reference: ModelReference, data: Path) -> Iterator[tuple[str, 
                 f"{place} lacks '{missing[0]}'", f"Give a .jsonl file with {' and '.join(names)} on each line."
             )
         rows[place] = _as_bytes(row, [*names, "prompt_name", "language"])
-    yield from inputs_for(Original(project, reference.reference, task), reference.name, rows)
+    yield from inputs_through(task, reference, rows)
 
 
 def _as_bytes(row: Mapping[str, object], names: Sequence[str]) -> dict[str, bytes]:

@@ -40,7 +40,6 @@ class Decoder(Encoder, CachedDecoder):
         except InputError as error:  # its other methods need no cache
             self._stackings = f"{type(model).__name__} cannot be given a key-value cache: {error.message}"
 
-    @property
     def stackings(self) -> list[Stacking]:
         """The form of its cache, and then that of an encoder-decoder's cross-attention."""
         if isinstance(self._stackings, str):
@@ -61,7 +60,7 @@ class Decoder(Encoder, CachedDecoder):
         return logits
 
     def _step(self, ids: Tensor, past: Tensor, recent: Tensor, padding: Tensor | None, more: dict[str, Any]) -> Named:
-        own = self.stackings[0]
+        own = self.stackings()[0]
         if not torch.jit.is_tracing() and [past.shape[1], past.shape[3]] != [own.heads, own.width]:
             raise InputError(f"its cache is [batch, {own.heads}, positions, {own.width}], not {list(past.shape)}")
         if self.positions and not self.takes_padding:
@@ -97,7 +96,7 @@ class EncoderDecoder(Decoder):
     def cross(self, encoder_hidden_states: Tensor) -> Tensor:
         """Returns the cross-attention's keys and values. An export keeps only the layers that compute them."""
         with _without_queries(self._cross_attentions, encoder_hidden_states[:, :1]):
-            return self.stackings[1].stacked(tensors_of(self._first_caches(encoder_hidden_states)[1]))
+            return self.stackings()[1].stacked(tensors_of(self._first_caches(encoder_hidden_states)[1]))
 
     def step(  # type: ignore[override]
         self,
@@ -110,7 +109,7 @@ class EncoderDecoder(Decoder):
         **inputs: Any,
     ) -> Named:
         # With the keys and values at hand, only the shape of the encoder's states is read.
-        more = {"encoder_outputs": _encoded(cross[:, 0, :, :1]), "cross": self.stackings[1].as_cache(cross)}
+        more = {"encoder_outputs": _encoded(cross[:, 0, :, :1]), "cross": self.stackings()[1].as_cache(cross)}
         return self._step(input_ids, past, recent, padding, inputs | more)
 
     def next_token(self, decoder_input_ids: Tensor, encoder_hidden_states: Tensor, **inputs: Any) -> Tensor:

@@ -22,7 +22,7 @@ def add_generator(draft: Draft, form: str, kind: Any, config: Any, encoded: dict
     if any(part.endswith(".experts") for part, _ in decoder.named_modules()):
         draft.source["args"] = Noted({"experts_implementation": "batched_mm"}, "the one that has no loop over experts")
     most = MOST_DECODED if encoded else MOST_CONTEXT
-    context, own = min(decoder.positions or most, most), decoder.stackings[0]
+    context, own = min(decoder.positions or most, most), decoder.stackings()[0]
     at_once, recent = (max(min(limit, context // 4), 1) for limit in (MOST_AT_ONCE, MOST_RECENT))
     dims["new_tokens"] = Noted({"min": 1, "opt": 1, "max": at_once}, "a longer prompt is fed in pieces")
     dims["past"] = Noted(

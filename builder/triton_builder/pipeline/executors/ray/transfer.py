@@ -68,6 +68,7 @@ def send_data(project: Project, names: Sequence[str], cache: Cache, shared: Shar
     for model in (project.spec.models[model] for model in models):
         named += map(project.path, [*model.example_files, *model.request_folders])
         named += own_files(project.path(model.code)).values() if model.code else []
+    names = [*names, *filter(None, map(project.task_read_by, names))]
     named += [
         project.path(file) for name in names for file in (*project.data_files(name), *project.calibration_of(name))
     ]
