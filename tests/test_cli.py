@@ -76,7 +76,7 @@ def test_the_manual_names_every_key_of_the_spec():
         json.loads(run("schema").stdout),
         "".join(
             (ROOT / "docs" / page).read_text()
-            for page in ("spec.md", "sources.md", "pipelines.md", "state.md", "tasks.md")
+            for page in ("spec.md", "sources.md", "pipelines.md", "state.md", "tasks.md", "precision.md")
         ),
     )
     keys = {key for section in (schema, *schema["$defs"].values()) for key in section["properties"]}

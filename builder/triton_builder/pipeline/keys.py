@@ -23,7 +23,7 @@ FORMAT_KEYS = {"format", "opset", "external_data", "tf32", "profiles", "tensorrt
 NOT_EXPORTED = SERVING_KEYS | FORMAT_KEYS | EAGER_KEYS | {"source", "dims", "tolerance", "accept_frozen", "export_as"}
 NOT_EXPORTED |= {"labels", "calibration"}
 # The parts of this package that each step runs.
-EXPORT_CODE = ("core/", "spec/", "sources/", "formats/", "pipeline/worker/")
+EXPORT_CODE = ("core/", "spec/", "sources/", "formats/", "pipeline/worker/", "verification/conversions.py")
 CHECK_CODE = (*EXPORT_CODE, "verification/", "system/cache/", "system/case_files.py")
 
 
