@@ -33,8 +33,8 @@ def report(tmp_path_factory):
 
 def test_its_models_are_validated_and_a_second_build_has_nothing_to_do(report):
     assert {model.name: model.level for model in report.models} == dict.fromkeys(MODELS, "served")
-    assert [len(model.notes) for model in report.models] == [0, 0, 2, 0, 0, 0]
-    assert any(note.startswith("fp16 rounding takes") for note in report.models[2].notes)
+    assert [model.name for model in report.models if model.notes] == ["whisper_encoder_fp16"]
+    assert 0 < report.models[2].lowering.fp32_share < 0.52  # the convolutions and two of the four layers
     assert statuses(build(report.repository)) == dict.fromkeys(MODELS, "unchanged")
 
 

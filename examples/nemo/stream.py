@@ -19,7 +19,8 @@ def chunks_of(model: ASRModel, audio_file: str) -> Iterator[Chunk]:
     """NeMo cuts the features into overlapping chunks. The served model takes one size, so the last is padded."""
     buffer = CacheAwareStreamingAudioBuffer(model, pad_and_drop_preencoded=True)
     buffer.append_audio_file(audio_file)
-    frames = model.encoder.input_example()[0].shape[-1]
+    sizes = buffer.streaming_cfg.chunk_size, buffer.streaming_cfg.pre_encode_cache_size
+    frames = sum(np.ravel(size)[-1].item() for size in sizes)  # of a pair, the first is for an unpadded first chunk
     return ((torch.nn.functional.pad(chunk, (0, frames - chunk.shape[-1])), length) for chunk, length in buffer)
 
 

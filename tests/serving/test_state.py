@@ -128,6 +128,12 @@ def test_bench_drives_sequences_and_checks_their_answers(built, server, options)
     assert all(result.checked and not result.wrong for result in report.results)
 
 
+def test_tune_drives_sequences(built):
+    spec, options = built.repository.with_name("builder.yaml"), {"window": 0.1, "time_limit": 0.1, "server": "embedded"}
+    (tuned,) = triton_builder.tune(spec, models="lstm_onnx", **options).models
+    assert (tuned.winner, tuned.candidates[0].result.wrong, tuned.candidates[0].result.checked > 0) == (0, 0, True)
+
+
 def test_a_deployed_model_keeps_its_initial_state(built, tmp_path):
     triton_builder.deploy(built.repository, tmp_path / "live", target="cpu")
     (state,) = [one for one in config_of(tmp_path / "live/lstm_onnx").sequence_batching.state if one.input_name == "h"]

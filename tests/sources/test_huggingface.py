@@ -118,6 +118,12 @@ def test_a_cache_of_other_things_than_keys_and_values_gets_no_spec(tmp_path):
     assert not (tmp_path / "builder.yaml").exists()
 
 
+def test_a_classifier_with_an_encoder_decoders_config_traces(tmp_path):
+    settings = {"d_model": 12, "encoder_layers": 1, "max_source_positions": 8, "encoder_ffn_dim": 8}
+    model, features = saved(tmp_path, "WhisperForAudioClassification", **settings), torch.randn(2, 80, 16)
+    assert torch.allclose(built(tmp_path, format="torchscript")(features)[0], model(features).logits, atol=1e-5)
+
+
 @pytest.mark.hub
 @pytest.mark.parametrize(
     "name",
