@@ -126,7 +126,7 @@ def test_a_wrong_route_is_passed_over_although_the_real_data_passes(tmp_path):
 
 
 def test_calibrating_on_noise_is_said(tmp_path):
-    record = export(spec_of(tmp_path, "Perceptron", format="tensorrt", precision="int8", tolerance=0.15)).record
+    record = export(spec_of(tmp_path, "Perceptron", format="tensorrt", precision="int8")).record
     assert record.notes[0].startswith("Calibrated on generated examples, which are noise")
 
 

@@ -73,6 +73,7 @@ class Survey:
     random_outputs: list[str]
     notes: list[str]
     of_task: Sequence[Case] = ()  # what its task makes of its own samples
+    is_calibrated: bool = False
     held_out: Sequence[Case] | None = None  # real requests that the calibration did not use, if it used real ones
 
     @property
@@ -89,7 +90,7 @@ class Survey:
             max(DEFAULT_TOLERANCE["tf32" if self.reference.model.tf32 else "fp32"], self.tolerance.limit / 10)
         )
         tolerance.scales, tolerance.magnitudes = self.tolerance.scales, self.tolerance.magnitudes
-        return dataclasses.replace(self, tolerance=tolerance, held_out=None)
+        return dataclasses.replace(self, tolerance=tolerance, is_calibrated=False, held_out=None)
 
     def check(self, runners: Sequence[Runner]) -> Checked:
         """Checks an artifact. Raises WrongAnswer if it fails a case."""
@@ -99,10 +100,11 @@ class Survey:
         # A task's samples are odd on purpose, and would distort a share of rows.
         counts_rows = any(judge.criteria.top_k for judge in self.tolerance.judges.values())
         measures = measures_of(runners, [*(real or self.cases), *(() if counts_rows else self.of_task)], self.tolerance)
-        if self.held_out is None:
+        if not self.is_calibrated:
             unusual, left_out = check_unusual(self.reference, runners, self.unusual, self.tolerance)
         else:
-            generated = [case for case in (*self.cases, *self.unusual) if not case.is_recorded and case.why != SWEEP]
+            generated = [case for case in self.cases if self.held_out is not None and case.why != SWEEP]
+            generated += [case for case in self.unusual if case.is_special]
             unusual, left_out = check_unlike_calibration(runners, generated, self.tolerance)
         checks += unusual + check_rollouts(runners, self.rollouts, self.tolerance)
         run = functools.partial(infer, runners)

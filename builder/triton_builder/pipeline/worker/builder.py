@@ -125,7 +125,9 @@ class ModelBuilder:
         survey = survey_model(reference, profiles, _replayed(self._job.replay))
         survey = dataclasses.replace(survey, of_task=task_cases(reference, survey.contract))
         if calibration := calibration_data(survey) if model.is_calibrated else None:
-            survey = dataclasses.replace(survey, held_out=calibration.held_out, notes=[*survey.notes, calibration.note])
+            survey = dataclasses.replace(
+                survey, is_calibrated=True, held_out=calibration.held_out, notes=[*survey.notes, calibration.note]
+            )
         usual = [usual_case(survey, profile) for profile in profiles]
         shapes = [profile_shapes(survey, profile, case) for profile, case in zip(profiles, usual, strict=True)]
         request = ExportRequest(model, survey.call, survey.contract, survey.example, shapes, self._target, from_onnx)

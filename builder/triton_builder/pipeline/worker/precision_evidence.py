@@ -36,7 +36,7 @@ def precision_evidence(survey: Survey, passed: Passed) -> tuple[dict[str, Any], 
     if model.searches_fp32 and (lowering := fields.get("lowering")):
         kept = abridge(lowering.keep_fp32, 6) or "nothing"
         notes.append(f"keep_fp32: auto kept {kept}; {lowering.fp32_share:.1%} of the multiply-adds are in fp32.")
-    if survey.held_out is None:
+    if not survey.is_calibrated:
         return fields, notes + note_on(checked.left_out, model.precision)
     if checked.left_out:
         worst = max(one.error for one in checked.left_out)
