@@ -130,6 +130,13 @@ def test_calibrating_on_noise_is_said(tmp_path):
     assert record.notes[0].startswith("Calibrated on generated examples, which are noise")
 
 
+def test_a_recorded_request_that_a_calibration_on_noise_clips_is_refused(tmp_path):
+    (tmp_path / "requests").mkdir()
+    np.savez(tmp_path / "requests/loud.npz", x=np.full([1, 8], 50.0))
+    with pytest.raises(CheckError, match=r"the recorded request requests/loud\.npz"):
+        export(spec_of(tmp_path, "Perceptron", format="tensorrt", precision="int8", examples="requests"))
+
+
 def test_an_outlier_channel_is_smoothed(tmp_path):
     x = np.random.default_rng(0).uniform(-1, 1, [90, 8]) * [300, *[1] * 7]
     spec = calibrated(tmp_path, "Outlier", format="tensorrt", tolerance=0.04)

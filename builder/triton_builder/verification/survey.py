@@ -95,8 +95,8 @@ class Survey:
     def check(self, runners: Sequence[Runner]) -> Checked:
         """Checks an artifact. Raises WrongAnswer if it fails a case."""
         real = [*(case for case in self.unusual if case.is_recorded), *(self.held_out or ())]
-        checks = check_cases(runners, self.cases if self.held_out is None else real, self.tolerance)
-        checks += check_cases(runners, self.of_task, self.tolerance)
+        checks = check_cases(runners, self.cases if self.held_out is None else (), self.tolerance)
+        checks += check_cases(runners, [*(real if self.is_calibrated else ()), *self.of_task], self.tolerance)
         # A task's samples are odd on purpose, and would distort a share of rows.
         counts_rows = any(judge.criteria.top_k for judge in self.tolerance.judges.values())
         measures = measures_of(runners, [*(real or self.cases), *(() if counts_rows else self.of_task)], self.tolerance)
