@@ -14,7 +14,7 @@ import soundfile
 
 import triton_builder
 from helpers import ROOT, run, statuses, write_spec
-from triton_builder import CheckError
+from triton_builder import InputError
 
 pytestmark = pytest.mark.slow
 
@@ -112,7 +112,7 @@ def test_six_channels_and_speech_after_the_first_window(report, server, speech, 
 def test_bad_audio_fails_alone(report, server, speech, audio, language, said):
     with ThreadPoolExecutor(1) as pool:
         other = pool.submit(transcribed, report, server, speech)
-        with pytest.raises(CheckError, match=said):
+        with pytest.raises(InputError, match=said):
             transcribed(report, server, speech if audio is None else audio, language=language)
     assert other.result() == [SENTENCE]
 

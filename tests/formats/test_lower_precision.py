@@ -104,7 +104,7 @@ def test_a_kept_convolution_is_found_behind_its_folded_batch_norm(tmp_path):
 def test_it_is_checked_on_the_rows_that_it_was_not_calibrated_on(tmp_path):
     record = export(calibrated(tmp_path, scale=0.1)).record
     held = [check.why for check in record.checks if "row" in check.why and "held out" in check.why]
-    assert held == [f"recorded request: data.npz, row {row}, held out" for row in range(2, 91, 3)]
+    assert held == [f"sample: row {row}, held out" for row in range(2, 91, 3)]
     assert "Calibrated on 60 samples of data.npz, and checked on 30 others." in record.notes
     assert record.left_out
     assert any(note.startswith("It holds for inputs like its calibration data.") for note in record.notes)
@@ -137,6 +137,11 @@ def test_a_recorded_request_that_a_calibration_on_noise_clips_is_refused(tmp_pat
         export(spec_of(tmp_path, "Perceptron", format="tensorrt", precision="int8", examples="requests"))
 
 
+def test_too_little_data_is_named_as_a_cause(tmp_path):
+    with pytest.raises(CheckError, match="it was calibrated on only 1 sample, so it may clip"):
+        export(calibrated(tmp_path, rows=1, scale=0.1))
+
+
 def test_an_outlier_channel_is_smoothed(tmp_path):
     x = np.random.default_rng(0).uniform(-1, 1, [90, 8]) * [300, *[1] * 7]
     spec = calibrated(tmp_path, "Outlier", format="tensorrt", tolerance=0.04)
@@ -149,8 +154,8 @@ def test_an_outlier_channel_is_smoothed(tmp_path):
     [
         (None, "data.npz does not exist"),
         ({"x": np.zeros([0, 8])}, "data.npz: it holds no samples"),
-        ({"x": np.zeros([4, 7])}, r"data.npz, row 1: 'x' has the shape \[1, 7\]"),
-        ({"x": np.float32([[0] * 8, [np.inf] * 8])}, "data.npz, row 2: 'x' holds NaN or infinite"),
+        ({"x": np.zeros([4, 7])}, r"data.npz: row 1: 'x' has the shape \[1, 7\]"),
+        ({"x": np.float32([[0] * 8, [np.inf] * 8])}, "data.npz: row 2: 'x' holds NaN or infinite"),
         ({"y": np.zeros([4, 8])}, "data.npz: 'y' is not an input"),
     ],
 )
@@ -166,7 +171,7 @@ def test_bad_calibration_data_is_named(tmp_path, arrays, said):
     [
         (["models.m.precision=fp8", "gpus=[L4, A100]"], r"A100 \(compute capability 8.0\) has no fp8"),
         (["models.m.precision=fp8", "models.m.opset=18"], "calibrated fp8 needs at least 19"),
-        (["models.m.precision=fp8", "models.m.format=onnx"], "fp8 with tensorrt"),
+        (["models.m.precision=fp8", "models.m.format=onnx"], "fp8 goes with format: tensorrt"),
         (["models.m.tolerance={y: {cosin: 0.9}}"], "did you mean 'cosine'"),
         (["models.m.tolerance={agreement: 0.9, cosine: 0.9}"], "'agreement' goes with top_k"),
     ],
@@ -196,7 +201,7 @@ def test_a_tolerance_in_other_terms(tmp_path, loose, tight, label):
 
 
 def test_too_few_rows_with_the_same_top_class_fail(tmp_path):
-    with pytest.raises(CheckError, match=r"misses its top-1 agreement 0\.\d+, at least 0.97"):
+    with pytest.raises(CheckError, match=r"over 30 cases, top-1 agreement is 0\.\d+, and must be at least 0.97"):
         export(calibrated(tmp_path, "NearTies", tolerance={"top_k": 1}))
 
 

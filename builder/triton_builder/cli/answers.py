@@ -3,6 +3,8 @@
 import json
 import os
 import shlex
+import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,9 +22,10 @@ EXAMPLES: dict[str, str | Path | int] = {
     "max_tokens": 40,
     "query": "a question",
     "text": "a sentence",
-    "image": Path("photo.jpg"),
-    "audio": Path("speech.wav"),
+    "image": Path("your.jpg"),
+    "audio": Path("your.wav"),
 }
+PROGRAM = "triton-builder"
 MOST_NUMBERS = 24  # of an output that is printed whole
 
 
@@ -69,9 +72,15 @@ def ways_to_ask(report: Report) -> Iterator[str]:
         pairs = (
             f"{name}={shlex.quote(f'@{one}' if isinstance(one, Path) else str(one))}" for name, one in values.items()
         )
-        yield " ".join(["Try it:", shlex.join(["triton-builder", "infer", str(folder), manifest.name]), *pairs])
+        yield " ".join(["Try it:", shlex.join([_program(), "infer", str(folder), manifest.name]), *pairs])
         if values:
             yield f"Or, under triton-builder serve: {_curl(manifest.name, values)}"
+
+
+def _program() -> str:
+    """`make` runs it from a virtual environment that is not on the PATH."""
+    is_hidden = Path(sys.argv[0]).name == PROGRAM and not shutil.which(PROGRAM)
+    return sys.argv[0] if is_hidden else PROGRAM
 
 
 def _example(manifest: Manifest) -> dict[str, str | Path | int]:

@@ -80,7 +80,7 @@ def show_plan(plan: BuildPlan, *, as_json: bool) -> None:
 
 def _error_and_limit(model: ModelReport) -> str:
     if model.measures:
-        return "\n".join(f"{one.label} {one.value:.4g} / {one.limit:g}" for one in model.measures)
+        return "\n".join(f"{one.label} {one.figure} / {one.limit:.12g}" for one in model.measures)
     return "" if model.error is None else f"{model.error:.1e} / {model.leeway or model.tolerance:.3g}"
 
 

@@ -16,6 +16,7 @@ Arrays = dict[str, Array]
 RECORDING_LIMIT = 32 * 2**20
 SWEEP, OTHER_VALUES, STRING = "sweep", "other values", "string"  # values of `Case.why` that later steps test for
 SPECIAL, RECORDED = "special values: ", "recorded request: "  # each starts the `why` of such a case
+SAMPLE = "sample: "  # likewise, for one that is held out of a calibration, or made by a task
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ class Case:
     @property
     def values(self) -> str:
         """Says what its values are, unless they are generated like most."""
-        return f"the {self.why.replace(':', '', 1)}" if self.is_recorded else self.why.partition(SPECIAL)[2]
+        is_named = self.why.startswith((RECORDED, SAMPLE))
+        return f"the {self.why.replace(':', '', 1)}" if is_named else self.why.partition(SPECIAL)[2]
 
     def served(self) -> "Case":
         """Returns the case with scalars reshaped to [1], since Triton has no rank-0 tensors."""

@@ -51,9 +51,14 @@ class Measure(Frozen):
     value: float
     limit: float
 
+    @property
+    def figure(self) -> str:
+        """The value, with as many digits as tell it from the limit."""
+        return f"{self.value:.{max(4, len(f'{self.limit:.12g}') - 1)}g}"
+
     def __str__(self) -> str:
         bound = "at least" if self.kind in ("cosine", "top_k") else "at most"
-        return f"{self.label} {self.value:.4g}, {bound} {self.limit:g}"
+        return f"{self.label} is {self.figure}, and must be {bound} {self.limit:.12g}"
 
 
 class Lowering(Frozen):

@@ -32,7 +32,9 @@ class Gpu(Frozen):
     def why_lacks(self, precision: str) -> str | None:
         least = LEAST_CAPABILITY.get(precision, "0.0")
         return (
-            f"{self} has no {precision}, which needs {least}" if float(self.compute_capability) < float(least) else None
+            f"{self} has no {precision}, which needs {least}; choose another precision"
+            if float(self.compute_capability) < float(least)
+            else None
         )
 
     def __str__(self) -> str:

@@ -88,7 +88,7 @@ class ExportFormat(Format, Protocol):
         for key in sorted(model.model_fields_set & OWN_CODE_KEYS):
             yield key, "this goes with format: python"
         if model.precision not in self.precisions:
-            where = "int8 goes with format: onnx or tensorrt, and fp8 with tensorrt"
+            where = f"{model.precision} goes with format: {'onnx or ' * (model.precision == 'int8')}tensorrt"
             yield "precision", f"format {self.name} has {', '.join(self.precisions)}; {where}"
         if model.declared_outputs:
             yield "outputs", "their dtypes are discovered; give names, or a mapping from name to index or key"

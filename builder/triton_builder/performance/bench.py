@@ -24,10 +24,10 @@ from triton_builder.core.manifest import Manifest, called_by_clients
 from triton_builder.performance.measurement.measurement import Load, Measurement
 from triton_builder.performance.measurement.payloads import (
     Payload,
-    payloads_at,
     recorded_sizes,
     require_known_dims,
     sizes_to_send,
+    swept_payloads,
     varied_sequence,
 )
 from triton_builder.performance.measurement.results import (
@@ -220,7 +220,7 @@ def _workloads(
         return [varied_sequence(manifest, cases)]
     if mixed and sweeps.keys() <= {BATCH}:
         sizes = recorded_sizes(manifest, cases, sweeps.get(BATCH, ()))
-    each = [payloads_at(manifest, cases, one) for one in sizes]
+    each = [swept_payloads(manifest, cases, one, sweeps) for one in sizes]
     # Send each size equally often, however many payloads it has.
     return [[some[turn % len(some)] for some in each for turn in range(max(map(len, each)))]] if mixed else each
 

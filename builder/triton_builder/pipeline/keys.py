@@ -90,7 +90,10 @@ def _eager(project: Project, name: str, cache: Cache) -> dict[str, object]:
 def _data(project: Project, name: str, cache: Cache) -> dict[str, str | None]:
     files = {written: cache.digests.file(project.path(written)) for written in project.data_files(name)}
     for written in [written for written, digest in files.items() if digest is None]:
-        raise InputError(f"{name}: there is no file {written}", f"Paths are relative to {project.folder}.")
+        key = "'examples'" if written in getattr(project.spec.tasks.get(name), "examples", ()) else "'labels'"
+        raise InputError(
+            f"{name}: there is no file {written}, which {key} names", f"Paths are relative to {project.folder}."
+        )
     return files
 
 

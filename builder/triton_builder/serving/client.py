@@ -26,6 +26,10 @@ class RequestFailed(CheckError):
     pass
 
 
+class RequestRefused(RequestFailed):
+    """The server blames the request. An error in a stream has no status, and counts as such."""
+
+
 @dataclass(frozen=True)
 class Endpoint:
     url: str
@@ -173,7 +177,8 @@ def _as_failed_request() -> Iterator[None]:
         yield
     except InferenceServerException as error:
         status = f"{error.status()} " if str(error.status()).isdecimal() else ""
-        raise RequestFailed(f"{status}{error.message()[:2000]}") from error
+        kind = RequestRefused if error.status() in ("400", "StatusCode.INVALID_ARGUMENT", None) else RequestFailed
+        raise kind(f"{status}{error.message()[:2000]}") from error
     except (TimeoutError, aiohttp.ClientError, OSError, ValueError) as error:  # ValueError: not JSON
         raise RequestFailed(f"{type(error).__name__}: {str(error) or 'timed out'}") from error
 

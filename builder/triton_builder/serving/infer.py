@@ -1,6 +1,7 @@
 """Sends one request to a model of a repository."""
 
 import dataclasses
+import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -14,7 +15,7 @@ from triton_builder.core.cases import Array, Arrays, joined
 from triton_builder.core.contract import Frozen
 from triton_builder.core.errors import InputError, at, machine_errors, suggest
 from triton_builder.core.manifest import Manifest, called_by_clients
-from triton_builder.serving.client import Client, Endpoint, GrpcClient, Position, connect, new_sequence
+from triton_builder.serving.client import Client, Endpoint, GrpcClient, Position, RequestRefused, connect, new_sequence
 from triton_builder.serving.launchers.base import DEFAULT_TIMEOUT, Protocol
 from triton_builder.serving.launchers.choice import ServerChoice, launcher_for
 from triton_builder.serving.replay import as_served, recorded_cases
@@ -23,6 +24,8 @@ from triton_builder.serving.repository.publish import Repository
 from triton_builder.serving.typed_inputs import request_of
 from triton_builder.system.cache.store import Cache, cache_folder
 from triton_builder.system.event_loop import wait_for
+
+log = logging.getLogger(__name__)
 
 
 class Answer(Frozen):
@@ -58,6 +61,8 @@ def infer(
         raise InputError(f"the repository has no model '{model}'; {suggest(model, known)}")
     manifest, needed = manifests[model], with_needs(manifests, [model])
     arrays = request_of(manifest, inputs) if inputs else recorded_cases(published.root / model, manifest)[0].inputs
+    if not inputs:
+        log.info("%s: no inputs were given, so a recorded case is sent", model)
     if on_response and manifest.task == "generate" and len(arrays["text_input"]) == 1:
         arrays = {"stream": np.array([[True]])} | arrays
 
@@ -77,7 +82,10 @@ def infer(
 
     with reached() as client, at(model):
         served = as_served(manifest, client)
-        return _answer(model, wait_for(_responses(client, served, arrays, on_response)))
+        try:
+            return _answer(model, wait_for(_responses(client, served, arrays, on_response)))
+        except RequestRefused as refusal:
+            raise InputError(f"the server refuses it: {refusal.message.removeprefix('400 ')}") from refusal
 
 
 async def _responses(

@@ -52,6 +52,8 @@ def _array(value: Any, dtype: str) -> Array:
 
 def _numbers(value: Any) -> Any:
     if isinstance(value, Path):
+        if value.suffix.lower() in (".npz", ".safetensors"):
+            raise InputError(f"{value.name} may hold several arrays; give one as JSON or in a .npy file")
         return np.load(_existing(value)) if value.suffix.lower() == ".npy" else json.loads(_bytes(value))
     if isinstance(value, str):
         return json.loads(value.lower() if value.lower() in ("true", "false") else value)
@@ -66,7 +68,7 @@ def _bytes(value: object) -> bytes:
 
 def _existing(path: Path) -> Path:
     if not path.exists() or path.is_dir():
-        raise InputError(f"there is no file {path}", "For a text that starts with @, write @@.")
+        raise InputError(f"there is no file {path}", "Check the path. For a text that starts with @, write @@.")
     return path
 
 

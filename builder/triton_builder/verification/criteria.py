@@ -61,11 +61,12 @@ def judges_of(criteria: Mapping[str, Criteria], outputs: Arrays, folder: Path) -
     for name, own in (named | {name: own for name, own in criteria.items() if name != EVERY_OUTPUT}).items():
         with at("tolerance"):
             if name not in outputs:
-                raise InputError(f"there is no output '{name}'; {suggest(name, [*outputs, *Criteria.model_fields])}")
-            if (own.cosine or own.top_k) and (name not in floats or outputs[name].shape[-1:] <= (own.top_k or 1,)):
-                raise InputError(
-                    f"'{name}' is not floats with a last axis of more than {own.top_k or 1}, as cosine and top_k need"
-                )
+                hint = suggest(name, [*outputs, *Criteria.model_fields])
+                raise InputError(f"there is no output or criterion '{name}'; {hint}")
+            if (own.cosine or own.top_k) and name not in floats:
+                raise InputError(f"cosine and top_k need floats, and '{name}' is {outputs[name].dtype}")
+            if (own.cosine or own.top_k) and (width := np.atleast_1d(outputs[name]).shape[-1]) <= (own.top_k or 1):
+                raise InputError(f"'{name}' has only {width} along its last axis, so any answer would pass")
             judges[name] = Judge(name, own, find_callable(folder, own.function) if own.function else None)
     return judges
 

@@ -20,6 +20,7 @@ from triton_builder.verification.survey import Survey
 log = logging.getLogger(__name__)
 
 FP32_ROUNDING = 1e-5
+ENOUGH_SAMPLES = 50
 WHAT_FROZE = {"data": "a value of the data", "noise": "a random value", "size": "a size", "size condition": "a size"}
 AUTO = "Set keep_fp32: auto, which finds the layers that it hurts."
 OUTERMOST = "none; it is in the outermost module's own code"
@@ -31,6 +32,14 @@ def explain(survey: Survey, wrong: WrongAnswer) -> tuple[CheckError, Case]:
     survey = survey.in_fp32 if wrong.of_route else survey
     if is_too_coarse(survey, wrong):
         lines, fix = [f"likely cause: {precision} rounds too coarsely"], _more_precision(survey)
+        if survey.calibrated_on is not None and survey.calibrated_on < ENOUGH_SAMPLES:
+            data = (
+                f"only {survey.calibrated_on} sample{'s' * (survey.calibrated_on > 1)}"
+                if survey.calibrated_on
+                else "noise"
+            )
+            lines.append(f"it was calibrated on {data}, so it may clip other values")
+            fix = f"Give 'calibration' a few hundred real samples.\n{fix}"
     elif precision == "fp32" and (wrong.mismatch.error or 1) < FP32_ROUNDING:
         lines, fix = ["likely cause: fp32 rounding, since each runtime adds in its own order"], "Raise 'tolerance'."
     elif precision == "fp32" and is_rounding(survey.reference, wrong.case, wrong.mismatch, survey.tolerance, precision):

@@ -23,7 +23,7 @@ def measures_of(runners: Sequence[Runner], cases: Sequence[Case], tolerance: Tol
         measures += judge.of_all(pairs, errors)
         if (count := judge.criteria.top_k) and excess(measures[-1]) > 1:
             worst = min(range(len(pairs)), key=lambda index: agreement(*pairs[index], count).mean())
-            message = f"over {len(pairs)} cases, output '{name}' misses its {measures[-1]}"
+            message = f"for output '{name}' over {len(pairs)} cases, {measures[-1]}"
             raise WrongAnswer(
                 runners, served[worst], Mismatch(message, errors[worst], min(excess(measures[-1]), MOST_EXCESS))
             )

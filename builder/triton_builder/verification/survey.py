@@ -72,8 +72,8 @@ class Survey:
     frozen: FrozenValues
     random_outputs: list[str]
     notes: list[str]
-    of_task: Sequence[Case] = ()  # what its task makes of its own samples
-    is_calibrated: bool = False
+    further: Sequence[Case] = ()  # its task's own samples, and a batch of those that are held out
+    calibrated_on: int | None = None  # the number of real samples, if it is calibrated
     held_out: Sequence[Case] | None = None  # real requests that the calibration did not use, if it used real ones
 
     @property
@@ -84,22 +84,26 @@ class Survey:
         return [case for case in self.cases if case.why != SWEEP]
 
     @property
+    def is_calibrated(self) -> bool:
+        return self.calibrated_on is not None
+
+    @property
     def in_fp32(self) -> "Survey":
         """The same survey, for the fp32 export that a lower precision starts from."""
         tolerance = Tolerance(
             max(DEFAULT_TOLERANCE["tf32" if self.reference.model.tf32 else "fp32"], self.tolerance.limit / 10)
         )
         tolerance.scales, tolerance.magnitudes = self.tolerance.scales, self.tolerance.magnitudes
-        return dataclasses.replace(self, tolerance=tolerance, is_calibrated=False, held_out=None)
+        return dataclasses.replace(self, tolerance=tolerance, calibrated_on=None, held_out=None)
 
     def check(self, runners: Sequence[Runner]) -> Checked:
         """Checks an artifact. Raises WrongAnswer if it fails a case."""
         real = [*(case for case in self.unusual if case.is_recorded), *(self.held_out or ())]
         checks = check_cases(runners, self.cases if self.held_out is None else (), self.tolerance)
-        checks += check_cases(runners, [*(real if self.is_calibrated else ()), *self.of_task], self.tolerance)
-        # A task's samples are odd on purpose, and would distort a share of rows.
+        checks += check_cases(runners, [*(real if self.is_calibrated else ()), *self.further], self.tolerance)
+        # The further cases are odd on purpose, or repeats, and would distort a share of rows.
         counts_rows = any(judge.criteria.top_k for judge in self.tolerance.judges.values())
-        measures = measures_of(runners, [*(real or self.cases), *(() if counts_rows else self.of_task)], self.tolerance)
+        measures = measures_of(runners, [*(real or self.cases), *(() if counts_rows else self.further)], self.tolerance)
         if not self.is_calibrated:
             unusual, left_out = check_unusual(self.reference, runners, self.unusual, self.tolerance)
         else:

@@ -33,8 +33,6 @@ class Tolerance:
             raise
         for measure in (one for name, judge in judges.items() for one in judge.of_case(got[name], expected[name])):
             if excess(measure) > 1:
-                raise Mismatch(
-                    f"output '{measure.output}' misses its {measure}", errors[measure.output], excess(measure)
-                )
+                raise Mismatch(f"for output '{measure.output}', {measure}", errors[measure.output], excess(measure))
         self.same_verdicts = max(low, *errors.values()), high
         return errors

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -76,6 +76,17 @@ def payloads_at(manifest: Manifest, cases: Sequence[Case], sizes: Sizes) -> list
     count = case.sizes[BATCH]
     turns = ([(first + row) % count for row in range(sizes[BATCH])] for first in range(min(count, VARIANTS)))
     return [Payload(sizes, _take(case.inputs, rows), case.outputs or None, rows) for rows in turns]
+
+
+def swept_payloads(manifest: Manifest, cases: Sequence[Case], sizes: Sizes, swept: Collection[str]) -> list[Payload]:
+    """Like `payloads_at`. If the user chose no size and the usual ones cannot be made, the largest case's are sent."""
+    try:
+        return payloads_at(manifest, cases, sizes)
+    except InputError:
+        if manifest.contract.state or (set(swept) - {BATCH}) & sizes.keys():
+            raise
+    own = max(cases, key=lambda case: case.bytes).sizes
+    return payloads_at(manifest, cases, own | ({BATCH: sizes[BATCH]} if manifest.max_batch_size else {}))
 
 
 def varied_sequence(manifest: Manifest, cases: Sequence[Case]) -> list[Payload]:

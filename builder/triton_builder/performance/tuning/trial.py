@@ -11,7 +11,7 @@ from triton_builder.core.contract import BATCH
 from triton_builder.core.errors import BuilderError, CheckError
 from triton_builder.core.gpu import Target
 from triton_builder.performance.measurement.measurement import Load, Measurement
-from triton_builder.performance.measurement.payloads import payloads_at, sizes_to_send
+from triton_builder.performance.measurement.payloads import sizes_to_send, swept_payloads
 from triton_builder.performance.measurement.results import Percentile, Result
 from triton_builder.performance.measurement.task_payloads import task_payloads, without_text_checks
 from triton_builder.performance.tuning.overlay import written_out
@@ -83,7 +83,7 @@ class Trials:
         payloads = (
             task_payloads(manifest, cases, sizes[BATCH], self.data)
             if manifest.task
-            else payloads_at(manifest, cases, sizes)
+            else swept_payloads(manifest, cases, sizes, self.sizes)
         )
         with (
             self.launcher.launch(self.repository, manifests, timeout=self.timeout) as server,

@@ -26,7 +26,7 @@ from triton_builder.formats.request import ExportRequest, Target
 from triton_builder.pipeline.tasks import Outcome
 from triton_builder.pipeline.worker.artifacts import ArtifactSteps
 from triton_builder.pipeline.worker.attempts import Attempts, Passed
-from triton_builder.pipeline.worker.calibration_data import calibration_data
+from triton_builder.pipeline.worker.calibration_data import with_calibration
 from triton_builder.pipeline.worker.hints import Hint, hint_file, read_hint, write_hint
 from triton_builder.pipeline.worker.job import WorkerJob
 from triton_builder.pipeline.worker.lowering import kept_modules
@@ -123,17 +123,12 @@ class ModelBuilder:
         _require_precision(model, form, self._target.gpu, is_program=reference.is_program)
         profiles = form.profiles(model, reference.dims)
         survey = survey_model(reference, profiles, _replayed(self._job.replay))
-        survey = dataclasses.replace(survey, of_task=task_cases(reference, survey.contract))
-        if calibration := calibration_data(survey) if model.is_calibrated else None:
-            survey = dataclasses.replace(
-                survey, is_calibrated=True, held_out=calibration.held_out, notes=[*survey.notes, calibration.note]
-            )
+        survey = dataclasses.replace(survey, further=task_cases(reference, survey.contract))
+        survey, calibration = with_calibration(survey) if model.is_calibrated else (survey, [])
         usual = [usual_case(survey, profile) for profile in profiles]
         shapes = [profile_shapes(survey, profile, case) for profile, case in zip(profiles, usual, strict=True)]
         request = ExportRequest(model, survey.call, survey.contract, survey.example, shapes, self._target, from_onnx)
-        attempts = Attempts(
-            form, survey, self._job.keys[reference.name], steps, calibration.batches if calibration else []
-        )
+        attempts = Attempts(form, survey, self._job.keys[reference.name], steps, calibration)
         passed = self._first_that_passes(attempts, request)
         artifact, checked, provenance = passed.entry.record, passed.checked, self._provenance()
         link_files({file: passed.entry.path(file) for file in artifact.files}, folder)
@@ -284,7 +279,7 @@ def _record_initial_state(folder: Path, state: Arrays) -> None:
 
 def _require_precision(model: Model, form: ExportFormat, gpu: Gpu | None, *, is_program: bool) -> None:
     if lack := form.builds_plans and gpu and gpu.why_lacks(model.precision):
-        raise MachineError(lack, "Choose another precision, or build on another GPU.")
+        raise MachineError(lack, "Or build on another GPU.")
     if model.searches_fp32 and is_program:
         raise InputError(
             "keep_fp32: auto needs a PyTorch module, and its source is an exported file", "List the names."

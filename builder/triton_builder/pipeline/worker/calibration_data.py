@@ -1,15 +1,16 @@
 """Reads a model's calibration data, and holds a part of it back for the check."""
 
+import contextlib
+import dataclasses
 import hashlib
 import itertools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from triton_builder.core.cases import RECORDED, Arrays, Case, at_least_1d, rows_of
+from triton_builder.core.cases import SAMPLE, Arrays, Case, at_least_1d, rows_of
 from triton_builder.core.contract import BATCH, Contract, corners
 from triton_builder.core.errors import InputError, at
 from triton_builder.pipeline.worker.task_cases import inputs_through
@@ -31,58 +32,58 @@ ON_NOISE = (
 Samples = dict[str, list[Arrays]]  # by file or line
 
 
-@dataclass(frozen=True)
-class CalibrationData:
-    batches: list[Arrays]
-    held_out: list[Case] | None  # None if there is no real request to check on
-    note: str
-
-
-def calibration_data(survey: Survey) -> CalibrationData:
+def with_calibration(survey: Survey) -> tuple[Survey, list[Arrays]]:
+    """Returns the survey with the cases that are held out, and the inputs to calibrate on."""
     reference, written = survey.reference, survey.reference.model.calibration
     if written is None:
         sizes = reference.nearest(corners(reference.dims)[1])
         batches = [at_least_1d(reference.inputs_at(sizes, FIRST_DRAW + draw)) for draw in range(GENERATED_SAMPLES)]
-        return CalibrationData(batches, None, ON_NOISE)
+        return dataclasses.replace(survey, calibrated_on=0, notes=[*survey.notes, ON_NOISE]), batches
     log.info("%s: reading its calibration data", reference.name)
     with at(f"calibration: {written}"):
-        samples = _distinct(_read(reference, survey.contract, reference.project.path(written)), survey.contract)
-        if not samples:
-            raise InputError("it holds no samples")
-        count, recorded = (
-            len(samples),
-            {
-                _digest([row])
-                for case in (*survey.unusual, *survey.of_task)
-                if case.is_recorded
-                for row in _rows(case.inputs, survey.contract)
-            },
-        )
-        samples = {name: calls for name, calls in samples.items() if _digest(calls) not in recorded}
-        if not samples:
+        read = _distinct(_read(reference, survey.contract, reference.project.path(written)), survey.contract)
+        if not read:
+            raise InputError(
+                "it holds no samples", f"Give {' or '.join(SUFFIXES)} files, or a task's texts, images or audio."
+            )
+        recorded = [case for case in survey.unusual if case.is_recorded]
+        checked = {
+            _digest([row]) for case in (*recorded, *survey.further) for row in _rows(case.inputs, survey.contract)
+        }
+        if not (samples := {name: calls for name, calls in read.items() if _digest(calls) not in checked}):
             raise InputError(
                 "all of it is among the 'examples' too, and nothing is checked on what it was calibrated on",
                 "Give it under 'calibration' alone; a third is then held back for the check.",
             )
+
+    def case(name: str, inputs: Arrays) -> Case:
+        sizes = sizes_of(inputs, survey.contract)
+        return Case(sizes, inputs, reference.run(inputs, sizes), f"{SAMPLE}{name}, held out")
+
     held = dict(list(samples.items())[1::HELD_OUT_EVERY])
-    inputs = [(name, one) for name, calls in held.items() for one in calls]
-    inputs += [("several in one batch", merged) for merged in _merged([one for _, one in inputs], survey)]
-    sized = ((name, one, sizes_of(one, survey.contract)) for name, one in inputs)
-    cases = [Case(sizes, one, reference.run(one, sizes), f"{RECORDED}{name}, held out") for name, one, sizes in sized]
-    batches = [at_least_1d(one) for name, calls in samples.items() if name not in held for one in calls]
-    note = f"Calibrated on {len(samples) - len(held)} samples of {Path(written).name}"
+    cases, count = [case(name, one) for name, calls in held.items() for one in calls], len(samples) - len(held)
+    note = f"Calibrated on {count} samples of {Path(written).name}"
     note += f", and checked on {len(held)} others." if held else ", which left none to check on."
-    note += f" Only its first {MOST_SAMPLES} were read." if count == MOST_SAMPLES else ""
-    return CalibrationData(batches, cases if cases or any(case.is_recorded for case in survey.unusual) else None, note)
+    note += f" Only its first {MOST_SAMPLES} were read." if len(read) == MOST_SAMPLES else ""
+    changed = dataclasses.replace(
+        survey,
+        calibrated_on=count,
+        held_out=cases if cases or recorded else None,
+        further=[*survey.further, *(case("batch", one) for one in _merged([one.inputs for one in cases], survey))],
+        notes=[*survey.notes, note],
+    )
+    return changed, [at_least_1d(one) for name, calls in samples.items() if name not in held for one in calls]
 
 
 def _read(reference: ModelReference, contract: Contract, data: Path) -> Iterator[tuple[str, list[Arrays]]]:
     files = {name: Path(str(row["image"])) for name, row in rows_in(data, "image")}
     if tensors := {name: file for name, file in files.items() if file.suffix.lower() in SUFFIXES}:
         for name, file in tensors.items():
-            with at(name):
+            places = [name] if data.is_dir() else []
+            with at(name) if places else contextlib.nullcontext():
                 rows = _rows(read_request(file, contract, reference.initial_state), contract)
-            yield from ((f"{name}, row {number}" if rows[1:] else name, [row]) for number, row in enumerate(rows, 1))
+            for number, row in enumerate(rows, 1):
+                yield ", ".join(places + ([f"row {number}"] if rows[1:] or not places else [])), [row]
     elif files:
         yield from _through_task(reference, data)
 

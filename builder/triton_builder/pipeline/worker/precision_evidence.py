@@ -41,8 +41,8 @@ def precision_evidence(survey: Survey, passed: Passed) -> tuple[dict[str, Any], 
     if checked.left_out:
         worst = max(one.error for one in checked.left_out)
         notes.append(
-            f"It holds for inputs like its calibration data. {len(checked.left_out)} generated cases, which are not, "
-            f"miss the tolerance with errors up to {worst:.2g}."
+            f"It holds for inputs like its calibration data. Generated values may be clipped: {len(checked.left_out)} "
+            f"such cases miss the tolerance, by up to {worst:.2g}. The manifest lists them under left_out."
         )
     return fields, notes
 

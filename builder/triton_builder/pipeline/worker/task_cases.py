@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from triton_builder.core.cases import RECORDED, Arrays, Case
+from triton_builder.core.cases import SAMPLE, Arrays, Case
 from triton_builder.core.contract import Contract
 from triton_builder.core.errors import needs_extra
 from triton_builder.sources.reference import ModelReference
@@ -25,6 +25,4 @@ def task_cases(reference: ModelReference, contract: Contract) -> list[Case]:
     if (task := reference.project.sampling_task(reference.name)) is None:
         return []
     calls = ((why, one, sizes_of(one, contract)) for why, each in inputs_through(task, reference, None) for one in each)
-    return [
-        Case(sizes, one, reference.run(one, sizes), f"{RECORDED}{why}, through {task}") for why, one, sizes in calls
-    ]
+    return [Case(sizes, one, reference.run(one, sizes), f"{SAMPLE}{why}, through {task}") for why, one, sizes in calls]
