@@ -26,7 +26,7 @@ from triton_builder.system.files import PACKAGE
 
 BOOKKEEPING = re.compile(r"/__pycache__/|\.(dist|egg)-info/")
 SYSTEM_FOLDERS = ("/dev", "/etc", "/proc", "/run", "/sys")
-CACHE_PARTS = ("artifacts", "digests.json", "downloads", "scratch", "timings")  # those that a worker reads
+CACHE_PARTS = ("artifacts", "digests.json", "downloads", "hints", "scratch", "timings")  # those that a worker reads
 # These read hundreds of variables that tune their own work, and differ between any two machines.
 RUNTIMES = (
     "huggingface_hub",
