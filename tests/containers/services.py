@@ -151,10 +151,11 @@ def registry():
 
 
 def python_base():
-    """Debian with Python, whose pip is offline and finds every wheel that the Dockerfiles ask for."""
+    """Debian with Python, whose pip is offline and finds every wheel that the images ask for."""
     assert sys.version_info[:2] == (3, 11), "the wheels are collected for the Python of Debian 12"
     lists = [ROOT / "constraints.txt", ROOT / "docker/builder-requirements.txt"]
-    digest = digest_of([REQUIREMENT, NUMPY_1, *(path.read_text() for path in lists)])[:12]
+    packages = ["torch", "tokenizers"]  # the second is for a task
+    digest = digest_of([REQUIREMENT, NUMPY_1, *packages, *(path.read_text() for path in lists)])[:12]
     archive = platformdirs.user_cache_path("triton-builder-tests", ensure_exists=True) / f"base-{digest}.tar"
     if archive.exists():
         return archive
@@ -162,7 +163,7 @@ def python_base():
         root, pip = Path(scratch, "root"), [sys.executable, "-m", "pip", "wheel", "--quiet"]
         for command in (
             ["debootstrap", "--variant=minbase", "--include=python3,python3-pip,libpython3.11", "bookworm", root],
-            [*pip, "--wheel-dir", root / "wheels", "--constraint", lists[0], "--requirement", lists[1], "torch"],
+            [*pip, "--wheel-dir", root / "wheels", "--constraint", lists[0], "--requirement", lists[1], *packages],
             [*pip, "--wheel-dir", root / "wheels", "--no-deps", REQUIREMENT, NUMPY_1],
         ):
             subprocess.run(command, check=True)
