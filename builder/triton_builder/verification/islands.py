@@ -5,18 +5,20 @@ from collections.abc import Collection, Iterable
 
 from triton_builder.verification.sensitivity import Sensitivity
 
-MARGIN = 0.85  # it aims this far below the limit
 OVERHEAD = 1e-3  # of any island, as a share of all the work
 SHOWN_LAYERS = 20
 
 
-def with_more(kept: Collection[str], found: Sensitivity, excess: float) -> list[str] | None:
-    """Returns a larger set, which should shrink the error `excess` times. None if nothing would stay lowered."""
+def with_more(kept: Collection[str], found: Sensitivity, excess: float, margin: float) -> list[str] | None:
+    """Returns a larger set, which should shrink the error `excess` times, and by `margin` beyond that.
+
+    None if nothing would stay lowered.
+    """
     errors = {name: error for name, error in found.errors.items() if name and error and not is_within(name, kept)}
     chosen = [name for name, error in errors.items() if error == math.inf]
     if not chosen:
         left = sum(errors.values())
-        target = left * (MARGIN / excess) ** 2 if excess < math.inf else left / 2
+        target = left * (margin / excess) ** 2 if excess < math.inf else left / 2
 
         def gain(name: str) -> float:
             inside = [one for one in found.work if is_within(one, [name]) and not is_within(one, [*kept, *chosen])]

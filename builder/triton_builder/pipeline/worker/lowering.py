@@ -21,6 +21,7 @@ from triton_builder.verification.survey import Survey
 log = logging.getLogger(__name__)
 
 MOST_ROUNDS = 8
+WIDE_MARGIN, NARROW_MARGIN = 0.85, 0.97  # a round aims at this share of the limit
 
 
 def run_lowered(attempts: Attempts, attempt: Attempt, hint: Hint) -> Passed:
@@ -42,6 +43,9 @@ def _searched(attempts: Attempts, attempt: Attempt, hint: Hint) -> Passed:
     """Each failure adds the sub-modules that should mend it, as an instrumented run on its case ranks them."""
     survey, kept, wide = attempts.survey, hint.keep_fp32, hint.wide_results and not attempt.request.model.is_quantized
     rounds = iter(range(MOST_ROUNDS - 1))
+    # A calibrated round needs no export, so it may take small steps, unless a share of rows is all that it measures.
+    counts_rows = any(judge.criteria.top_k for judge in survey.tolerance.judges.values())
+    margin = NARROW_MARGIN if survey.is_calibrated and not counts_rows else WIDE_MARGIN
     while True:
         request = attempt.request.with_settings(keep_fp32=[glob.escape(name) for name in kept])
         request = dataclasses.replace(request, wide_results=wide and bool(kept), is_searched=True)
@@ -59,7 +63,7 @@ def _searched(attempts: Attempts, attempt: Attempt, hint: Hint) -> Passed:
                 raise
         attempts.require_right_in_fp32(attempt, case)
         log.info("%s: ranking its layers", survey.reference.name)
-        more = islands.with_more(kept, _sensitivity(survey, case), mismatch.excess or 1)
+        more = islands.with_more(kept, _sensitivity(survey, case), mismatch.excess or 1, margin)
         if more is None or next(rounds, None) is None:
             raise BeyondIslands([], case, mismatch)
         kept = more
