@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import sys
@@ -7,6 +8,7 @@ import pytest
 
 import triton_builder
 from helpers import CODEC_MODELS, MASKED_INPUTS, write_spec
+from triton_builder.serving.client import Endpoint, GrpcClient
 from triton_builder.serving.launchers import embedded_install
 from triton_builder.system.cache.facts import installed_folders
 from triton_builder.system.cache.store import cache_folder
@@ -66,6 +68,19 @@ def spec(_masked, tmp_path):
 @pytest.fixture
 def repository(spec):
     return spec.parent / "model_repository"
+
+
+@pytest.fixture(scope="module")
+def server(built):
+    """Serves the report that a module's own fixture `built` gives."""
+    with triton_builder.serve(built.repository, server="embedded") as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    with contextlib.closing(GrpcClient(Endpoint(server.grpc_url, 60))) as connected:
+        yield connected
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ import triton_builder
 from helpers import X, config_of, export, save_weights, write_spec
 from triton_builder import CheckError, InputError
 from triton_builder.formats import load_project
-from triton_builder.serving.client import Endpoint, GrpcClient, HttpClient, Position, RequestFailed, new_sequence
+from triton_builder.serving.client import Endpoint, HttpClient, Position, RequestFailed, new_sequence
 
 DIMS = {"batch": {"max": 4}, "seq": {"min": 1, "opt": 3, "max": 6}, "past": {"min": 0, "opt": 8, "max": 40}}
 HIDDEN = {"dtype": "float32", "shape": [2, "batch", 5]}
@@ -45,18 +45,6 @@ def built(tmp_path_factory):
     models["hasty"] = LSTM | {"format": "onnx", "sequences": {"idle_timeout": 0.2}, "batching": False}
     spec = write_spec(tmp_path_factory.mktemp("state"), models=models, dims=DIMS)
     return triton_builder.build(spec, server="embedded")
-
-
-@pytest.fixture(scope="module")
-def server(built):
-    with triton_builder.serve(built.repository, server="embedded") as running:
-        yield running
-
-
-@pytest.fixture(scope="module")
-def client(server):
-    with contextlib.closing(GrpcClient(Endpoint(server.grpc_url, 60))) as connected:
-        yield connected
 
 
 def send(client, model, chunk, position):

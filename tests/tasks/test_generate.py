@@ -18,7 +18,7 @@ from tiny_transformers import SIZES, greedy_text, save_generator
 from triton_builder import InputError
 from triton_builder.cli.answers import ways_to_ask
 from triton_builder.core.cases import as_bytes
-from triton_builder.serving.client import Endpoint, GrpcClient, RequestFailed
+from triton_builder.serving.client import RequestFailed
 from triton_builder.serving.launchers import embedded_numpy
 from triton_builder.system.event_loop import wait_for
 
@@ -43,18 +43,6 @@ def built(folder, original):
     return triton_builder.build(
         triton_builder.init(folder / "net", folder / "builder.yaml").spec, target="cpu", server="embedded"
     )
-
-
-@pytest.fixture(scope="module")
-def server(built):
-    with triton_builder.serve(built.repository, server="embedded") as running:
-        yield running
-
-
-@pytest.fixture(scope="module")
-def client(server):
-    with contextlib.closing(GrpcClient(Endpoint(server.grpc_url, 60))) as connected:
-        yield connected
 
 
 def post(server, route="generate", **fields):

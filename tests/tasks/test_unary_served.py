@@ -1,6 +1,5 @@
 """`embed` and `classify` on Triton, from `init` with no edit."""
 
-import contextlib
 import io
 import json
 import struct
@@ -20,7 +19,6 @@ from helpers import levels
 from tiny_transformers import SIZES, save_model, save_sentence_encoder
 from triton_builder import CheckError, InputError
 from triton_builder.core.cases import as_bytes
-from triton_builder.serving.client import Endpoint, GrpcClient
 
 TEXTS = [" ".join(["a word"] * count) for count in range(1, 25)]
 LABELS = dict(enumerate(["cat", 'a "dog"', "Füchsin"]))
@@ -53,18 +51,6 @@ def built(folder, encoder, vision):
     both = first | {key: first[key] | second[key] for key in ("sources", "models", "tasks")}
     (folder / "builder.yaml").write_text(yaml.safe_dump(both | {"target": "cpu"}, sort_keys=False))
     return triton_builder.build(folder / "builder.yaml", server="embedded")
-
-
-@pytest.fixture(scope="module")
-def server(built):
-    with triton_builder.serve(built.repository, server="embedded") as running:
-        yield running
-
-
-@pytest.fixture(scope="module")
-def client(server):
-    with contextlib.closing(GrpcClient(Endpoint(server.grpc_url, 60))) as connected:
-        yield connected
 
 
 def embed(client, *texts, **more):

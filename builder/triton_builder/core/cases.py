@@ -69,6 +69,15 @@ def rows_of(arrays: Arrays, rows: slice) -> Arrays:
     return {name: array[rows] for name, array in arrays.items()}
 
 
+def stacked(each: Sequence[Arrays]) -> Arrays:
+    """Joins requests or answers along their rows. It keeps the tensors that all have, with rows of one shape."""
+
+    def is_shared(name: str) -> bool:
+        return all(name in one and one[name].shape[1:] == each[0][name].shape[1:] for one in each)
+
+    return {name: np.concatenate([one[name] for one in each]) for name in filter(is_shared, each[0])}
+
+
 def joined(responses: Sequence[Arrays]) -> Arrays:
     """Joins the responses of a decoupled model along each output's last axis. Raises ValueError if they do not fit."""
     if len(responses) == 1:

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from triton_builder.core.arguments import require_choice, split_url
 from triton_builder.core.cases import Array, Arrays, joined
 from triton_builder.core.contract import Frozen
 from triton_builder.core.errors import InputError, at, machine_errors, suggest
 from triton_builder.core.manifest import Manifest, called_by_clients
-from triton_builder.serving.client import Client, Endpoint, GrpcClient, Position, RequestRefused, connect, new_sequence
+from triton_builder.serving.client import Client, Endpoint, GrpcClient, Position, RequestRefused, new_sequence
 from triton_builder.serving.launchers.base import DEFAULT_TIMEOUT, Protocol
 from triton_builder.serving.launchers.choice import ServerChoice, launcher_for
+from triton_builder.serving.remote import connected, require_one_server
 from triton_builder.serving.replay import as_served, recorded_cases
 from triton_builder.serving.repository.guards import whole_models, with_needs
 from triton_builder.serving.repository.publish import Repository
@@ -50,10 +50,7 @@ def infer(
 
     Without inputs, it sends a recorded case. `on_response` gets each piece of the answer as it comes.
     """
-    require_choice("server", server, ServerChoice)
-    require_choice("protocol", protocol or "grpc", Protocol)
-    if (url and (server != "auto" or image)) or (protocol and not url):
-        raise InputError("--url names a running Triton: it goes with --protocol, and not with --server or --image")
+    require_one_server(server, image, url, protocol)
     published, cache = Repository(Path(repository)), Cache(cache_folder())
     published.open()
     manifests = whole_models(published, cache.digests)
@@ -69,8 +66,7 @@ def infer(
     @contextmanager
     def reached() -> Iterator[Client]:
         if url:
-            scheme, address = split_url(url, "grpc", "http")
-            with closing(connect(Endpoint(address, timeout), protocol or scheme)) as client:
+            with connected(url, protocol, timeout) as client:
                 yield client
             return
         launcher = launcher_for(needed.values(), server, cache.folder, image)

@@ -2,15 +2,13 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import closing
 from pathlib import Path
 
-from triton_builder.core.arguments import require_choice, split_url
-from triton_builder.core.errors import InputError, machine_errors
+from triton_builder.core.errors import machine_errors
 from triton_builder.core.manifest import Served, called_by_clients
-from triton_builder.serving.client import Endpoint, connect
 from triton_builder.serving.launchers.base import DEFAULT_TIMEOUT, Protocol
 from triton_builder.serving.launchers.choice import ServerChoice, launcher_for
+from triton_builder.serving.remote import connected, require_one_server
 from triton_builder.serving.replay import as_served, replay, replay_on_launched
 from triton_builder.serving.reports import Report, reports_of
 from triton_builder.serving.repository.guards import notes_on_strangers, notes_on_strays, whole_models
@@ -29,17 +27,13 @@ def validate(
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Report:
     """Check a repository on a launched Triton, or on the one at `url`. Needs neither code nor checkpoints."""
-    require_choice("server", server, ServerChoice)
-    require_choice("protocol", protocol or "grpc", Protocol)
-    if (url and (server != "auto" or image)) or (protocol and not url):
-        raise InputError("--url names a running Triton: it goes with --protocol, and not with --server or --image")
+    require_one_server(server, image, url, protocol)
     published, cache = Repository(Path(repository)), Cache(cache_folder())
     published.open()
     manifests = whole_models(published, cache.digests)
     results: Mapping[str, Served]
     if url:
-        scheme, address = split_url(url, "grpc", "http")
-        with closing(connect(Endpoint(address, timeout), protocol or scheme)) as client:
+        with connected(url, protocol, timeout) as client:
             results = {
                 name: replay(published.root / name, as_served(manifest, client), [client], "remote")
                 for name, manifest in called_by_clients(manifests).items()

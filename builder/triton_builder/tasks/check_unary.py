@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from triton_builder.core.cases import Array, Arrays, Case, as_bytes
+from triton_builder.core.cases import Array, Arrays, Case, as_bytes, stacked
 from triton_builder.core.contract import BATCH
 from triton_builder.core.errors import BuilderError, CheckError, InputError, at, suggest
 from triton_builder.sources.eager.user_code import reported_as
@@ -144,10 +144,7 @@ class _Checker:
 
     def merged(self, cases: Sequence[Case]) -> Compared:
         """Sends the cases as the rows of one request."""
-        inputs, expected = (
-            {name: np.concatenate([one[name] for one in side]) for name in side[0] if all(name in one for one in side)}
-            for side in ([case.inputs for case in cases], [case.outputs for case in cases])
-        )
+        inputs, expected = stacked([case.inputs for case in cases]), stacked([case.outputs for case in cases])
         with at(why := "a shared batch"):
             errors = _errors(self.answer(inputs), expected, "the answer")
         return Compared(Case({BATCH: len(cases)}, inputs, expected, why), True, errors)

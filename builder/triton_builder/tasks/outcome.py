@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from triton_builder.core.cases import Arrays, Case
+from triton_builder.core.cases import Case, stacked
 from triton_builder.core.contract import BATCH
 from triton_builder.core.errors import CheckError, at
 from triton_builder.tasks.local_decoding import LocalTask
@@ -31,10 +29,6 @@ def require_same_text(got: str, expected: str) -> None:
 
 def merged_case(local: LocalTask, cases: Sequence[Case]) -> Compared:
     """Sends the cases as the rows of one request. They then share decoding steps, which must change no text."""
-
-    def stacked(each: Sequence[Arrays]) -> Arrays:
-        return {name: np.concatenate([arrays[name] for arrays in each]) for name in each[0]}
-
     inputs, expected = stacked([case.inputs for case in cases]), stacked([case.outputs for case in cases])
     with at("in a shared batch"):
         for name, got in local.answer(inputs).items():

@@ -1,11 +1,11 @@
 """Compares a reloaded artifact with eager PyTorch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from triton_builder.core.cases import Arrays, Case
 from triton_builder.core.contract import describe
 from triton_builder.core.errors import CheckError
-from triton_builder.core.evidence import Check
+from triton_builder.core.evidence import Check, LeftOut
 from triton_builder.core.runner import Runner
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.system.large_arrays import release_pages
@@ -38,6 +38,20 @@ def check_cases(runners: Sequence[Runner], cases: Sequence[Case], tolerance: Tol
         except Mismatch as mismatch:
             raise WrongAnswer(runners, case, mismatch) from mismatch
     return checks
+
+
+def check_or_leave_out(
+    runners: Sequence[Runner], cases: Sequence[Case], tolerance: Tolerance, is_excused: Callable[[WrongAnswer], bool]
+) -> tuple[list[Check], list[LeftOut]]:
+    checks, left_out = [], []
+    for case in cases:
+        try:
+            checks += check_cases(runners, [case], tolerance)
+        except WrongAnswer as wrong:
+            if not is_excused(wrong):
+                raise
+            left_out.append(LeftOut(sizes=case.sizes, why=case.why, error=wrong.mismatch.error or 0))
+    return checks, left_out
 
 
 def infer(runners: Sequence[Runner], inputs: Arrays) -> Arrays:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from triton_builder.core.cases import Case
 from triton_builder.core.evidence import Check, LeftOut, Measure
 from triton_builder.core.runner import Runner
-from triton_builder.verification.artifact import WrongAnswer, check_cases, infer
+from triton_builder.verification.artifact import WrongAnswer, check_or_leave_out, infer
 from triton_builder.verification.compare import Mismatch, compare
 from triton_builder.verification.criteria import agreement, excess
 from triton_builder.verification.tolerance import Tolerance
@@ -34,12 +34,4 @@ def check_unlike_calibration(
     runners: Sequence[Runner], cases: Sequence[Case], tolerance: Tolerance
 ) -> tuple[list[Check], list[LeftOut]]:
     """Checks generated cases, whose values a calibrated model may clip. Each must run, and give finite answers."""
-    checks, left_out = [], []
-    for case in cases:
-        try:
-            checks += check_cases(runners, [case], tolerance)
-        except WrongAnswer as wrong:
-            if wrong.mismatch.error is None:
-                raise
-            left_out.append(LeftOut(sizes=case.sizes, why=case.why, error=wrong.mismatch.error))
-    return checks, left_out
+    return check_or_leave_out(runners, cases, tolerance, lambda wrong: wrong.mismatch.is_numeric)

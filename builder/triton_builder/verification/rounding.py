@@ -18,7 +18,7 @@ from triton_builder.core.evidence import Check, LeftOut
 from triton_builder.core.runner import Runner
 from triton_builder.sources.eager.precision import COMPUTE_TYPE
 from triton_builder.sources.reference import ModelReference
-from triton_builder.verification.artifact import WrongAnswer, check_cases
+from triton_builder.verification.artifact import WrongAnswer, check_or_leave_out
 from triton_builder.verification.compare import Mismatch, compare
 from triton_builder.verification.tolerance import Tolerance
 
@@ -34,17 +34,13 @@ def check_unusual(
     reference: ModelReference, runners: Sequence[Runner], cases: Sequence[Case], tolerance: Tolerance
 ) -> tuple[list[Check], list[LeftOut]]:
     """Checks special or recorded cases. One that rounding decides proves nothing either way, so it is left out."""
-    checks, left_out = [], []
-    for case in cases:
-        try:
-            checks += check_cases(runners, [case], tolerance)
-        except WrongAnswer as wrong:
-            # A lower precision that hurts real requests is a fault.
-            precision = "fp32" if case.is_recorded else reference.model.precision
-            if not is_rounding(reference, case, wrong.mismatch, tolerance, precision):
-                raise
-            left_out.append(LeftOut(sizes=case.sizes, why=case.why, error=wrong.mismatch.error or 0))
-    return checks, left_out
+
+    def is_excused(wrong: WrongAnswer) -> bool:
+        # A lower precision that hurts real requests is a fault.
+        precision = "fp32" if wrong.case.is_recorded else reference.model.precision
+        return is_rounding(reference, wrong.case, wrong.mismatch, tolerance, precision)
+
+    return check_or_leave_out(runners, cases, tolerance, is_excused)
 
 
 def note_on(left_out: Sequence[LeftOut], precision: Precision) -> list[str]:

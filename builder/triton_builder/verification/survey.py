@@ -102,8 +102,8 @@ class Survey:
         checks = check_cases(runners, self.cases if self.held_out is None else (), self.tolerance)
         checks += check_cases(runners, [*(real if self.is_calibrated else ()), *self.further], self.tolerance)
         # The further cases are odd on purpose, or repeats, and would distort a share of rows.
-        counts_rows = any(judge.criteria.top_k for judge in self.tolerance.judges.values())
-        measures = measures_of(runners, [*(real or self.cases), *(() if counts_rows else self.further)], self.tolerance)
+        further = () if self.tolerance.counts_rows else self.further
+        measures = measures_of(runners, [*(real or self.cases), *further], self.tolerance)
         if not self.is_calibrated:
             unusual, left_out = check_unusual(self.reference, runners, self.unusual, self.tolerance)
         else:

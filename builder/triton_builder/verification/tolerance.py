@@ -17,6 +17,11 @@ class Tolerance:
         self.magnitudes: Mapping[str, float] = {}  # of every output, since special values may give near zeros
         self.same_verdicts = (0.0, 1.0)
 
+    @property
+    def counts_rows(self) -> bool:
+        """Whether any criterion is a share of rows."""
+        return any(judge.criteria.top_k for judge in self.judges.values())
+
     def compare(
         self, got: Arrays, expected: Arrays, *, at_most: float = 1, scaled: bool = True, special: bool = False
     ) -> dict[str, float]:

@@ -5,9 +5,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
-from triton_builder.core.cases import Arrays, Case
+from triton_builder.core.cases import Case, stacked
 from triton_builder.core.contract import BATCH
 from triton_builder.core.errors import InputError, at
 from triton_builder.core.manifest import Manifest
@@ -26,7 +24,7 @@ def task_payloads(manifest: Manifest, recorded: Sequence[Case], rows: int, data:
     turns = ([cases[(first + row) % len(cases)] for row in range(rows)] for first in range(len(cases)))
     payloads = []
     for turn in turns:
-        inputs, answers = _stacked([case.inputs for case in turn]), _stacked([case.outputs for case in turn])
+        inputs, answers = stacked([case.inputs for case in turn]), stacked([case.outputs for case in turn])
         payloads.append(Payload({BATCH: len(next(iter(inputs.values())))}, inputs, answers or None))
     return payloads
 
@@ -35,15 +33,6 @@ def without_text_checks(manifest: Manifest) -> Manifest:
     """On data that no check has seen, a tie may rightly decide a text or a label either way."""
     texts = [one.name for one in manifest.contract.outputs if one.dtype != "float32"]
     return manifest.model_copy(update={"random_outputs": texts})
-
-
-def _stacked(each: Sequence[Arrays]) -> Arrays:
-    shared = [
-        name
-        for name, first in each[0].items()
-        if all(name in one and one[name].shape[1:] == first.shape[1:] for one in each)
-    ]
-    return {name: np.concatenate([one[name] for one in each]) for name in shared}
 
 
 def _own_cases(manifest: Manifest, data: Path) -> list[Case]:

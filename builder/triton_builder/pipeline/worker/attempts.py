@@ -103,9 +103,8 @@ class Attempts:
 
     def require_right_in_fp32(self, attempt: Attempt, case: Case) -> None:
         """Raises WrongAnswer if the route is at fault for this case, and not the precision."""
-        if not (
-            attempt.request.model.is_calibrated or case.is_special
-        ):  # the first was checked, the second may be a tie
+        # A calibrated model's fp32 export has been checked in full, and a special case may be a tie.
+        if not (attempt.request.model.is_calibrated or case.is_special):
             with _blaming_the_route():
                 check_cases(self._fp32_runners(attempt), [case], self.survey.in_fp32.tolerance)
 

@@ -58,11 +58,8 @@ from triton_builder.verification.survey import Survey, survey_model
 
 log = logging.getLogger(__name__)
 
-_RANKS = {
-    Unproven: 0,
-    BeyondIslands: 0,
-    WrongAnswer: 1,
-}  # the failure that came closest to passing is the one to report
+# The failure that came closest to passing is the one to report.
+_RANKS = {Unproven: 0, BeyondIslands: 0, WrongAnswer: 1}
 
 
 class ModelBuilder:
@@ -132,9 +129,8 @@ class ModelBuilder:
         passed = self._first_that_passes(attempts, request)
         artifact, checked, provenance = passed.entry.record, passed.checked, self._provenance()
         link_files({file: passed.entry.path(file) for file in artifact.files}, folder)
-        _record_cases(
-            folder, cases_to_record(survey, passed), [] if model.state else usual
-        )  # with state, a warm-up never loads
+        warmup = [] if model.state else usual  # with state, a warm-up never loads
+        _record_cases(folder, cases_to_record(survey, passed), warmup)
         _record_initial_state(folder, reference.initial_state)
         loaded = self._reference.sources[str(model.source)]
         fields, notes = precision_evidence(survey, passed)

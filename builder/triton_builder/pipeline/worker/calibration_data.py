@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from triton_builder.core.cases import SAMPLE, Arrays, Case, at_least_1d, rows_of
+from triton_builder.core.cases import SAMPLE, Arrays, Case, at_least_1d, rows_of, stacked
 from triton_builder.core.contract import BATCH, Contract, corners
 from triton_builder.core.errors import InputError, at
 from triton_builder.pipeline.worker.task_cases import inputs_through
@@ -144,7 +144,7 @@ def _merged(requests: Sequence[Arrays], survey: Survey) -> list[Arrays]:
     dim = survey.contract.dims[BATCH]
     alike = [one for one in requests if all(one[name].shape == array.shape for name, array in requests[0].items())]
     rows = list(itertools.islice(itertools.cycle(alike), dim.max // len(next(iter(alike[0].values())))))
-    return [{name: np.concatenate([one[name] for one in rows]) for name in rows[0]}] if rows[1:] else []
+    return [stacked(rows)] if rows[1:] else []
 
 
 def _digest(calls: Sequence[Arrays]) -> str:

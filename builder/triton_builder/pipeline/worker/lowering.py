@@ -44,8 +44,7 @@ def _searched(attempts: Attempts, attempt: Attempt, hint: Hint) -> Passed:
     survey, kept, wide = attempts.survey, hint.keep_fp32, hint.wide_results and not attempt.request.model.is_quantized
     rounds = iter(range(MOST_ROUNDS - 1))
     # A calibrated round needs no export, so it may take small steps, unless a share of rows is all that it measures.
-    counts_rows = any(judge.criteria.top_k for judge in survey.tolerance.judges.values())
-    margin = NARROW_MARGIN if survey.is_calibrated and not counts_rows else WIDE_MARGIN
+    margin = NARROW_MARGIN if survey.is_calibrated and not survey.tolerance.counts_rows else WIDE_MARGIN
     while True:
         request = attempt.request.with_settings(keep_fp32=[glob.escape(name) for name in kept])
         request = dataclasses.replace(request, wide_results=wide and bool(kept), is_searched=True)
