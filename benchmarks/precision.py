@@ -21,6 +21,7 @@ import transformers
 import triton_builder
 from common import MINILM, interleaved, judge, parse_options, workspace
 from triton_builder.serving.repository.manifest_file import read_manifest
+from triton_builder.system.hardware import choose_gpu
 from triton_builder.tasks.samples import usual_texts
 
 RESNET, BERT, CONVNET = "microsoft/resnet-50", "all_minilm_l6_v2", "resnet_50"
@@ -79,6 +80,9 @@ def measure_text(folder: Path, target: str, repeats: int) -> Iterator[bool]:
     requests = [dict(tokenizer([text], return_tensors="np", truncation=True, max_length=256)) for text in texts]
     low = f"calibration={data}", "keep_fp32=auto"
     kinds = {"fp32": [], "int8": ["precision=int8", *low], "fp8": ["precision=fp8", "format=tensorrt", *low]}
+    if (gpu := choose_gpu(target)) and (lack := gpu.why_lacks("fp8")):
+        print(f"     MiniLM in fp8 is left out: {lack}")
+        del kinds["fp8"]
     built = {kind: build(MINILM, folder, BERT, target, *keys)[0] for kind, keys in kinds.items()}
     graphs = {kind: graph_of(one, BERT, as_written=kind == "fp8") for kind, one in built.items()}
     vectors = {

@@ -12,8 +12,20 @@ services:
       - |
         # TF32 is off unless a model uses it. A plan loads only where this variable is not set.
         grep -qsE '"platform": "tensorrt_plan"|"tf32": "on"' /models/*/manifest.json || export NVIDIA_TF32_OVERRIDE=0
+        # The manifests say how large requests get, and how much memory each model needs set aside.
+        field() { sed -n "s/^  \"$$1\": \(.*\),$$/\1/p" /models/*/manifest.json; }
         # Releases from 25.06 on limit an HTTP request to 64 MiB. Earlier ones refuse the flag.
-        tritonserver --help 2>&1 | grep -q http-max-input-size && set -- --http-max-input-size=2147483647
+        limit=$$(field request_bytes | sort -n | tail -n 1)
+        if [ "$${limit:-0}" -gt 67108864 ] && tritonserver --help 2>&1 | grep -q http-max-input-size; then
+          set -- "--http-max-input-size=$$((limit < 2147483647 ? limit : 2147483647))"
+        fi
+        set -- "$$@" $$(field cuda_pool_bytes | tr , '\n' | tr -d '{}" ' | awk -F: 'NF { pool[$$1] += $$2 }
+          END { for (gpu in pool) printf "--cuda-memory-pool-byte-size=%d:%.0f\n", gpu, pool[gpu] + 67108864 }')
+        # Releases before 26.09 can crash while they load two AOTInductor packages at once.
+        [ "$$(field platform | grep -c torch_aoti)" -gt 1 ] && set -- "$$@" --model-load-thread-count=1
+        needed=$$(field shared_memory_bytes | awk '{ sum += $$1 } END { printf "%.0f", sum / 2^30 + 1.5 }')
+        [ "$$(df -Pk /dev/shm | awk 'END { print $$2 }')" -ge $$((needed * 1048576)) ] ||
+          echo "warning: the largest requests need more shared memory; set SHM_SIZE=$${needed}gb" >&2
         exec tritonserver --model-repository=/models --disable-auto-complete-config \
           --backend-config=tensorrt,version-compatible=true "$$@"
     volumes:
@@ -22,4 +34,4 @@ services:
       - 127.0.0.1:${HTTP_PORT:-8000}:8000
       - 127.0.0.1:${GRPC_PORT:-8001}:8001
       - 127.0.0.1:${METRICS_PORT:-8002}:8002
-    shm_size: 1gb
+    shm_size: ${SHM_SIZE:-16gb}  # a limit: only what is used takes memory

@@ -1,4 +1,4 @@
-# A Triton image with the `requirements` of a repository's Python models. `triton-builder image` makes it when needed.
+# A Triton image or the builder image, with the `requirements` of a spec. triton-builder makes it when needed.
 ARG BASE
 FROM ${BASE}
 

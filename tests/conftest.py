@@ -14,6 +14,10 @@ from triton_builder.system.cache.facts import installed_folders
 from triton_builder.system.cache.store import cache_folder
 
 
+def pytest_addoption(parser):
+    parser.addoption("--rehearse", action="store_true", help="run the GPU tests on the CPU, as far as they can")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def cache(tmp_path_factory):
     """An empty cache, except that the embedded server is not downloaded again."""

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from helpers import COMMAND, ROOT, run, write_readme_example
+from helpers import COMMAND, ROOT, run, write_readme_example, write_spec
 
 
 def test_json_is_alone_on_stdout_whatever_the_model_prints(spec):
@@ -21,6 +21,16 @@ def test_the_summary_and_overrides_without_a_spec_argument(spec):
     assert re.search(r"m +onnx fp32 +off +cached +checked", done.stdout)
     assert "m: Not run on Triton" in done.stdout
     assert f"{spec.parent}/[out] (target cpu)" in done.stdout
+
+
+def test_a_first_build_counts_its_steps_and_says_that_a_plan_never_ran(tmp_path):
+    write_spec(tmp_path, models={"a": {"format": "tensorrt"}, "b": {"precision": "bf16", "keep_fp32": "auto"}})
+    done = run("build", "--server", "embedded", cwd=tmp_path)
+    assert re.search(r"\[1/3] a: exporting.*\[2/3] b: exporting.*\[3/3] starting Triton", done.stderr, re.DOTALL)
+    assert "the cache has no" not in done.stderr
+    assert re.search(r"a +tensorrt fp32 +4 +built +served as ONNX; plan not run", done.stdout)
+    assert not re.search("^[ab](, b)?: ", done.stdout, re.MULTILINE)
+    assert "b: keep_fp32: auto kept" in run("build", "--server", "embedded", "--verbose", cwd=tmp_path).stdout
 
 
 @pytest.mark.parametrize(

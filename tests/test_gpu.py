@@ -1,20 +1,77 @@
-"""These need an NVIDIA GPU, a CUDA build of torch and the `tensorrt` extra. Without them they fail."""
+"""These need an NVIDIA GPU and a CUDA build of torch. Without TensorRT, they use TensorRT-RTX.
 
+Only those that serve on the GPU need a container engine. `--rehearse` runs the others on the CPU, as far as they can.
+"""
+
+import importlib.util
+import subprocess
+import sys
+
+import numpy as np
 import pytest
 import torch
 
 import triton_builder
-from helpers import CODEC_MODELS, MASKED_INPUTS, X, config_of, export, levels, save_weights, write_spec
+from helpers import CODEC_MODELS, MASKED_INPUTS, X, ask, config_of, export, levels, save_weights, write_spec
+from tiny_transformers import SIZES, greedy_text, save_generator
 from triton_builder import CheckError
+from triton_builder.serving.client import RequestFailed
 from triton_builder.serving.repository.manifest_file import read_manifest
+from triton_builder.system.containers.engine import find_engine
 from triton_builder.system.hardware import choose_gpu
 
 pytestmark = pytest.mark.gpu
 
+FORMATS = ["torchscript", "onnx", "tensorrt"]
+IDS = {"ids": {"dtype": "int64", "shape": ["batch", "seq"], "range": [0, 49]}}
+
 
 @pytest.fixture
-def gpu():
+def target(request):
+    return "cpu" if request.config.getoption("--rehearse") else "gpu"
+
+
+@pytest.fixture
+def gpu(target):
+    if target == "cpu":
+        pytest.skip("it cannot be rehearsed")
     return choose_gpu("gpu")
+
+
+@pytest.fixture
+def on_triton(target):
+    """The arguments of a build that is validated on the target."""
+    if target == "cpu":
+        return {"target": "cpu", "server": "embedded"}
+    if find_engine() is None:
+        pytest.skip("only a container has a Triton that runs on a GPU")
+    return {"target": "gpu", "in_container": True}
+
+
+@pytest.fixture(autouse=True)
+def _either_tensorrt(target, tmp_path_factory, monkeypatch):
+    """Triton cannot load TensorRT-RTX's plans, so a build never takes it on a GPU. Workers inherit this import path."""
+    if target == "gpu" and importlib.util.find_spec("tensorrt") is None:
+        folder = tmp_path_factory.mktemp("tensorrt")
+        (folder / "tensorrt.py").write_text("import sys, tensorrt_rtx\nsys.modules[__name__] = tensorrt_rtx\n")
+        monkeypatch.syspath_prepend(folder)
+
+
+def checked(spec, target, *overrides):
+    """Returns the manifests of a build that needs no server, each of which was checked on the target."""
+    report = triton_builder.build(spec, overrides, target=target, server="none")
+    manifests = {model.name: read_manifest(report.repository / model.name) for model in report.models}
+    for manifest in manifests.values():
+        assert manifest.level == "checked"
+        assert manifest.task or manifest.gpu == choose_gpu(target)
+    return manifests
+
+
+def draft_generator(folder, form="onnx"):
+    """Returns the spec, and the model with its tokenizer."""
+    settings = SIZES | {"num_key_value_heads": 2, "max_position_embeddings": 64, "initializer_range": 0.2}
+    original = save_generator(folder / "net", "LlamaForCausalLM", **settings)
+    return triton_builder.init(folder / "net", folder / "builder.yaml", format=form).spec, original
 
 
 def test_the_driver_and_torch_see_the_same_card(gpu):
@@ -23,23 +80,35 @@ def test_the_driver_and_torch_see_the_same_card(gpu):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
-def test_a_plan_is_run_in_each_of_its_profiles(tmp_path, precision):
+def test_a_plan_is_run_in_each_of_its_profiles(tmp_path, gpu, precision):
+    if lack := gpu.why_lacks(precision):
+        pytest.skip(lack)
     profiles = [{"batch": {"max": 2}}, {"batch": {"min": 2}}]
     model = {"format": "tensorrt", "precision": precision, "inputs": MASKED_INPUTS, "profiles": profiles}
     report = triton_builder.build(write_spec(tmp_path, "Masked", {"m": model}), target="gpu", server="none")
     manifest = read_manifest(report.repository / "m")
-    assert (manifest.plans[0].library, manifest.plans[0].level) == ("tensorrt", "checked")
+    assert (manifest.plans[0].gpu, manifest.plans[0].level) == (gpu, "checked")
     assert {check.profile for check in manifest.checks if check.sizes["batch"] == 2} == {0, 1}
     assert config_of(report.repository / "m").instance_group[0].profile == ["0", "1"]
     assert [path.name for path in (report.repository / "m/1").iterdir()] == ["model.plan"]
 
 
+@pytest.fixture
+def _full_tensorrt():
+    if importlib.import_module("tensorrt").__name__ != "tensorrt":
+        pytest.skip("TensorRT-RTX lacks this")
+
+
+@pytest.mark.usefixtures("gpu", "_full_tensorrt")
 def test_a_plan_whose_output_size_depends_on_the_data(tmp_path, gpu):
     record = export(write_spec(tmp_path, "Selects", {"m": {"format": "tensorrt"}}), gpu=gpu).record
     assert max(check.errors["output"] for check in record.checks) == 0
 
 
+@pytest.mark.usefixtures("gpu", "_full_tensorrt")
 def test_settings_and_the_timing_cache(tmp_path, gpu):
+    if lack := gpu.why_lacks("bf16"):  # which came with Ampere, as that level did
+        pytest.skip(lack)
     settings = {"workspace": "256MiB", "version_compatible": True, "hardware_compatibility": "ampere_plus"}
     export(write_spec(tmp_path, "Plain", {"m": {"format": "tensorrt", "tensorrt": settings}}), gpu=gpu)
     assert [path.stat().st_size > 0 for path in (tmp_path / "cache/timings").iterdir()] == [True]
@@ -52,13 +121,13 @@ def test_a_wrong_plan_is_refused(tmp_path, gpu):
 
 @pytest.mark.parametrize("built_on", ["cpu", "gpu"])
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_torchscript_runs_on_either_device(tmp_path, built_on, device):
+def test_torchscript_runs_on_either_device(tmp_path, gpu, built_on, device):
     entry, x = export(write_spec(tmp_path, "Positions"), gpu=choose_gpu(built_on)), torch.randn(2, 6, 8)
     got = torch.jit.load(entry.folder / "artifact/model.pt", map_location=device)(x.to(device))
     torch.testing.assert_close(got.cpu(), save_weights(tmp_path, "Positions")(x))
 
 
-def test_plans_and_convolutions_are_served_in_exact_fp32(tmp_path):
+def test_plans_and_convolutions_are_served_in_exact_fp32(tmp_path, on_triton):
     """In NVIDIA's containers. In TF32, the errors would be above this tolerance."""
     common = {"module": "ballast", "inputs": {"x": X | {"shape": ["batch", 512]}}, "tolerance": 2e-5}
     models = {
@@ -66,11 +135,103 @@ def test_plans_and_convolutions_are_served_in_exact_fp32(tmp_path):
         "graph": common | {"format": "onnx"},
         "traced": CODEC_MODELS["encoder"] | {"tolerance": 2e-5},
     }
-    report = triton_builder.build(write_spec(tmp_path, "Codec", models), target="gpu", in_container=True)
+    report = triton_builder.build(write_spec(tmp_path, "Codec", models), **on_triton)
     assert levels(report) == dict.fromkeys(models, "served")
 
 
-def test_a_device_side_assert_ends_the_build(tmp_path):
+def test_a_device_side_assert_ends_the_build(tmp_path, gpu):
     inputs = {"ids": {"dtype": "int64", "shape": ["batch", "seq"], "range": [50, 99]}}
     with pytest.raises(CheckError, match="nothing else was tried"):
         triton_builder.build(write_spec(tmp_path, "Tied", {"m": {"inputs": inputs}}), target="gpu", server="none")
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_state_is_carried_through_a_sequence(tmp_path, target, form):
+    hidden = {"dtype": "float32", "shape": [2, "batch", 5]}
+    model = {
+        "format": form,
+        "inputs": {"x": X, "h": hidden, "c": hidden},
+        "outputs": ["y", "next_h", "next_c"],
+        "batch_axis": dict.fromkeys(["h", "c", "next_h", "next_c"], 1),
+        "state": {"h": "next_h", "c": "next_c"},
+    }
+    manifest = checked(write_spec(tmp_path, "Recurrent", {"m": model}), target)["m"]
+    assert manifest.contract.state == model["state"]
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_decoder_runs_with_an_empty_cache(tmp_path, target, form):
+    manifests = checked(draft_generator(tmp_path, form)[0], target)
+    assert any(check.sizes["past"] == check.sizes["recent"] == 0 for check in manifests["net"].checks)
+
+
+def test_an_aoti_package(tmp_path, target):
+    manifest = checked(write_spec(tmp_path, "Tied", {"m": {"format": "aoti", "inputs": IDS}}), target)["m"]
+    assert manifest.needs_gpu == (target == "gpu")
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_a_plan_in_8_bits(tmp_path, target, precision):
+    if lack := (gpu := choose_gpu(target)) and gpu.why_lacks(precision):
+        pytest.skip(lack)
+    np.savez(tmp_path / "data.npz", x=np.random.default_rng(0).uniform(-1, 1, [300, 8]))
+    inputs = {"x": {"dtype": "float32", "shape": ["batch", 8], "range": [-1, 1]}}
+    model = {"format": "tensorrt", "precision": precision, "calibration": "data.npz", "inputs": inputs}
+    manifest = checked(write_spec(tmp_path, "Perceptron", {"m": model | {"tolerance": 0.2}}), target)["m"]
+    assert manifest.lowering.fp32_share < 0.5
+
+
+BAD_ID_THEN_GOOD = """
+import sys, torch
+module, device = torch.jit.load(sys.argv[1], map_location=sys.argv[2]), sys.argv[2]
+try:
+    module(torch.full([1, 4], 50, device=device)).cpu()
+except Exception:
+    torch.save(module(torch.full([1, 4], 49, device=device)).cpu(), sys.argv[3])
+"""
+
+
+def test_a_bad_token_id_leaves_the_device_usable(tmp_path, target):
+    """In a process of its own, since an assertion in a kernel would fail every later test."""
+    report = triton_builder.build(write_spec(tmp_path, "Tied", {"m": {"inputs": IDS}}), target=target, server="none")
+    arguments = report.repository / "m/1/model.pt", "cuda" if target == "gpu" else "cpu", tmp_path / "answer.pt"
+    subprocess.run([sys.executable, "-c", BAD_ID_THEN_GOOD, *arguments], check=True)
+    expected = save_weights(tmp_path, "Tied")(torch.full([1, 4], 49))
+    torch.testing.assert_close(torch.load(tmp_path / "answer.pt"), expected)
+
+
+@pytest.mark.parametrize("form", ["torchscript", "onnx", "aoti"])
+def test_triton_answers_a_good_token_id_after_a_bad_one(tmp_path, on_triton, form):
+    report = triton_builder.build(write_spec(tmp_path, "Tied", {"m": {"format": form, "inputs": IDS}}), **on_triton)
+    good = torch.full([1, 4], 49)
+    with triton_builder.serve(report.repository) as server:
+        with pytest.raises(RequestFailed):
+            ask(server, "m", "output", ids=good + 1)
+        (answer,) = ask(server, "m", "output", ids=good)
+    torch.testing.assert_close(answer, save_weights(tmp_path, "Tied")(good))
+
+
+@pytest.fixture
+def _two_gpus(gpu):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("it needs two GPUs")
+
+
+@pytest.mark.usefixtures("_two_gpus")
+def test_torchscript_runs_on_the_second_gpu(tmp_path, gpu):
+    entry, x = export(write_spec(tmp_path, "Positions"), gpu=gpu), torch.randn(2, 6, 8)
+    got = torch.jit.load(entry.folder / "artifact/model.pt", map_location="cuda:1")(x.to("cuda:1"))
+    assert got.device == torch.device("cuda:1")
+    torch.testing.assert_close(got.cpu(), save_weights(tmp_path, "Positions")(x))
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_task_generates_with_its_cache_on_one_gpu(tmp_path, request, on_triton, target, index):
+    if index:
+        request.getfixturevalue("_two_gpus")
+    spec, original = draft_generator(tmp_path)
+    report = triton_builder.build(spec, ["tasks.generate.instances.gpus=[1]"] if index else [], **on_triton)
+    for name in ("net", "generate", "generate.cache"):
+        assert config_of(report.repository / name).instance_group[0].gpus == ([index] if target == "gpu" else [])
+    answer = triton_builder.infer(report.repository, "generate", {"text_input": "The pier", "max_tokens": 20})
+    assert answer.outputs["text_output"] == [[greedy_text(*original, "The pier", 20)]]

@@ -15,6 +15,7 @@ import soundfile
 import triton_builder
 from helpers import ROOT, run, statuses, write_spec
 from triton_builder import InputError
+from triton_builder.system.cache.store import cache_folder
 
 pytestmark = pytest.mark.slow
 
@@ -23,7 +24,10 @@ MODELS = ["whisper_encoder", "whisper_decoder", "whisper_encoder_fp16", "whisper
 
 
 def build(repository):
-    return triton_builder.build(ROOT / "builder.yaml", repository=repository, target="cpu", server="embedded")
+    """It uses the user's own cache, so that the minutes of `make build-repo` are not spent again."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRITON_BUILDER_CACHE", str((cache_folder() / "server").readlink().parent))
+        return triton_builder.build(ROOT / "builder.yaml", repository=repository, target="cpu", server="embedded")
 
 
 @pytest.fixture(scope="module")

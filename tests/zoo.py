@@ -382,3 +382,10 @@ class NearTies(Plain):
 
     def forward(self, x):
         return self.fc(x)
+
+
+class Detector(Plain):
+    """Returns the steps whose first value is positive, as a detector returns what it has found."""
+
+    def forward(self, x):
+        return self.fc(x)[:, x[0, :, 0] > 0, :4]

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from triton_builder.pipeline.build import build
     from triton_builder.pipeline.doctor import doctor
     from triton_builder.pipeline.export import export
+    from triton_builder.pipeline.fetch import fetch
     from triton_builder.pipeline.init import init
     from triton_builder.release.deploy import deploy
     from triton_builder.release.deployments import deployments
@@ -39,6 +40,7 @@ __all__ = [
     "deployments",
     "doctor",
     "export",
+    "fetch",
     "image",
     "infer",
     "init",

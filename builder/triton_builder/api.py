@@ -9,6 +9,7 @@ LAYERS = {
     "deployments": "release",
     "doctor": "pipeline",
     "export": "pipeline",
+    "fetch": "pipeline",
     "image": "release",
     "infer": "serving",
     "init": "pipeline",

@@ -38,7 +38,7 @@ def spec(built, tmp_path):
 def test_the_back_end_gets_its_names_and_clients_keep_theirs(built):
     (model,), repository = built[1].models, built[1].repository
     assert (model.name, model.level, model.served.largest_merged_batch > 1) == ("m", "served", True)
-    assert "it needs torch" in model.notes[0]
+    assert "it needs torch" in model.details[0]
     inner, front = config_of(repository / "m.aoti"), config_of(repository / "m")
     assert (inner.backend, inner.platform, inner.instance_group[0].kind) == ("pytorch", "torch_aoti", 2)
     assert [tensor.name for tensor in (*inner.input, *inner.output)] == [

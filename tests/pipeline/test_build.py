@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import triton_builder
-from helpers import config_of, contents, save_weights, statuses, write_spec
-from triton_builder import CheckError, InputError
+from helpers import config_of, contents, levels, save_weights, statuses, write_spec
+from triton_builder import CheckError, InputError, MachineError
 from triton_builder.serving.client import Endpoint, HttpClient
 
 ALL = ["encoder", "decoder", "half", "roundtrip"]
@@ -117,10 +117,13 @@ def test_a_model_without_batching_is_served(spec):
     assert (model.max_batch_size, model.level) == (0, "served")
 
 
-def test_a_model_that_the_server_cannot_run_is_not_called_served(spec):
-    (model,) = triton_builder.build(spec, ["models.m.instances.kind=gpu"], server="embedded").models
-    assert model.level == "checked"
-    assert "Not run on Triton: it needs a GPU" in model.notes[0]
+def test_a_model_that_the_server_cannot_run_is_published_only_if_none_is_asked_for(spec, repository):
+    before, pinned = contents(repository), ["models.m.instances.kind=gpu"]
+    with pytest.raises(MachineError, match="m needs a GPU") as caught:
+        triton_builder.build(spec, pinned)
+    assert "--server none" in caught.value.fix
+    assert contents(repository) == before
+    assert levels(triton_builder.build(spec, pinned, server="none")) == {"m": "checked"}
 
 
 def test_one_failure_publishes_nothing_and_keeps_the_finished_work(tmp_path):

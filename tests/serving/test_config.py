@@ -65,6 +65,7 @@ def test_triton_settings(spec, repository):
     assert {key: value.string_value for key, value in config.parameters.items()} == {
         "note": 'a" } name: "b',
         "threads": "2",
+        "cudnn_conv_algo_search": "1",
     }
     assert [path.name for path in (repository / "m").iterdir() if path.is_dir()] == ["7"]
 

@@ -13,13 +13,16 @@ import pytest
 import requests
 
 import triton_builder
-from helpers import COMMAND, levels, run, statuses
+from helpers import COMMAND, config_of, levels, run, statuses
 from tiny_transformers import SIZES, greedy_text, save_generator
-from triton_builder import InputError
+from triton_builder import InputError, MachineError
 from triton_builder.cli.answers import ways_to_ask
 from triton_builder.core.cases import as_bytes
+from triton_builder.pipeline.targets import Hardware
 from triton_builder.serving.client import RequestFailed
 from triton_builder.serving.launchers import embedded_numpy
+from triton_builder.serving.repository.publish import Repository
+from triton_builder.serving.settings import server_flags, shared_memory_bytes
 from triton_builder.system.event_loop import wait_for
 
 CONTEXT = 256
@@ -160,10 +163,47 @@ def test_bench_measures_it(built, server):
     assert [(one.errors, one.throughput > 0) for one in report.results] == [(0, True)]
 
 
-def test_a_server_that_cannot_run_a_task_still_serves_its_models(built, monkeypatch, caplog):
+@pytest.mark.parametrize("command", ["validate", "serve", "bench", "build"])
+def test_a_python_that_runs_no_tasks_fails_at_once_and_says_how(built, folder, monkeypatch, caplog, command):
     monkeypatch.setattr(embedded_numpy, "IS_AVAILABLE", False)
-    assert list(levels(triton_builder.validate(built.repository, server="embedded"))) == ["net"]
-    assert "generate is left out" in caplog.text
+    caplog.set_level("INFO")
+    arguments, options = (folder / "builder.yaml", {"cache": False}) if command == "build" else (built.repository, {})
+    with pytest.raises(MachineError, match=r"generate runs Python .* 3\.11 or 3\.12") as caught:
+        getattr(triton_builder, command)(arguments, server="embedded", **options).__enter__()
+    assert "uv tool install --python 3.12" in caught.value.fix
+    assert "importing torch" not in caplog.text
+
+
+def test_the_request_limit_does_not_follow_the_cache(built):
+    manifests = Repository(built.repository).manifests()
+    assert manifests["net"].request_bytes == manifests["generate.cache"].request_bytes == 0
+    assert server_flags(manifests.values(), "26.08") == []
+
+
+@pytest.mark.parametrize(
+    ("overrides", "gpus"),
+    [([], [0]), (["models.net.instances.gpus=[1]"], [1]), (["models.net.instances.kind=cpu"], [])],
+)
+def test_for_a_gpu_its_models_share_one_device_whose_pool_holds_the_cache(
+    built, folder, tmp_path, monkeypatch, overrides, gpus
+):
+    monkeypatch.setattr(Hardware, "target", "gpu")
+    server = "none" if overrides else "embedded"  # which must still load a config that prefers a GPU
+    triton_builder.build(folder / "builder.yaml", overrides, repository=tmp_path, target="cpu", server=server)
+    manifests = Repository(tmp_path).manifests()
+    assert [config_of(tmp_path / name).instance_group[0].gpus for name in manifests] == [gpus] * 3
+    contract = manifests["net"].contract
+    past = 4 * contract.most_elements(next(tensor for tensor in contract.inputs if tensor.name == "past"))
+    pools = [flag.partition("=")[2].split(":") for flag in server_flags(manifests.values(), "26.08")]
+    assert [(int(gpu), int(size) > 2**26 + 3 * past) for gpu, size in pools] == [(gpu, True) for gpu in gpus]
+    assert shared_memory_bytes(manifests.values()) > 2**30 + 3 * past
+
+
+def test_a_body_of_60_mb_as_curl_declares_it_gets_an_error_and_the_server_lives(server, original):
+    url, body = f"http://{server.http_url}/v2/models/generate/generate", json.dumps({"text_input": "a" * 60_000_000})
+    response = requests.post(url, body, headers={"Content-Type": "application/x-www-form-urlencoded"}, timeout=120)
+    assert (response.status_code, "the limit is 1048576" in response.text) == (400, True)
+    assert generate(server) == greedy_text(*original, PROMPT, 30)
 
 
 def test_a_generation_setting_that_would_be_ignored_is_refused(built, folder, tmp_path):
@@ -179,11 +219,12 @@ def test_infer_prints_a_stream_as_one_text_and_rows_as_json(built, server, origi
     expected = [greedy_text(*original, prompt, 20) for prompt in ("@a=b", "c")]
     assert subprocess.check_output([*COMMAND, *command, "text_input=@@a=b"]).decode() == f"{expected[0]}\n"
     answer = json.loads(run(*command, "text_input=@@a=b", "text_input=c", "--json").stdout)
-    assert answer == {"model": "generate", "outputs": {"text_output": [[text] for text in expected]}}
+    outputs = {"text_output": [[text] for text in expected]}
+    assert answer == {"model": "generate", "outputs": outputs, "shapes": {"text_output": [2, 1]}}
 
 
 def test_the_curl_line_that_ends_a_build_works(built, server, original):
     command = list(ways_to_ask(built))[-1].partition(": ")[2].replace("localhost:8000", server.http_url)
-    _, url, _, body = shlex.split(command)
+    _, url, *_, body = shlex.split(command)
     answer = requests.post(f"http://{url}", body, timeout=60).json()
     assert answer["text_output"] == greedy_text(*original, json.loads(body)["text_input"], 40)

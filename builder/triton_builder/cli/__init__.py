@@ -10,7 +10,7 @@ from triton_builder.cli import deploying, making, measuring, serving, upkeep
 from triton_builder.system.processes import adopt_orphans
 
 COMMANDS: list[Callable[..., None]] = [
-    *(making.init, making.inspect, making.build, making.export),
+    *(making.init, making.inspect, making.fetch, making.build, making.export),
     *(serving.validate, serving.serve, serving.infer, serving.image),
     *(deploying.deploy, deploying.rollback, deploying.deployments, deploying.prune, deploying.manifests),
     *(measuring.bench, measuring.tune, measuring.report),

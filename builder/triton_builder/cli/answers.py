@@ -38,7 +38,7 @@ class AnswerPrinter:
     def show(self, answer: "Answer") -> None:
         import numpy as np  # slow to import
 
-        arrays = {name: np.array(values) for name, values in answer.outputs.items()}
+        arrays = {name: np.array(values).reshape(answer.shapes[name]) for name, values in answer.outputs.items()}
         if [(array.size, array.dtype.kind) for array in arrays.values()] == [(1, "U")]:
             print(next(iter(arrays.values())).item(), end="", flush=True)
             self._is_line_open = True
@@ -88,7 +88,7 @@ def _example(manifest: Manifest) -> dict[str, str | Path | int]:
 
 
 def _curl(model: str, values: dict[str, str | Path | int]) -> str:
-    command = f"curl localhost:8000/v2/models/{model}/generate -d"
+    command = f"curl localhost:8000/v2/models/{model}/generate -H 'Content-Type: application/json' -d"
     body = shlex.quote(
         json.dumps({name: "data:;base64,%s" if isinstance(one, Path) else one for name, one in values.items()})
     )

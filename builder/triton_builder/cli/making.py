@@ -1,4 +1,4 @@
-"""The commands init, inspect, build, export and replay."""
+"""The commands init, inspect, fetch, build, export and replay."""
 
 from pathlib import Path
 from typing import Annotated
@@ -27,6 +27,10 @@ from triton_builder.pipeline.build import BuildServer
 from triton_builder.serving.launchers.base import DEFAULT_TIMEOUT
 from triton_builder.serving.reports import BuildPlan
 from triton_builder.spec.overrides import read_value
+
+ValidatingServer = Annotated[BuildServer, typer.Option(help="Where to validate.")]
+InContainer = Annotated[bool, typer.Option("--in-container", help="Export and check in the builder image.")]
+BuilderBase = Annotated[str | None, typer.Option(help="Its base. Default: NVIDIA's PyTorch image.")]
 
 
 def init(
@@ -67,16 +71,37 @@ def inspect(
     output.show_inspection(inspection, every_key=keys, as_json=as_json)
 
 
+def fetch(
+    arguments: SpecArguments = None,
+    target: TargetOption = None,
+    server: ValidatingServer = "auto",
+    image: ImageOption = None,
+    in_container: InContainer = False,
+    builder_base: BuilderBase = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Download all that a build with these flags needs, for a machine with no network."""
+    with progress.running(as_json=as_json, verbose=verbose):
+        report = triton_builder.fetch(
+            *spec_and_overrides(arguments),
+            target=target,
+            server=server,
+            image=image,
+            in_container=in_container,
+            builder_base=builder_base,
+        )
+    output.show_fetched(report, as_json=as_json)
+
+
 def build(
     arguments: SpecArguments = None,
     repository: Annotated[Path | None, typer.Option(help="Publish here, not where the spec says.")] = None,
     target: TargetOption = None,
-    server: Annotated[BuildServer, typer.Option(help="Where to validate.")] = "auto",
+    server: ValidatingServer = "auto",
     image: ImageOption = None,
-    in_container: Annotated[
-        bool, typer.Option("--in-container", help="Export and check in the builder image.")
-    ] = False,
-    builder_base: Annotated[str | None, typer.Option(help="Its base. Default: NVIDIA's PyTorch image.")] = None,
+    in_container: InContainer = False,
+    builder_base: BuilderBase = None,
     only: Only = None,
     gpu: Annotated[
         list[str] | None, typer.Option(metavar="TYPE", help="Only this one of the spec's gpus; repeatable.")
@@ -122,7 +147,7 @@ def build(
     if isinstance(report, BuildPlan):
         output.show_plan(report, as_json=as_json)
     else:
-        output.show_report(report, as_json=as_json)
+        output.show_report(report, as_json=as_json, verbose=verbose)
         for line in () if as_json else answers.ways_to_ask(report):
             print(line)
 

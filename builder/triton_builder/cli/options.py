@@ -23,7 +23,7 @@ Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show the models'
 Timeout = Annotated[float, typer.Option(min=0.001, help="Seconds for Triton to get ready, and for each request.")]
 ServerOption = Annotated[ServerChoice, typer.Option(help="How to launch Triton.")]
 ImageOption = Annotated[str | None, typer.Option(help="The Triton image. Default: NVIDIA's, of the spec's release.")]
-Offline = Annotated[bool, typer.Option("--offline", help="Use downloaded checkpoints without asking the Hub or S3.")]
+Offline = Annotated[bool, typer.Option("--offline", help="Download nothing: use what is here, or fail.")]
 Refresh = Annotated[bool, typer.Option("--refresh", help="Download checkpoints again.")]
 S3Options = Annotated[
     list[str] | None, typer.Option("--s3", metavar="KEY=VALUE", help="endpoint, profile, credentials...; repeatable.")

@@ -20,6 +20,7 @@ from triton_builder.system.cache.upkeep import PARTS, Item
 if TYPE_CHECKING:
     from triton_builder.pipeline.doctor import Finding
     from triton_builder.pipeline.export import ExportReport
+    from triton_builder.pipeline.fetch import FetchReport
     from triton_builder.pipeline.init import InitReport
     from triton_builder.release.deployments import DeploymentList
     from triton_builder.release.prune import PruneReport
@@ -42,7 +43,7 @@ def make_table(*headers: str) -> Table:
     return Table(*(Column(header, overflow="fold") for header in headers), box=box.SIMPLE_HEAD, pad_edge=False)
 
 
-def show_report(report: Report, *, as_json: bool) -> None:
+def show_report(report: Report, *, as_json: bool, verbose: bool) -> None:
     if as_json:
         print_json(report.model_dump(mode="json"))
         return
@@ -53,14 +54,17 @@ def show_report(report: Report, *, as_json: bool) -> None:
             f"{model.format} {model.precision or ''}",
             str(model.max_batch_size or "off"),
             model.status,
-            Text(model.level, "green" if model.served else "yellow"),
+            _level(model),
             _error_and_limit(model),
         )
     console.print(table)
-    for line in (*_proofs(report.models), *report.notes):
+    for line in (*_remarks(report.models, verbose=verbose), *report.notes, *(report.details if verbose else ())):
         console.print(line, soft_wrap=True)
     target = f" (target {report.target})" if isinstance(report, BuildReport) else ""
-    console.print(f"Repository: {report.repository}{target}", soft_wrap=True)
+    results = [model.served for model in report.models if model.served]
+    servers = {f"Triton {served.server_version} ({served.image or served.server})" for served in results}
+    validated = f", validated on {' and '.join(sorted(servers))}" if servers else ""
+    console.print(f"Repository: {report.repository}{target}{validated}", soft_wrap=True)
     if isinstance(report, ImageReport):
         outcome = f"pushed with digest {report.digest}" if report.digest else f"not pushed; its id is {report.image_id}"
         console.print(f"Image: {report.tag}, {outcome}", soft_wrap=True)
@@ -84,18 +88,26 @@ def _error_and_limit(model: ModelReport) -> str:
     return "" if model.error is None else f"{model.error:.1e} / {model.leeway or model.tolerance:.3g}"
 
 
-def _proofs(models: Sequence[ModelReport]) -> Iterator[str]:
-    """Returns each validation result and note once, prefixed with the models that it applies to."""
-    statements: dict[str, list[str]] = {}
+def _level(model: ModelReport) -> Text:
+    if model.has_stand_in:
+        return Text(f"{model.level} as ONNX; plan not run", "yellow")
+    return Text(model.level, "green" if model.served else "yellow")
+
+
+def _remarks(models: Sequence[ModelReport], *, verbose: bool) -> Iterator[str]:
+    """Yields each note once, prefixed with the models that it applies to. `verbose` adds the details."""
+    remarks: dict[str, list[str]] = {}
     for model in models:
-        said = list(model.notes)
-        if served := model.served:
-            merged = ", also in batches that it merged" if served.largest_merged_batch else ""
-            triton = f"Triton {served.server_version} ({served.image or served.server})"
-            said.insert(0, f"Validated on {triton} over {' and '.join(served.protocols)}{merged}.")
-        for statement in said:
-            statements.setdefault(statement, []).append(model.name)
-    return (f"{', '.join(names)}: {statement}" for statement, names in statements.items())
+        said = [*_validation(model), *model.notes, *model.details] if verbose else model.notes
+        for remark in said:
+            remarks.setdefault(remark, []).append(model.name)
+    return (f"{', '.join(names)}: {remark}" for remark, names in remarks.items())
+
+
+def _validation(model: ModelReport) -> Iterator[str]:
+    if served := model.served:
+        merged = ", also in batches that it merged" if served.largest_merged_batch else ""
+        yield f"Validated over {' and '.join(served.protocols)}{merged}."
 
 
 def show_export(report: "ExportReport", *, as_json: bool) -> None:
@@ -160,6 +172,18 @@ def show_draft(report: "InitReport", *, as_json: bool) -> None:
     command = shlex.join(["triton-builder", "build", *arguments])
     for line in (f"Wrote {report.spec}, with {', '.join(report.models)}.", *report.notes, f"Next: {command}"):
         make_console().print(line, soft_wrap=True)
+
+
+def show_fetched(report: "FetchReport", *, as_json: bool) -> None:
+    if as_json:
+        print_json(report.model_dump(mode="json"))
+        return
+    lines = ["triton-builder build --offline now works here. Another machine needs:"]
+    lines += [f"  a copy of {folder}, named by {variable}" for variable, folder in report.folders.items()]
+    if report.images:
+        lines.append(f"  these images: {shlex.join(['docker', 'save', '--output=images.tar', *report.images])}")
+    lines.append(f"  these packages: {' '.join(['triton-builder', *report.packages])}")
+    make_console().print("\n".join(lines), soft_wrap=True)
 
 
 def show_inspection(found: "Inspection", *, every_key: bool, as_json: bool) -> None:

@@ -30,6 +30,7 @@ class StepDisplay(logging.Handler):
         self._console = console
         self._step: tuple[str, float] | None = None
         self._printed = 0.0
+        self._count = ""  # such as "[2/7] "
 
     @functools.cached_property
     def _spinner(self) -> "Progress":
@@ -46,9 +47,15 @@ class StepDisplay(logging.Handler):
             self._console.print(Text.assemble(("warning: ", "bold yellow"), message), soft_wrap=True)
         elif record.levelno < logging.INFO:
             self._console.print(message, style="dim", soft_wrap=True)
+        elif count := getattr(record, "step", None):
+            self._count = count
         elif getattr(record, "update", False):
-            self._update(message)
-        elif self._console.is_interactive:
+            self._update(self._count + message)
+        else:
+            self._start(self._count + message)
+
+    def _start(self, message: str) -> None:
+        if self._console.is_interactive:
             self._end_step()
             self._step = message, time.monotonic()
             self._spinner.reset(self._task, description=message)

@@ -45,7 +45,7 @@ def validate(
         report = triton_builder.validate(
             repository, server=server, image=image, url=url, protocol=protocol, timeout=timeout
         )
-    output.show_report(report, as_json=as_json)
+    output.show_report(report, as_json=as_json, verbose=verbose)
 
 
 def serve(
@@ -142,4 +142,4 @@ def image(
         report = triton_builder.image(
             repository, tag, push=push, runtime=runtime, base=base, target=target, labels=labels, timeout=timeout
         )
-    output.show_report(report, as_json=as_json)
+    output.show_report(report, as_json=as_json, verbose=verbose)

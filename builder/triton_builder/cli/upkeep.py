@@ -1,6 +1,7 @@
 """The commands doctor, cache and schema."""
 
 import json
+from pathlib import Path
 from typing import Annotated
 
 import pydantic
@@ -20,10 +21,14 @@ from triton_builder.system.cache.store import Cache, cache_folder
 cache = typer.Typer(no_args_is_help=True, help="Show or prune the build cache.")
 
 
-def doctor(as_json: Json = False, verbose: Verbose = False) -> None:
+def doctor(
+    spec: Annotated[Path | None, typer.Argument(help="Also look for the packages that this spec needs.")] = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
     """Show what this machine can do, and how to get the rest."""
     with progress.running(as_json=as_json, verbose=verbose):
-        findings = triton_builder.doctor()
+        findings = triton_builder.doctor(spec)
     output.show_findings(findings, as_json=as_json)
 
 

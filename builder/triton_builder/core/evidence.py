@@ -150,8 +150,9 @@ class Evidence(Frozen):
     requirements: list[str] = []  # what it needs from pip
     weights: list[Weights]
     tools: dict[str, str]
-    gpu: Gpu | None = None
-    notes: list[str] = []
+    gpu: Gpu | None = None  # that checked it
+    notes: list[str] = []  # what the user may have to act on
+    details: list[str] = []  # what is only good to know
     files: dict[str, str] = {}  # SHA-256 by relative path
 
     def holds_for(self, tolerance: float) -> bool:

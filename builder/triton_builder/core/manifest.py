@@ -74,6 +74,7 @@ class Manifest(Frozen):
     tools: dict[str, str]
     gpu: Gpu | None = None
     notes: list[str] = []
+    details: list[str] = []
     files: dict[str, str] = {}
     triton: str
     target: Literal["gpu", "cpu"]
@@ -85,6 +86,9 @@ class Manifest(Frozen):
     needs_gpu: bool
     needs_python: bool = False  # it is a Python model, or needs one
     python_config: str | None = None  # the digest of a Python model's `config`, which can change its answers
+    request_bytes: int = 0  # of the largest HTTP request that clients send it
+    shared_memory_bytes: int = 0  # of /dev/shm
+    cuda_pool_bytes: dict[int, int] = {}  # of Triton's pool, by GPU
     served: Served | None = None
     fingerprint: str  # a digest of every input that determines this folder's files
     part_of: str | None = None  # the model that clients call, if this one only works behind it

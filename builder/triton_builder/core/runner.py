@@ -7,6 +7,7 @@ class Runner:
     """An artifact, loaded from its final files. A TensorRT plan has one runner per profile."""
 
     profile: int | None = None
+    keeps_to_cpu = False  # whatever the build's target
 
     def accepts(self, inputs: Arrays) -> bool:
         return True

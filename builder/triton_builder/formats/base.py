@@ -44,12 +44,14 @@ class Serving:
     unbatchable: str | None = None  # why the back end must not batch it
     # Maps the user's tensor names to those that the back end requires. A wrapping ensemble exposes the user's.
     names: Mapping[str, str] = field(default_factory=dict)
+    warmup_runs: int = 1  # of each sample
     notes: Sequence[str] = ()
+    details: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
-class Requirement:
-    """A library that `doctor` looks for."""
+class Library:
+    """A library that a format is built with."""
 
     purpose: str
     module: str
@@ -60,7 +62,6 @@ class Format(FormatRules, Protocol):
     """How one kind of model is specified and served."""
 
     name: str
-    requirements: Sequence[Requirement] = ()
     server_environment: Mapping[str, str] = {}
     builds_plans: bool = False  # whether it builds a plan for each of the spec's `gpus`
 
@@ -94,6 +95,17 @@ class ExportFormat(Format, Protocol):
             yield "outputs", "their dtypes are discovered; give names, or a mapping from name to index or key"
         elif strings := [name for name, tensor in model.inputs.items() if tensor.dtype == "string"]:
             yield "inputs", f"'{strings[0]}' is a string, which only format: python takes"
+
+    def libraries(self, *, on_gpu: bool) -> Sequence[Library]:
+        return ()
+
+    def require_programs(self) -> None:
+        """Raises MachineError if this machine lacks a program that the export runs."""
+        return
+
+    def needs_gpu(self, model: Model, *, on_gpu: bool) -> bool:
+        """Whether only a GPU can serve the model, if it is built for that target."""
+        return False
 
     def profiles(self, model: Model, dims: dict[str, Dim]) -> list[dict[str, Dim]]:
         """Returns the ranges of the dims that each get their own checks and warm-up."""
@@ -129,8 +141,8 @@ class ExportFormat(Format, Protocol):
     def tuned_precisions(self, *, on_gpu: bool, asked_for: bool) -> Sequence[Precision]:
         """Returns the precisions that `tune` tries. `asked_for` means that the spec or --formats names the format."""
 
-    def tuned_settings(self, *, on_gpu: bool) -> Sequence[dict[str, Any]]:
-        """Returns further model settings, which `tune` tries last."""
+    def tuned_settings(self, *, on_gpu: bool, batches: bool, at_opt: bool) -> Sequence[dict[str, Any]]:
+        """Returns further model settings, which `tune` tries last. `at_opt` says that requests have the opt shape."""
         return ()
 
 

@@ -122,9 +122,6 @@ def bench(
             raise InputError("--data drives tasks only", "Give a tensor model sizes with --dim.")
     needed = with_needs(manifests, [one.name for one in chosen])
     launcher = None if url else launcher_for(needed.values(), server, cache.folder, image)
-    if launcher and not models:
-        needed = launcher.without_blocked_tasks(needed)
-        chosen = [one for one in chosen if one.name in needed]
     swept = dict(dims or {}) | ({BATCH: batch} if batch else {})
     sweeps = {name: list(dict.fromkeys(sizes)) for name, sizes in swept.items()}
     require_known_dims(chosen, sweeps)

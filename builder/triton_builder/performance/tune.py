@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from triton_builder.core.arguments import as_list, require_choice, require_file_name, require_positive
-from triton_builder.core.contract import BATCH, ExportFormatName, Precision
+from triton_builder.core.contract import BATCH, Dim, ExportFormatName, Precision
 from triton_builder.core.errors import InputError, machine_errors, suggest
 from triton_builder.core.gpu import Target
 from triton_builder.formats import builds_plans, load_project
@@ -20,6 +20,8 @@ from triton_builder.performance.tuning.overlay import read_overlay, write_overla
 from triton_builder.performance.tuning.results import Tuned, TuneReport
 from triton_builder.performance.tuning.search import Space, search
 from triton_builder.performance.tuning.trial import Trials
+from triton_builder.pipeline.gpu_runtime import install_gpu_runtime
+from triton_builder.pipeline.prerequisites import needs_on_server
 from triton_builder.serving.launchers.base import DEFAULT_TIMEOUT
 from triton_builder.serving.launchers.choice import ServerChoice, choose_launcher
 from triton_builder.sources.fetching import with_files
@@ -72,7 +74,7 @@ def tune(
     sizes = {dim: [size] for dim, size in ({**(dims or {})} | ({BATCH: batch} if batch else {})).items()}
     gpu = choose_gpu(target or project.spec.target)
     launcher = choose_launcher(server, cache.folder, project.release, image=image, gpus=gpu is not None)
-    names = _chosen(project, as_list(models), list(sizes), through_tasks=launcher.runs_python)
+    names = _chosen(project, as_list(models), list(sizes))
     if data and not project.spec.tasks.keys() & names.values():
         raise InputError("--data drives tasks only", "Give a tensor model sizes with --dim.")
     overlay = Path(output) if output else path.with_suffix(".tuned.yaml")
@@ -80,10 +82,16 @@ def tune(
     if save:
         require_file_name(Path(save), ".json")
         require_room_to_save(TuneReport, Path(save), "tune")
+    driven = project.select(list(names.values()))
+    launcher.require_meets({name: needs_on_server(project, name, on_gpu=gpu is not None) for name in driven})
     project = with_files(project, list(names), cache)
+    if gpu:  # candidates are built offline
+        install_gpu_runtime(project.release, cache)
     load = Load(concurrency=concurrency, window=window, max_seconds=SECONDS_PER_CANDIDATE * window)
     spaces = {name: _space(project, name, gpu is not None, concurrency, formats, precisions) for name in names}
-    spaces = {name: dataclasses.replace(space, is_behind_task=names[name] != name) for name, space in spaces.items()}
+    for name, driver in names.items():
+        at_opt = _sends_opt_shape(project.dims(name), sizes, is_behind_task=driver != name)
+        spaces[name] = dataclasses.replace(spaces[name], is_behind_task=driver != name, sends_opt_shape=at_opt)
     tuned: list[Tuned] = []
     interrupted = False
     for index, (name, space) in enumerate(spaces.items()):
@@ -152,7 +160,7 @@ def _space(
     return space
 
 
-def _chosen(project: Project, models: Sequence[str], dims: Sequence[str], *, through_tasks: bool) -> dict[str, str]:
+def _chosen(project: Project, models: Sequence[str], dims: Sequence[str]) -> dict[str, str]:
     """Returns the models to tune, each with what is sent the requests: itself, or a task that calls it."""
     tasks = project.spec.tasks
     for name in [name for name in models if name not in {*project.spec.models, *tasks}]:
@@ -160,7 +168,7 @@ def _chosen(project: Project, models: Sequence[str], dims: Sequence[str], *, thr
             f"name {' or '.join(project.needs(name))}" if name in project.names else suggest(name, project.spec.models)
         )
         raise InputError(f"'{name}' is not among the spec's models; {hint}")
-    asked = models or [*project.spec.models, *(tasks if through_tasks and set(dims) <= {BATCH} else ())]
+    asked = models or [*project.spec.models, *(tasks if set(dims) <= {BATCH} else ())]
     driven = {tasks[name].model if name in tasks else name: name for name in asked}
     known = {
         dim: None for name, driver in driven.items() for dim in (project.dims(name) if name == driver else [BATCH])
@@ -196,3 +204,10 @@ def _only_candidates_logged() -> Iterator[None]:
     finally:
         for handler in handlers:
             handler.removeFilter(demote)
+
+
+def _sends_opt_shape(dims: Mapping[str, Dim], sizes: Mapping[str, Sequence[int]], *, is_behind_task: bool) -> bool:
+    varying = {name: dim for name, dim in dims.items() if name != BATCH and dim.min < dim.max}
+    if is_behind_task:  # its texts and files have any length
+        return not varying
+    return all(list(sizes.get(name, [dim.opt])) == [dim.opt] for name, dim in varying.items())

@@ -26,6 +26,7 @@ from triton_builder.sources.fetching import SourceFiles
 from triton_builder.spec.project import Project
 from triton_builder.system.cache.shared import SharedCache
 from triton_builder.system.cache.store import Cache, cache_folder
+from triton_builder.system.network import offline_if
 
 if TYPE_CHECKING:
     from triton_builder.pipeline.executors.ray.cluster import RayExecutor
@@ -81,8 +82,8 @@ def build(
     if project.folder.is_relative_to(destination.root):
         raise InputError(f"the repository {destination.root} holds the spec", "Give the models a folder of their own.")
     local = Cache(cache_folder())
-    caches = Caches(local, SharedCache.from_environment(local))
-    with ExitStack() as stack:
+    with offline_if(offline), ExitStack() as stack:
+        caches = Caches(local, SharedCache.from_environment(local))
         stack.callback(local.digests.save)
         cluster = None if ray is None else stack.enter_context(_ray_executor(ray, project, caches, ray_wait))
         hardware = choose_hardware(project, target, as_list(gpus), cluster.has_gpus if cluster else None)

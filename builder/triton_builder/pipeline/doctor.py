@@ -4,17 +4,32 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
+from pathlib import Path
 
 from triton_builder.core.contract import Frozen
 from triton_builder.core.errors import BuilderError, MachineError, machine_errors
 from triton_builder.core.releases import DEFAULT_RELEASE, find_release
-from triton_builder.formats import FORMATS
+from triton_builder.formats import EXPORT_FORMATS, load_project
+from triton_builder.pipeline.prerequisites import PEFT, packages_to_build
 from triton_builder.serving.launchers import embedded_install
+from triton_builder.serving.launchers.base import Needs
+from triton_builder.serving.launchers.embedded import Embedded
+from triton_builder.sources.huggingface import HuggingFace
 from triton_builder.system.cache.shared import URL, SharedCache
 from triton_builder.system.cache.store import Cache, cache_folder
 from triton_builder.system.containers.engine import connect
+from triton_builder.system.containers.gpu_support import require_gpu_runs
 from triton_builder.system.containers.images import find_image
-from triton_builder.system.hardware import find_gpu
+from triton_builder.system.hardware import driver_cuda_version, find_gpu
+from triton_builder.system.requirements import install_command, unmet
+from triton_builder.tasks.signatures import PACKAGES
+
+OPTIONAL_PACKAGES = {
+    "Hugging Face models": [*HuggingFace.requirements, *PACKAGES["text"]],
+    "audio tasks": PACKAGES["audio"],
+    "adapters": [PEFT],
+}
 
 
 class Finding(Frozen):
@@ -25,14 +40,17 @@ class Finding(Frozen):
 
 
 @machine_errors()
-def doctor() -> list[Finding]:
-    """Returns the findings about this machine. Nothing is downloaded or changed."""
-    return [
-        *(
-            _library(one.purpose, one.module, one.fix)
-            for form in reversed(FORMATS.values())
-            for one in form.requirements
-        ),
+def doctor(spec: str | os.PathLike[str] | None = None) -> list[Finding]:
+    """Returns the findings about this machine, and about the packages for a spec. Nothing is downloaded or changed."""
+    libraries = dict.fromkeys(
+        library
+        for form in reversed(EXPORT_FORMATS.values())
+        for on_gpu in (False, True)
+        for library in form.libraries(on_gpu=on_gpu)
+    )
+    findings = [
+        *(_library(one.purpose, one.module, one.fix) for one in libraries),
+        *(_packages(purpose, packages) for purpose, packages in OPTIONAL_PACKAGES.items()),
         _gpu(),
         _embedded_server(),
         _engine(),
@@ -40,6 +58,18 @@ def doctor() -> list[Finding]:
         _cache(),
         *_shared_cache(),
     ]
+    if spec:
+        project = load_project(Path(spec))
+        needed = {line for name in project.names for line in packages_to_build(project, name)}
+        findings.append(_packages(f"packages for {spec}", sorted(needed)))
+    return findings
+
+
+def _packages(purpose: str, requirements: Sequence[str]) -> Finding:
+    if problems := unmet(requirements):
+        detail = "; ".join(f"{line}, {problem}" for line, problem in problems.items())
+        return Finding(name=purpose, ok=False, detail=f"needs {detail}", fix=install_command(problems))
+    return Finding(name=purpose, ok=True, detail=", ".join(requirements) or "it needs no further ones")
 
 
 def _ask(code: str) -> tuple[bool, str]:
@@ -66,7 +96,7 @@ def _gpu() -> Finding:
 
 def _embedded_server() -> Finding:
     try:
-        embedded_install.require_support()
+        Embedded(cache_folder()).require_meets({"a task": Needs(gpu=False, python=True)})
     except MachineError as error:
         return Finding(name="embedded server", ok=False, detail=error.message, fix=error.fix)
     state = "installed" if embedded_install.home(cache_folder()).exists() else "downloaded on first use"
@@ -77,6 +107,7 @@ def _engine() -> Finding:
     try:
         engine = connect()
         image = find_release(DEFAULT_RELEASE).server_image
+        require_gpu_runs(image, find_gpu() if engine.is_local else None, driver_cuda_version())
         state = "has" if find_image(engine, image) else "would pull"
     except MachineError as error:
         return Finding(name="container engine", ok=False, detail=error.message, fix=error.fix)

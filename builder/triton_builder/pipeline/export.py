@@ -21,6 +21,7 @@ from triton_builder.system.cache.shared import SharedCache
 from triton_builder.system.cache.store import Cache, cache_folder
 from triton_builder.system.digests import Digests
 from triton_builder.system.hardware import choose_gpu
+from triton_builder.system.network import offline_if
 
 PLAN_NOT_RUN = "Built without a GPU: the ONNX graph was checked, and the TensorRT-RTX plan beside it has not been run."
 
@@ -64,9 +65,11 @@ def export(
         raise InputError("there is nothing to export: Python models, ensembles and tasks exist only on a server")
     gpu = choose_gpu(target or project.spec.target)
     try:
-        sources, caches = SourceFiles(project, store, freshness), Caches(store, SharedCache.from_environment(store))
-        project = sources.fetch(names)
-        results = Scheduler(sources, caches, LocalExecutor(store), Policy(reuse=cache)).run([Task(tuple(names), gpu)])
+        with offline_if(offline):
+            sources, caches = SourceFiles(project, store, freshness), Caches(store, SharedCache.from_environment(store))
+            project = sources.fetch(names)
+            scheduler = Scheduler(sources, caches, LocalExecutor(store), Policy(reuse=cache))
+            results = scheduler.run([Task(tuple(names), gpu)])
         entries = {name: result.entry for name, result in results.items() if result.entry}
         files, models = dict[str, Path](), []
         for name in names:
@@ -74,7 +77,7 @@ def export(
             if shared := sorted(own.keys() & files.keys()):
                 raise InputError(f"{name} and another model would both be {shared[0]}", "Change export_as.")
             files |= own
-            notes = [*record.notes, *([PLAN_NOT_RUN] if record.has_stand_in else [])]
+            notes = [*record.notes, *record.details, *([PLAN_NOT_RUN] if record.has_stand_in else [])]
             fields = record.model_dump(include={"format", "precision", "tolerance"})
             error = max(error for check in record.checks for error in check.errors.values())
             models.append(

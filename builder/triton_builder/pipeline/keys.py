@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from triton_builder.core.errors import InputError
 from triton_builder.core.gpu import Gpu
 from triton_builder.formats import export_format
+from triton_builder.formats.onnx import Onnx
 from triton_builder.formats.python.files import files_of
+from triton_builder.pipeline.gpu_runtime import gpu_runtime_version
 from triton_builder.spec.project import Project
 from triton_builder.spec.schema import SERVING_KEYS
 from triton_builder.spec.sources import LOADING_KEYS
@@ -54,6 +56,8 @@ def keys_of(project: Project, name: str, gpu: Gpu | None, cache: Cache) -> Keys:
     model = project.spec.models[name]
     checked["recorded requests"] = [_requests(project, name, folder, cache) for folder in model.request_folders]
     checked["labels"] = [model.labels, _data(project, name, cache)]
+    if gpu and model.format == Onnx.name:  # the watcher does not see a library in the cache
+        checked["ONNX Runtime"] = gpu_runtime_version(project.release)
     checked["criteria"] = project.criteria(name)
     checked["calibration"] = [_calibration(project, name, data, cache) for data in project.calibration_of(name)]
     checked["its task"] = (task := project.task_read_by(name)) and _task(project, task, cache)

@@ -9,6 +9,7 @@ from triton_builder.core.manifest import Manifest
 from triton_builder.core.runtime import Runtime
 from triton_builder.formats import find_conflicts
 from triton_builder.pipeline.lookup import Caches
+from triton_builder.pipeline.prerequisites import needs_on_server
 from triton_builder.pipeline.publishing import Publisher, Validation
 from triton_builder.pipeline.scheduler import ModelResult, Scheduler
 from triton_builder.pipeline.targets import Hardware
@@ -34,17 +35,29 @@ class Build:
 
     def run(self, names: Sequence[str]) -> BuildReport:
         project, launcher = self.files.project, self.validation.launcher
+        needs = {name: needs_on_server(project, name, on_gpu=self.hardware.on_gpu) for name in names}
+
+        def prepare_server() -> None:
+            if launcher:
+                launcher.prepare(needs.values())
+
         with self.repository.locked():
             published = self._published(names)
-            # The server is fetched before the exports, so that one which cannot run here fails first.
-            prepare = launcher.prepare if launcher else lambda: None
-            results = self._scheduler(published).run(self.hardware.tasks(project, names), prepare)
+            if launcher:
+                launcher.require_meets(needs)
+            results = self._scheduler(published).run(self.hardware.tasks(project, names), prepare_server)
             renewed = self._renew(names, results, published)
             self.repository.remove_unused_parts()
             notes = guards.notes_on_the_rest(self.repository, project.names, names)
-            notes += notes_on_server(self.repository.manifests().values(), project.spec.triton)
+            server_notes, details = notes_on_server(self.repository.manifests().values(), project.spec.triton)
         models = [self._report(renewed.get(name) or published[name], results[name], name in renewed) for name in names]
-        return BuildReport(repository=self.repository.root, target=self.hardware.target, models=models, notes=notes)
+        return BuildReport(
+            repository=self.repository.root,
+            target=self.hardware.target,
+            models=models,
+            notes=notes + server_notes,
+            details=details,
+        )
 
     def plan(self, names: Sequence[str]) -> BuildPlan:
         published = self._published(names)
@@ -106,7 +119,7 @@ class Build:
         if not (manifest.served and manifest.served.image):  # a container would have compared versions itself
             conflicts = find_conflicts(manifest, Runtime.of_release(self.files.project.release))
             warnings = [f"{conflict.problem}. {conflict.fix}" for conflict in conflicts]
-        report = ModelReport.of(manifest, _status(result, is_renewed), self.validation.obstacle(manifest), warnings)
+        report = ModelReport.of(manifest, _status(result, is_renewed), warnings)
         return report.model_copy(
             update={"steps": self._steps(result, is_renewed=is_renewed, is_served=bool(manifest.served))}
         )

@@ -16,6 +16,7 @@ from triton_builder.pipeline.targets import Hardware
 from triton_builder.serving.launchers.base import Launcher
 from triton_builder.serving.repository.guards import keep_dependants_working, replaceable, with_needs
 from triton_builder.serving.repository.origin import Origin, allows_tf32_override
+from triton_builder.serving.repository.placement import decoding_tasks_over, shared_device
 from triton_builder.serving.repository.publish import Repository
 from triton_builder.spec.project import Project
 from triton_builder.spec.schema import SERVING_KEYS
@@ -32,13 +33,9 @@ class Validation:
     launcher: Launcher | None
     timeout: float
 
-    def obstacle(self, manifest: Manifest) -> str | None:
-        """Why a model cannot be run on Triton here."""
-        return self.launcher.obstacle(manifest) if self.launcher else "no server was asked for"
-
     def is_due(self, manifest: Manifest) -> bool:
-        """Whether this server could run the model, and has not."""
-        if self.launcher is None or self.obstacle(manifest):
+        """Whether this server has yet to run the model."""
+        if self.launcher is None:
             return False
         served = manifest.served
         return served is None or (served.server, served.image_id) != (self.launcher.kind, self.launcher.image()[1])
@@ -84,20 +81,16 @@ class Publisher:
         return staged
 
     def validate(self, staged: Mapping[str, Manifest]) -> dict[str, Manifest]:
-        """Validates the models that the server can run, and returns all manifests with the results added."""
+        """Returns the manifests with the server's results added, if there is a server."""
         launcher, timeout = self.validation.launcher, self.validation.timeout
-        servable = {name: manifest for name, manifest in staged.items() if not self.validation.obstacle(manifest)}
-        servable = {name: one for name, one in servable.items() if (one.part_of or name) in servable}
-        if not (launcher and servable):
+        if not (launcher and staged):
             return dict(staged)
         from triton_builder.serving.replay import replay_on_launched
 
-        verdicts = replay_on_launched(launcher, self.repository.staged, servable, timeout)
+        results = replay_on_launched(launcher, self.repository.staged, staged, timeout)
         return {
-            name: one.model_copy(update={"level": "served", "served": verdicts[one.part_of or name]})
-            if name in servable
-            else one
-            for name, one in staged.items()
+            name: manifest.model_copy(update={"level": "served", "served": results[manifest.part_of or name]})
+            for name, manifest in staged.items()
         }
 
     def failures_on_server(self, names: Sequence[str], staged: Mapping[str, Manifest]) -> dict[str, BuilderError]:
@@ -131,6 +124,7 @@ class Publisher:
         server = [
             fell_back,
             self.hardware.on_gpu and allows_tf32_override(project),
+            [decoding_tasks_over(project, name), shared_device(project, name)],
             self.cache.code_digest(*LAYOUT_CODE),
         ]
         needs = [self._origin(need).fingerprint for need in project.needs(name)]

@@ -21,6 +21,8 @@ from triton_builder.system.cache.store import Entry
 
 log = logging.getLogger(__name__)
 
+LAST_STEP = 1  # after a step for each model: validating and publishing them all, or writing their files
+
 
 @dataclass
 class ModelResult:
@@ -88,8 +90,12 @@ class Scheduler:
             self.executor.require_can_run(self.files.project, missing)
             project = self.files.fetch([name for task in missing for name in task.names])
             before_building()
+            total = sum(len(task.names) for task in missing) + LAST_STEP
+            announce_step(1, total)
             with closing(self.executor.run(project, missing, self.policy)) as outcomes:
-                yield from outcomes
+                for finished, outcome in enumerate(outcomes, 1):
+                    yield outcome
+                    announce_step(finished + 1, total)
 
     def _look_up(self, task: Task, results: dict[str, ModelResult], *, dry_run: bool) -> Iterator[Outcome]:
         """Yields what the caches hold, and notes the steps of the other models in `results`."""
@@ -109,20 +115,21 @@ class Scheduler:
             if isinstance(found, Entry):
                 yield Outcome(name, found, gpu_type=task.gpu_type)
                 continue
-            result.reason = result.reason or found or self._why_not_cached(name, keys)
+            change = found or self._what_changed(name, keys)
+            result.reason = result.reason or change or "the cache has no build with these settings and weights"
             if dry_run:
                 steps = self.caches.steps_to_run(keys, state if self.policy.reuse else None)
                 result.steps = list(dict.fromkeys([*result.steps, *steps]))
-            else:
-                log.info("%s: %s", label, result.reason)
+            elif change:
+                log.info("%s: %s", label, change)
 
-    def _why_not_cached(self, name: str, keys: Keys) -> str:
+    def _what_changed(self, name: str, keys: Keys) -> str | None:
         if manifest := self.published.get(name):
             if changed := changed_parts(manifest.built_from, keys.parts):
                 return f"{abridge(changed)} changed"
             if manifest.tolerance != self.files.project.tolerance(name):
                 return "tolerance changed"
-        return "the cache has no build with these settings and weights"
+        return None
 
     def _join(self, name: str, result: ModelResult, tasks: Sequence[Task], outcomes: Sequence[Outcome]) -> None:
         """Merges a model's entries for all GPU types into one, with the spec's current tolerance."""
@@ -130,6 +137,10 @@ class Scheduler:
         entry = assemble(name, [entries[task.gpu_type] for task in tasks if name in task.names])
         tolerance = self.files.project.tolerance(name)
         result.entry = dataclasses.replace(entry, record=entry.record.model_copy(update={"tolerance": tolerance}))
+
+
+def announce_step(number: int, total: int) -> None:
+    log.info("step %d of %d", number, total, extra={"step": f"[{number}/{total}] "})
 
 
 def worker_groups(project: Project, names: Sequence[str]) -> list[tuple[str, ...]]:

@@ -14,7 +14,7 @@ from triton_builder.core.runtime import numbers, release_of_image
 from triton_builder.formats import FORMATS
 from triton_builder.release.layers import image_labels, layer_members
 from triton_builder.release.reports import ImageReport
-from triton_builder.serving.launchers.base import DEFAULT_TIMEOUT
+from triton_builder.serving.launchers.base import DEFAULT_TIMEOUT, Needs
 from triton_builder.serving.launchers.choice import built_for_gpu, release_of
 from triton_builder.serving.launchers.container import FinishedImage, with_requirements
 from triton_builder.serving.launchers.embedded_backends import configs_for_image
@@ -69,7 +69,8 @@ def image(
     name, version = qualified(tag)
     all_labels = image_labels(manifests, name.rpartition("/")[2], version, base) | dict(labels or {})
     server = _slim_server(engine, base, manifests) if slim else base
-    server = with_requirements(engine, server, manifests.values())
+    obtain_image(engine, server, for_gpus=gpus)
+    server = with_requirements(engine, server, map(Needs.of, manifests.values()))
     with leased(engine) as lease:
         built = _build(engine, lease.image_name, server, published.root, manifests, all_labels, cache)
         launcher = FinishedImage(engine, lease.image_name, gpus=gpus and not slim)

@@ -13,7 +13,6 @@ Object = dict[str, Any]
 GPU = "nvidia.com/gpu"
 MAJOR, MINOR = f"{GPU}.compute.major", f"{GPU}.compute.minor"  # labels from NVIDIA's GPU Feature Discovery
 PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
-SHARED_MEMORY = "1Gi"  # a container's default of 64 MiB is too little for the Python back end
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,7 @@ class Workload:
     replicas: int
     cpu: str
     memory: str
+    shared_memory: str
     gpus: int
     placement: Object
     environment: Mapping[str, str]
@@ -98,7 +98,7 @@ def _object(api: str, kind: str, workload: Workload, spec: Object) -> Object:
 def _pod(workload: Workload, container: Object) -> Object:
     pod: Object = {
         "containers": [container],
-        "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": SHARED_MEMORY}}],
+        "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": workload.shared_memory}}],
     }
     if workload.gpus:
         pod["tolerations"] = [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}]

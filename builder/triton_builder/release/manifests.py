@@ -24,7 +24,7 @@ from triton_builder.release.kubernetes import (
 from triton_builder.serving.launchers.choice import built_for_gpu, release_of
 from triton_builder.serving.repository.guards import whole_models
 from triton_builder.serving.repository.publish import Repository
-from triton_builder.serving.settings import SERVING_COMMAND, server_environment, server_flags
+from triton_builder.serving.settings import SERVING_COMMAND, server_environment, server_flags, shared_memory_bytes
 from triton_builder.system.cache.store import Cache, cache_folder
 from triton_builder.system.containers.images import require_name
 from triton_builder.system.files import write_atomically
@@ -84,6 +84,7 @@ def manifests(
         replicas=replicas,
         cpu=str(cpu),
         memory=memory,
+        shared_memory=f"{math.ceil(shared_memory_bytes(models.values()) / 2**20)}Mi",
         gpus=count,
         placement=placement_for(models.values()),
         environment=server_environment(models.values()),

@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 class Answer(Frozen):
     model: str
     outputs: dict[str, Any]  # nested lists
+    shapes: dict[str, tuple[int, ...]]  # which lists cannot tell past an axis of length 0
 
 
 @machine_errors()
@@ -104,7 +105,11 @@ async def _responses(
 
 
 def _answer(model: str, outputs: Arrays) -> Answer:
-    return Answer(model=model, outputs={name: _as_lists(array) for name, array in outputs.items()})
+    return Answer(
+        model=model,
+        outputs={name: _as_lists(array) for name, array in outputs.items()},
+        shapes={name: array.shape for name, array in outputs.items()},
+    )
 
 
 def _as_lists(array: Array) -> Any:

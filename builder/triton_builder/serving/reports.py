@@ -24,26 +24,29 @@ class ModelReport(Frozen):
     measures: list[Measure] = []
     lowering: Lowering | None = None
     served: Served | None
+    has_stand_in: bool = False  # its plan has never run, and Triton serves the plan's ONNX graph
     notes: list[str]
+    details: list[str] = []
     steps: list[str] = []  # the steps that this build ran
 
     @classmethod
-    def of(cls, manifest: Manifest, status: Status, obstacle: str | None = None, warnings: Sequence[str] = ()) -> Self:
-        notes = [*manifest.notes, *warnings]
-        if obstacle and not manifest.served:
-            notes.append(f"Not run on Triton: {obstacle}.")
-        elif manifest.served and manifest.dynamic_batching and not manifest.served.largest_merged_batch:
+    def of(cls, manifest: Manifest, status: Status, warnings: Sequence[str] = ()) -> Self:
+        notes, details = [*manifest.notes, *warnings], list(manifest.details)
+        if not manifest.served:
+            notes.append("Not run on Triton: no server was asked for.")
+        elif manifest.dynamic_batching and not manifest.served.largest_merged_batch:
             fewest = manifest.contract.dims[BATCH].min
             if 2 * fewest <= manifest.max_batch_size:
-                notes.append("Triton answered concurrent requests without merging any; try a longer queue delay.")
+                details.append("Triton answered concurrent requests without merging any; try a longer queue delay.")
         copied = {name: getattr(manifest, name) for name in cls.model_fields if name not in ("status", "steps")}
-        return cls.model_validate(copied | {"status": status, "notes": notes})
+        return cls.model_validate(copied | {"status": status, "notes": notes, "details": details})
 
 
 class Report(Frozen):
     repository: Path
     models: list[ModelReport]
     notes: list[str] = []
+    details: list[str] = []
 
 
 class BuildReport(Report):

@@ -38,9 +38,9 @@ def serve(
             launcher = launcher_for(manifests.values(), server, cache_folder(), image)
             launching = launcher.launch(
                 published.root,
-                loaded := launcher.without_blocked_tasks(manifests),
+                manifests,
                 timeout=timeout,
-                load_all=loaded == manifests,
+                load_all=True,
                 host=host,
                 http_port=http_port,
                 grpc_port=grpc_port,

@@ -1,8 +1,8 @@
 """The flags and environment variables that a Triton server needs for a set of models."""
 
+from collections import Counter
 from collections.abc import Collection
 
-from triton_builder.core.contract import item_size
 from triton_builder.core.manifest import Manifest
 from triton_builder.formats import FORMATS
 
@@ -11,18 +11,41 @@ SERVING_COMMAND = ("tritonserver", "--model-repository=/models", "--disable-auto
 HTTP_LIMIT = 64 * 2**20  # Triton's default for one request
 FIRST_RELEASE_WITH_LIMIT = "25.06"  # earlier ones have no limit, and refuse the flag
 LARGEST_REQUEST = 2**31 - 1  # gRPC's message size limit
-JSON_FACTOR = 6  # as text, a number takes up to this many times its bytes
+CUDA_POOL = 64 * 2**20  # Triton's default for each GPU
+LEAST_SHARED_MEMORY = 2**30  # as NVIDIA recommends
+FIRST_RELEASE_LOADING_AOTI_SAFELY = "26.09"  # earlier ones can crash while they load two packages at once
 
 
 def server_flags(manifests: Collection[Manifest], release: str | None) -> list[str]:
     """Returns tritonserver's flags. `release` is NVIDIA's, or None for the embedded server and unknown images."""
+    return [*_loading_flags(manifests, release), *_sizing_flags(manifests, release)]
+
+
+def _loading_flags(manifests: Collection[Manifest], release: str | None) -> list[str]:
     flags = []
     if any(plan.version_compatible for manifest in manifests for plan in manifest.plans):
         flags.append("--backend-config=tensorrt,version-compatible=true")
-    largest = JSON_FACTOR * max(map(_request_bytes, manifests), default=0)
+    packages = [manifest for manifest in manifests if manifest.platform == "torch_aoti"]
+    if len(packages) > 1 and (release or "") < FIRST_RELEASE_LOADING_AOTI_SAFELY:
+        flags.append("--model-load-thread-count=1")
+    return flags
+
+
+def _sizing_flags(manifests: Collection[Manifest], release: str | None) -> list[str]:
+    flags = []
+    largest = max((manifest.request_bytes for manifest in manifests), default=0)
     if largest > HTTP_LIMIT and (release or "") >= FIRST_RELEASE_WITH_LIMIT:
         flags.append(f"--http-max-input-size={min(largest, LARGEST_REQUEST)}")
+    pools: Counter[int] = Counter()
+    for manifest in manifests:
+        pools.update(manifest.cuda_pool_bytes)
+    flags += [f"--cuda-memory-pool-byte-size={gpu}:{CUDA_POOL + size}" for gpu, size in sorted(pools.items())]
     return flags
+
+
+def shared_memory_bytes(manifests: Collection[Manifest]) -> int:
+    """Returns the size of a container's /dev/shm. It is a limit: only what is used takes memory."""
+    return LEAST_SHARED_MEMORY + sum(manifest.shared_memory_bytes for manifest in manifests)
 
 
 def server_environment(manifests: Collection[Manifest]) -> dict[str, str]:
@@ -36,19 +59,13 @@ def server_environment(manifests: Collection[Manifest]) -> dict[str, str]:
     return environment
 
 
-def notes_on_server(manifests: Collection[Manifest], release: str) -> list[str]:
-    """Returns a note on the flags and variables needed to start tritonserver without this tool."""
-    needs = server_flags(manifests, release)
+def notes_on_server(manifests: Collection[Manifest], release: str) -> tuple[list[str], list[str]]:
+    """Returns notes and details for starting tritonserver without this tool: what it needs, and what gives it room."""
     environment = server_environment(manifests)
     del environment["TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"]  # that is libtorch's default
     if not any(manifest.tf32 == "server" and manifest.target == "gpu" for manifest in manifests):
         environment.pop("NVIDIA_TF32_OVERRIDE", None)
-    needs += [f"{name}={value}" for name, value in environment.items()]
-    return [f"A Triton that you start yourself needs {' and '.join(needs)}."] if needs else []
-
-
-def _request_bytes(manifest: Manifest) -> int:
-    """Returns the size of the largest request. For axes with no dim, it relies on the largest checked request."""
-    contract = manifest.contract
-    total = sum(contract.most_elements(tensor) * item_size(tensor.dtype) for tensor in contract.inputs)
-    return max(total, manifest.largest_request)
+    needs = [*_loading_flags(manifests, release), *(f"{name}={value}" for name, value in environment.items())]
+    room = [*_sizing_flags(manifests, release), f"{shared_memory_bytes(manifests) / 2**30:.1f} GiB of /dev/shm"]
+    notes = [f"A Triton that you start yourself needs {' and '.join(needs)}."] if needs else []
+    return notes, [f"For the largest requests, a Triton that you start yourself needs {' and '.join(room)}."]

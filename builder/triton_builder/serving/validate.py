@@ -40,7 +40,6 @@ def validate(
             }
     else:
         launcher = launcher_for(manifests.values(), server, cache.folder, image)
-        manifests = launcher.without_blocked_tasks(manifests)
         results = replay_on_launched(launcher, published.root, manifests, timeout)
     notes = notes_on_strangers(published, manifests, "not validated") + notes_on_strays(published)
     return Report(repository=published.root, models=reports_of(manifests, results), notes=notes)

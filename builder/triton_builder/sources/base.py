@@ -24,7 +24,7 @@ class Source(Protocol):
     """A kind of source. Importing one must not import torch, since even an up-to-date build asks it for its files."""
 
     key: str  # selects it in a spec, and holds the place of its files or its code
-    requirements: Sequence[str] = ()  # what the builder image needs from pip
+    requirements: Sequence[str] = ()  # what it needs from pip
     runs_user_code: bool = False
     beside: Sequence[str] = ()  # further files to take from the folder of its weights
 

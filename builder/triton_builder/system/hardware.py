@@ -27,6 +27,14 @@ def find_gpu() -> Gpu | None:
     return None if failed else Gpu(name=name.value.decode(), compute_capability=f"{major.value}.{minor.value}")
 
 
+def driver_cuda_version() -> tuple[int, int] | None:
+    """Returns the newest CUDA that the driver supports, or None if there is no driver."""
+    driver, version = _driver(), ctypes.c_int()
+    if driver is None or driver.cuDriverGetVersion(ctypes.byref(version)):
+        return None
+    return version.value // 1000, version.value % 1000 // 10
+
+
 def visible_gpus() -> list[str] | None:
     """Returns the GPUs in CUDA_VISIBLE_DEVICES under a container engine's names for them, or None if it is not set."""
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:

@@ -1,20 +1,31 @@
-"""Checks a Python model's `requirements` against the packages that are installed."""
+"""Checks pip requirements against the packages that are installed."""
 
 import importlib.metadata
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 
 from packaging.requirements import InvalidRequirement, Requirement
 
 from triton_builder.core.errors import MachineError
 
 
-def require_installed(model: str, requirements: Sequence[str]) -> None:
-    if unmet := {line: problem for line in requirements if (problem := _problem(line))}:
-        raise MachineError(
-            f"{model} requires {'; '.join(f'{line}, {problem}' for line, problem in unmet.items())}",
-            f"pip install {shlex.join(unmet)}",
-        )
+def require_installed(requirements: Mapping[str, Iterable[str]]) -> None:
+    """Takes each model's requirements, and names all that are missing at once."""
+    problems: dict[str, str] = {}
+    for model, lines in requirements.items():
+        for line, problem in unmet(lines).items():
+            problems.setdefault(line, f"{model} requires {line}, {problem}")
+    if problems:
+        raise MachineError("; ".join(problems.values()), install_command(problems))
+
+
+def unmet(requirements: Iterable[str]) -> dict[str, str]:
+    """Returns what is wrong with each requirement that is not met."""
+    return {line: problem for line in requirements if (problem := _problem(line))}
+
+
+def install_command(requirements: Iterable[str]) -> str:
+    return f"pip install {shlex.join(requirements)}"
 
 
 def _problem(line: str) -> str | None:

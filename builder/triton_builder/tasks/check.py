@@ -12,6 +12,7 @@ from triton_builder.spec.project import Project
 from triton_builder.tasks.check_decoding import check_decoding
 from triton_builder.tasks.check_unary import check_unary
 from triton_builder.tasks.original import Original
+from triton_builder.tasks.signatures import server_packages
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ def check_task(
         ],
         random_outputs=[] if certain else outputs[:1],
         usual_cases=sum(one.is_usual for one in certain or public),
+        requirements=server_packages(project, name),
         notes=notes,
         **provenance,
         **fields,

@@ -16,7 +16,7 @@ from triton_builder.tasks.original import Original
 from triton_builder.tasks.outcome import Compared
 from triton_builder.tasks.runtime.generate import Generate
 from triton_builder.tasks.runtime.transcribe import Transcribe
-from triton_builder.tasks.signatures import DECODING, PACKAGES
+from triton_builder.tasks.signatures import DECODING
 
 KINDS = {"generate": (Generate, compare_texts), "transcribe": (Transcribe, compare_transcripts)}
 
@@ -47,6 +47,5 @@ def check_decoding(original: Original, folder: Path) -> tuple[list[Compared], di
         "contract": DECODING[kind],
         "decoupled": kind == "generate",
         "calls": [decoder, *(one for one in project.needs(name) if one != decoder), gatherer_of(name)],
-        "requirements": ["jinja2>=3.1", *PACKAGES["text"], *(PACKAGES["audio"] if kind == "transcribe" else ())],
         "notes": notes,
     }

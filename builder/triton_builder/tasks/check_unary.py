@@ -22,7 +22,7 @@ from triton_builder.tasks.outcome import Compared
 from triton_builder.tasks.runtime.ctc import TranscribeCtc
 from triton_builder.tasks.runtime.interfaces import BadRequest
 from triton_builder.tasks.runtime.unary import UnaryTask, length_of
-from triton_builder.tasks.signatures import PACKAGES, unary_contract
+from triton_builder.tasks.signatures import unary_contract
 from triton_builder.tasks.unary_heads import TASKS, expected_answer, head_settings, ties
 from triton_builder.verification.compare import Mismatch, compare
 
@@ -57,7 +57,6 @@ def check_unary(original: Original, folder: Path) -> tuple[list[Compared], dict[
         "scales": {"classify": {"scores": 1}, "rerank": {"score": 1}}.get(kind, {}),
         "probabilities": [contract.outputs[0].name] if checker.settings.get("activation", "none") != "none" else [],
         "calls": [model],
-        "requirements": PACKAGES[medium],
         "notes": notes,
     }
 

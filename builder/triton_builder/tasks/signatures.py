@@ -3,9 +3,17 @@
 from typing import Any
 
 from triton_builder.core.contract import BATCH, Contract, Dim, Tensor
+from triton_builder.spec.project import Project
 
 MOST_ROWS = 256  # in one request; they take their turns in the batch of the model inside
 PACKAGES = {"text": ["tokenizers>=0.20"], "image": ["pillow>=10"], "audio": ["soundfile>=0.12", "soxr>=0.3"]}
+
+
+def server_packages(project: Project, task: str) -> list[str]:
+    own = PACKAGES[project.modality_of(task)]
+    if not project.decodes(task):
+        return own
+    return list(dict.fromkeys(["jinja2>=3.1", *PACKAGES["text"], *own]))
 
 
 def _tensors(dtype: Any, *names: str, optional: bool = False) -> list[Tensor]:

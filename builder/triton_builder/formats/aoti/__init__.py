@@ -1,11 +1,13 @@
 """AOTInductor packages, for the `torch_aoti` platform of Triton's PyTorch back end."""
 
+import os
+import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from triton_builder.core.contract import Dim, Precision
-from triton_builder.core.errors import InputError
+from triton_builder.core.errors import InputError, MachineError
 from triton_builder.core.evidence import Artifact, Evidence
 from triton_builder.core.manifest import Manifest
 from triton_builder.core.releases import Release
@@ -36,6 +38,15 @@ class Aoti(ExportFormat):
             yield "state", "Triton runs no sequences on an aoti package; choose another format"
         if len(model.instances.gpus) > 1:
             yield "instances", "all instances of a package share one loader, so it runs on one GPU"
+
+    def require_programs(self) -> None:
+        if not shutil.which(compiler := os.environ.get("CXX", "g++")):
+            raise MachineError(
+                f"format aoti needs a C++20 compiler, and there is no {compiler}", "Install g++, or set CXX."
+            )
+
+    def needs_gpu(self, model: Model, *, on_gpu: bool) -> bool:
+        return on_gpu
 
     def export_settings(self, model: Model, dims: dict[str, Dim], release: Release) -> dict[str, object]:
         """Returns the export settings. They include the dims, since a package is compiled for their whole range."""

@@ -4,7 +4,6 @@ import functools
 import os
 import platform
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -36,10 +35,6 @@ INDEXING = re.compile(r"embedding|index|gather|scatter|take|one_hot")
 
 def routes(request: ExportRequest) -> dict[str, Route]:
     """Returns two routes. The first proves the graph for every size; the second relies on the checks for that."""
-    if not shutil.which(compiler := os.environ.get("CXX", "g++")):
-        raise MachineError(
-            f"format aoti needs a C++20 compiler, and there is no {compiler}", "Install g++, or set CXX."
-        )
     if platform.machine() not in PROCESSORS:
         raise MachineError(f"format aoti is built on {' and '.join(PROCESSORS)}, and this is {platform.machine()}")
     return {

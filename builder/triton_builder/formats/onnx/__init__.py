@@ -8,7 +8,7 @@ from triton_builder.core.contract import Dim, Precision
 from triton_builder.core.evidence import Artifact, Evidence
 from triton_builder.core.manifest import Manifest
 from triton_builder.core.releases import Release
-from triton_builder.formats.base import ExportFormat, Quantize, Requirement, Route, Serving, threads_parameter
+from triton_builder.formats.base import ExportFormat, Library, Quantize, Route, Serving, threads_parameter
 from triton_builder.spec.schema import Model
 
 if TYPE_CHECKING:
@@ -21,7 +21,6 @@ LEAST_OPSET = {"int8": 13, "fp8": 19}  # for Q/DQ nodes with a scale for each ch
 
 class Onnx(ExportFormat):
     name = "onnx"
-    requirements: Sequence[Requirement] = (Requirement("onnx", "onnxruntime", "pip install onnxruntime"),)
     precisions: Sequence[Precision] = ("fp32", "fp16", "bf16", "int8")
     takes_onnx = True
 
@@ -32,6 +31,12 @@ class Onnx(ExportFormat):
         least = LEAST_OPSET[model.precision] if model.is_calibrated else 0
         if "opset" in model.model_fields_set and model.opset < least:
             yield "opset", f"calibrated {model.precision} needs at least {least}"
+
+    def libraries(self, *, on_gpu: bool) -> Sequence[Library]:
+        return [Library("onnx", "onnxruntime", "pip install onnxruntime")]
+
+    def needs_gpu(self, model: Model, *, on_gpu: bool) -> bool:
+        return model.precision == "bf16"
 
     def export_settings(self, model: Model, dims: dict[str, Dim], release: Release) -> dict[str, object]:
         own = model.model_dump(include={"opset", "external_data"})
@@ -73,7 +78,9 @@ class Onnx(ExportFormat):
         if evidence.tf32 == "off" and not on_cpu:  # ONNX Runtime's default is on
             cuda = {"name": "cuda", "parameters": {"use_tf32": "0"}}
             optimization["execution_accelerators"] = {"gpu_execution_accelerator": [cuda]}
-        config = {"platform": evidence.platform} | threads_parameter("intra_op_thread_count", model)
+        config: dict[str, Any] = {"platform": evidence.platform} | threads_parameter("intra_op_thread_count", model)
+        if not on_cpu:  # the default times every cuDNN algorithm at each new shape; 1 chooses by a heuristic
+            config.setdefault("parameters", {})["cudnn_conv_algo_search"] = {"string_value": "1"}
         return Serving(
             config | ({"optimization": optimization} if optimization else {}),
             instances={"kind": "KIND_CPU"} if on_cpu else {},

@@ -25,7 +25,7 @@ def choose_providers(precision: Precision, gpu: Gpu | None) -> list[Any]:
     if precision == "bf16":
         raise MachineError(
             "ONNX Runtime cannot run bf16 on a CPU, so this model cannot be checked here",
-            "Build on a GPU (format onnx needs onnxruntime-gpu there), or choose fp16, fp32 or format: torchscript.",
+            "Build on a GPU, or choose fp16, fp32 or format: torchscript.",
         )
     return CPU
 
@@ -50,7 +50,8 @@ class OnnxRunner(Runner):
         self._session = onnxruntime.InferenceSession(path, options, providers=choose_providers(precision, gpu))
         self._inferred = {output.name: output.shape for output in self._session.get_outputs()}
         self._contract = contract
-        if precision == "fp16" and self._session.get_providers() == CPU:
+        self.keeps_to_cpu = self._session.get_providers() == CPU  # also if CUDA's libraries did not load
+        if precision == "fp16" and self.keeps_to_cpu:
             del self._session
             model = onnx.load(path, load_external_data=False)
             rounding = round_after_every_node(model).SerializeToString()

@@ -12,7 +12,7 @@ from triton_builder.core.gpu import AMPERE, Gpu
 from triton_builder.core.manifest import Manifest
 from triton_builder.core.releases import Release
 from triton_builder.core.runtime import IN_CONTAINER, Conflict, Runtime, numbers
-from triton_builder.formats.base import Requirement, Route, Serving
+from triton_builder.formats.base import Library, Route, Serving
 from triton_builder.formats.onnx import Onnx
 from triton_builder.formats.tensorrt.profiles import require_cover
 from triton_builder.spec.project import resolve_dims
@@ -22,13 +22,18 @@ if TYPE_CHECKING:
     from triton_builder.core.runner import Runner
     from triton_builder.formats.request import ExportRequest
 
+TENSORRT = Library(
+    "tensorrt on a GPU",
+    "tensorrt",
+    "Build with --in-container, or install the server's version: pip install tensorrt==VERSION",
+)
+TENSORRT_RTX = Library(
+    "tensorrt on a CPU", "tensorrt_rtx", "On Linux: pip install tensorrt-rtx-cu13. Elsewhere use format: onnx."
+)
+
 
 class TensorRt(Onnx):
     name = "tensorrt"
-    requirements = (
-        Requirement("tensorrt on a CPU", "tensorrt_rtx", "On Linux: pip install tensorrt-rtx-cu13"),
-        Requirement("tensorrt on a GPU", "tensorrt", "With a GPU: pip install '.[tensorrt]', in the server's version"),
-    )
     precisions = ("fp32", "fp16", "bf16", "int8", "fp8")
     builds_plans = True
 
@@ -36,6 +41,12 @@ class TensorRt(Onnx):
         yield from super().wrong_settings(model, release)
         if model.instances.kind == "cpu":
             yield "instances", "kind 'cpu' does not go with a TensorRT plan"
+
+    def libraries(self, *, on_gpu: bool) -> Sequence[Library]:
+        return [TENSORRT if on_gpu else TENSORRT_RTX]
+
+    def needs_gpu(self, model: Model, *, on_gpu: bool) -> bool:
+        return on_gpu or super().needs_gpu(model, on_gpu=on_gpu)
 
     def wrong_sizes(self, model: Model, dims: dict[str, Dim]) -> Iterator[tuple[str, str]]:
         try:
@@ -89,7 +100,7 @@ class TensorRt(Onnx):
                 f"Built without a GPU, so Triton serves the plan's ONNX graph; {files} shows that the graph parses and "
                 "the profiles are sound. Triton does not load it, and it has not been run."
             )
-            return dataclasses.replace(super().serving(evidence, model, release), notes=[note])
+            return dataclasses.replace(super().serving(evidence, model, release), details=[note])
         by_capability = {plan.gpu.compute_capability: plan.file for plan in plans if plan.gpu_type and plan.gpu}
         profiles = [str(index) for index in range(len(plans[0].profiles))]  # Triton defaults to the first only
         return Serving(
@@ -123,8 +134,9 @@ class TensorRt(Onnx):
         """Returns none on a CPU, which would serve the ONNX graph that the onnx format already covers."""
         return ("fp16", "fp32", "bf16", "int8", "fp8") if on_gpu else ()
 
-    def tuned_settings(self, *, on_gpu: bool) -> Sequence[dict[str, Any]]:
-        return [{"config": {"optimization": {"cuda": {"graphs": True}}}}] if on_gpu else []
+    def tuned_settings(self, *, on_gpu: bool, batches: bool, at_opt: bool) -> Sequence[dict[str, Any]]:
+        """Triton captures CUDA graphs at the opt shape only, and never uses them for a model that does not batch."""
+        return [{"config": {"optimization": {"cuda": {"graphs": True}}}}] if on_gpu and batches and at_opt else []
 
 
 def _loads_on(manifest: Manifest, gpu: Gpu) -> bool:

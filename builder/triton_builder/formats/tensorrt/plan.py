@@ -9,6 +9,7 @@ from triton_builder.core.evidence import PLAN_PLATFORM, Artifact, Plan
 from triton_builder.core.gpu import Gpu
 from triton_builder.formats.onnx.runner import graph_file
 from triton_builder.formats.request import ExportRequest
+from triton_builder.formats.tensorrt import TENSORRT, TENSORRT_RTX
 from triton_builder.formats.tensorrt.builder import compile_plan
 from triton_builder.system.digests import digest_of
 from triton_builder.system.files import files_under, link_files
@@ -16,15 +17,12 @@ from triton_builder.system.files import files_under, link_files
 
 def library(gpu: Gpu | None) -> Any:
     """Imports and returns TensorRT, or TensorRT-RTX if there is no GPU."""
-    if gpu:
-        name, fix = "tensorrt", "Install the version that the server has: pip install '.[tensorrt]' tensorrt==VERSION."
-    else:
-        name, fix = "tensorrt_rtx", "It exists for Linux: pip install tensorrt-rtx-cu13. Elsewhere use format: onnx."
+    wanted = TENSORRT if gpu else TENSORRT_RTX
     try:
-        return importlib.import_module(name)
+        return importlib.import_module(wanted.module)
     except (ImportError, OSError) as error:
         raise MachineError(
-            f"format tensorrt needs {name} for this target, which does not import: {error}", fix
+            f"format tensorrt needs {wanted.module} for this target, which does not import: {error}", wanted.fix
         ) from error
 
 

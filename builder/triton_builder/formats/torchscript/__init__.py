@@ -9,17 +9,22 @@ from triton_builder.core.evidence import Artifact, Evidence
 from triton_builder.core.manifest import Manifest
 from triton_builder.core.releases import Release
 from triton_builder.core.runtime import IN_CONTAINER, Conflict, Runtime, numbers
-from triton_builder.formats.base import ExportFormat, Requirement, Route, Serving, indexed_names, threads_parameter
+from triton_builder.formats.base import ExportFormat, Library, Route, Serving, indexed_names, threads_parameter
 from triton_builder.spec.schema import Model
 
 if TYPE_CHECKING:
     from triton_builder.core.runner import Runner
     from triton_builder.formats.request import ExportRequest
 
+# libtorch profiles a graph's first run and compiles fused kernels in the next, which on a GPU takes seconds.
+GPU_WARMUP_RUNS = 3
+
 
 class TorchScript(ExportFormat):
     name = "torchscript"
-    requirements = (Requirement("torchscript", "torch", "pip install torch"),)
+
+    def libraries(self, *, on_gpu: bool) -> Sequence[Library]:
+        return [Library("torchscript", "torch", "pip install torch")]
 
     def export_settings(self, model: Model, dims: dict[str, Dim], release: Release) -> dict[str, object]:
         return {"format": self.name, "tf32": model.tf32}
@@ -37,7 +42,8 @@ class TorchScript(ExportFormat):
 
     def serving(self, evidence: Evidence, model: Model, release: Release) -> Serving:
         config = {"platform": evidence.platform} | threads_parameter("INTRA_OP_THREAD_COUNT", model)
-        return Serving(config, names=indexed_names(evidence.contract) if evidence.contract.state else {})
+        names = indexed_names(evidence.contract) if evidence.contract.state else {}
+        return Serving(config, names=names, warmup_runs=GPU_WARMUP_RUNS if evidence.gpu else 1)
 
     def runtime_package(self, manifest: Manifest) -> str:
         return "torch"

@@ -26,6 +26,7 @@ class Space:
     precisions: Sequence[str]
     is_program: bool = False
     is_behind_task: bool = False  # which merges the requests itself
+    sends_opt_shape: bool = True  # every dim but the batch is at its opt in the requests that the model gets
 
     def allows(self, form: str, precision: str) -> bool:
         is_asked = form in (self.formats or [form]) and precision in (self.precisions or [precision])
@@ -64,9 +65,9 @@ class Space:
         yield {"batching": {"dynamic": True, "preferred_sizes": [], "max_queue_delay_us": QUEUE_DELAYS_US[0]}}
         yield {"batching": {"dynamic": False}}
 
-    def of_format(self, settings: Settings) -> Iterator[Settings]:
+    def of_format(self, largest: int, settings: Settings) -> Iterator[Settings]:
         if form := EXPORT_FORMATS.get(settings.get("format", self.model.format)):
-            yield from form.tuned_settings(on_gpu=self.on_gpu)
+            yield from form.tuned_settings(on_gpu=self.on_gpu, batches=largest > 0, at_opt=self.sends_opt_shape)
 
 
 def search(space: Space, trials: Trials, deadline: float) -> Tuned:
@@ -79,7 +80,7 @@ def search(space: Space, trials: Trials, deadline: float) -> Tuned:
         lambda _: space.variants(),
         space.parallelism,
         lambda settings: space.batching(trials.largest_batch, settings),
-        space.of_format,
+        lambda settings: space.of_format(trials.largest_batch, settings),
     ]
     interrupted = True
     with suppress(KeyboardInterrupt):  # what was measured is kept

@@ -14,17 +14,19 @@ from triton_builder.core.errors import MachineError
 from triton_builder.core.gpu import Gpu
 from triton_builder.pipeline.events import Receiver
 from triton_builder.pipeline.executors import container_main
+from triton_builder.pipeline.gpu_runtime import gpu_runtime_requirement
 from triton_builder.pipeline.keys import keys_of
 from triton_builder.pipeline.lookup import Caches, require_variables_seen, state_of
+from triton_builder.pipeline.prerequisites import packages_to_build
 from triton_builder.pipeline.tasks import Executor, Outcome, Policy, Task
-from triton_builder.sources.huggingface import HuggingFace
-from triton_builder.sources.kinds import SOURCES
 from triton_builder.spec.project import Project
 from triton_builder.system.cache.store import Cache, Entry
 from triton_builder.system.containers.engine import Engine, connect
+from triton_builder.system.containers.images import obtain_image
 from triton_builder.system.containers.lease import Container, Lease, leased
 from triton_builder.system.containers.recipes import builder_image
 from triton_builder.system.hardware import find_gpu
+from triton_builder.system.network import offline_variables
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +42,7 @@ class ContainerExecutor(Executor):
 
     def run(self, project: Project, tasks: Sequence[Task], policy: Policy) -> Generator[Outcome, None, None]:
         project, engine = _with_home_expanded(project), connect()
-        image = builder_image(engine, self._base or project.release.builder_base, _requirements(project))
+        image = builder_image_for(engine, project, self._base, gpus=self._gpus)
         names: dict[tuple[Gpu | None, Gpu | None], list[str]] = collections.defaultdict(list)
         for task in tasks:
             names[task.gpu, task.gpu_type] += task.names
@@ -77,7 +79,7 @@ class ContainerExecutor(Executor):
 
     def _start(self, engine: Engine, lease: Lease, image: str, project: Project, arguments: list[str]) -> Container:
         log.info("starting the builder container")
-        hub = {name: value for name, value in os.environ.items() if name.startswith("HF_")}
+        hub = {name: value for name, value in os.environ.items() if name.startswith("HF_")} | offline_variables()
         try:
             return lease.start(
                 image,
@@ -100,16 +102,14 @@ def hub_home() -> Path:
     return Path(folder).expanduser().absolute()
 
 
-def _requirements(project: Project) -> list[str]:
-    sources, models = project.spec.sources.values(), project.spec.models.values()
-    libraries = sorted({line for source in sources for line in SOURCES[source.kind].requirements})
-    libraries += ["peft"] if any(source.adapter for source in sources) else []
-    libraries += HuggingFace.requirements if project.spec.tasks else []
-    return [
-        *dict.fromkeys(libraries),
-        *project.spec.requirements,
-        *(line for model in models for line in model.requirements),
-    ]
+def builder_image_for(engine: Engine, project: Project, base: str | None, *, gpus: bool) -> str:
+    """Returns the name of a spec's builder image, and makes it if the engine lacks it."""
+    base = base or project.release.builder_base
+    obtain_image(engine, base, for_gpus=gpus)
+    own = [*project.spec.requirements, *(line for model in project.spec.models.values() for line in model.requirements)]
+    needed = {line for name in project.names for line in packages_to_build(project, name)}
+    onnxruntime = gpu_runtime_requirement(project.release) if gpus else None
+    return builder_image(engine, base, sorted(needed.difference(own)), own, onnxruntime)
 
 
 def _with_home_expanded(project: Project) -> Project:

@@ -17,7 +17,9 @@ from pathlib import Path
 from triton_builder.core.errors import BuilderError, CheckError, MachineError, abridge
 from triton_builder.pipeline.events import Receiver
 from triton_builder.pipeline.executors.resources import memory_estimate
+from triton_builder.pipeline.gpu_runtime import gpu_runtime_for
 from triton_builder.pipeline.keys import keys_of
+from triton_builder.pipeline.prerequisites import require_can_build
 from triton_builder.pipeline.tasks import Executor, Outcome, Policy, Task
 from triton_builder.pipeline.worker.job import WorkerJob
 from triton_builder.spec.project import Project
@@ -26,8 +28,8 @@ from triton_builder.system.cache.store import Cache
 from triton_builder.system.digests import digest_of
 from triton_builder.system.hardware import choose_gpu, cores, find_gpu
 from triton_builder.system.memory import available_memory
+from triton_builder.system.network import offline_variables
 from triton_builder.system.processes import describe_exit, import_path, supervised
-from triton_builder.system.requirements import require_installed
 
 log = logging.getLogger(__name__)
 
@@ -41,13 +43,13 @@ class LocalExecutor(Executor):
         self._cache, self._replay = cache, replay
 
     def require_can_run(self, project: Project, tasks: Sequence[Task]) -> None:
-        for model in dict.fromkeys(one for task in tasks for name in task.names for one in project.involved(name)):
-            require_installed(model, project.spec.models[model].requirements)
+        for task in tasks:
+            if not _is_for_another_gpu(task):
+                require_can_build(project, task.names, on_gpu=task.gpu is not None)
 
     def run(self, project: Project, tasks: Sequence[Task], policy: Policy) -> Generator[Outcome, None, None]:
         # This machine's own type of GPU first, so that its plans are shared even if another type's are missing.
-        own = find_gpu() if any(task.gpu for task in tasks) else None
-        foreign = [task for task in tasks if task.gpu and task.gpu_type and not task.gpu.is_like(own)]
+        foreign = [task for task in tasks if _is_for_another_gpu(task)]
         if any(task.gpu and not task.gpu_type for task in tasks):
             choose_gpu("gpu")  # raises if the container cannot see its host's GPU
         crowded_out: list[Task] = []
@@ -55,8 +57,9 @@ class LocalExecutor(Executor):
         yield from self._side_by_side(project, crowded_out, dataclasses.replace(policy, jobs=1), [])
         for task in foreign:
             assert task.gpu_type
+            own = find_gpu() or "no GPU"
             error = MachineError(
-                f"no cache has {abridge(task.names)} for {task.gpu_type}, and this machine has {own or 'no GPU'}",
+                f"no cache has {abridge(task.names)} for {task.gpu_type}, and this machine has {own}",
                 f"Run build --gpu {task.gpu_type.name} on such a machine, with the same packages and the same {URL}. "
                 "Or build with --ray.",
             )
@@ -100,7 +103,8 @@ class LocalExecutor(Executor):
         keys = {name: keys_of(project, name, task.gpu, self._cache) for name in task.names}
         if self._replay:  # use another key: a replay has one more check than a build
             keys = {name: dataclasses.replace(one, check=digest_of([one.check])) for name, one in keys.items()}
-        return WorkerJob(project, keys, task.gpu, policy, self._cache.folder, worker.scratch, self._replay)
+        libraries = gpu_runtime_for(project, task.names, self._cache) if task.gpu else []
+        return WorkerJob(project, keys, task.gpu, policy, self._cache.folder, worker.scratch, self._replay, libraries)
 
 
 class Worker(ExitStack):
@@ -123,7 +127,9 @@ class Worker(ExitStack):
         job.stage_code()
         (self.scratch / "job").write_bytes(pickle.dumps(job))
         env = {"OMP_NUM_THREADS": str(max(cores() // share, 1))} if share > 1 else {}
-        env |= os.environ | {"PYTHONPATH": os.pathsep.join(import_path())}
+        env |= os.environ | offline_variables() | {"PYTHONPATH": os.pathsep.join([*job.libraries, *import_path()])}
+        # On a GPU, transformers would swap in kernels from the Hub, which no exporter can see into.
+        env["USE_HUB_KERNELS"] = "NO"
         # NVIDIA's images set the first, which makes fp32 inexact. A plan loads only if the second is as at its build.
         for name in ("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE"):
             env.pop(name, None)
@@ -162,6 +168,10 @@ class Worker(ExitStack):
         if not isinstance(outcome.result, BuilderError):
             return False
         return self._process.poll() == -signal.SIGKILL or "out of memory" in outcome.result.message.lower()
+
+
+def _is_for_another_gpu(task: Task) -> bool:
+    return bool(task.gpu and task.gpu_type and not task.gpu.is_like(find_gpu()))
 
 
 def _split(tasks: Iterable[Task], count: int) -> list[Task]:

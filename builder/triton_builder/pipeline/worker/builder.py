@@ -58,6 +58,7 @@ from triton_builder.verification.survey import Survey, survey_model
 
 log = logging.getLogger(__name__)
 
+CHECKED_ON_CPU = "ONNX Runtime could not use the GPU here, so it was checked on the CPU. Build with --in-container."
 # The failure that came closest to passing is the one to report.
 _RANKS = {Unproven: 0, BeyondIslands: 0, WrongAnswer: 1}
 
@@ -134,6 +135,9 @@ class ModelBuilder:
         _record_initial_state(folder, reference.initial_state)
         loaded = self._reference.sources[str(model.source)]
         fields, notes = precision_evidence(survey, passed)
+        gpu = None if any(runner.keeps_to_cpu for runner in passed.runners) else self._target.gpu
+        if self._target.gpu and not gpu and model.precision != "int8":  # int8 is served on the CPU too
+            notes.append(CHECKED_ON_CPU)
         return Evidence(
             format=model.format,
             precision=model.precision,
@@ -152,9 +156,10 @@ class ModelBuilder:
             random_outputs=survey.random_outputs,
             plans=[artifact.plan] if artifact.plan else [],
             weights=provenance["weights"],
-            notes=notes_on(self._project, survey, loaded, passed.frozen, self._watcher) + notes + artifact.notes,
+            notes=notes_on(self._project, survey, loaded, passed.frozen, self._watcher) + notes,
+            details=[*fields.pop("details"), *artifact.notes],
             tools=provenance["tools"] | artifact.tools,
-            gpu=self._target.gpu,
+            gpu=gpu,
             files=artifact.files,
             **fields,
         )

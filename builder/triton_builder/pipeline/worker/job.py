@@ -21,6 +21,7 @@ class WorkerJob:
     cache: Path
     scratch: Path
     replay: Path | None = None  # a saved failure, whose input is checked first
+    libraries: list[str] = field(default_factory=list)  # folders whose packages replace the installed ones
     # Taken from the parent process, since it looks the results up again.
     variables: dict[str, str] = field(default_factory=variable_digests)
     import_path: list[str] = field(default_factory=list)

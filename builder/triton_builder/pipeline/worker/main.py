@@ -22,7 +22,7 @@ def work(job: WorkerJob, sender: Sender) -> None:
     from triton_builder.sources.eager.user_code import ignore_users_bytecode
 
     ignore_users_bytecode()
-    sys.path[:] = job.import_path
+    sys.path[:] = [*job.libraries, *job.import_path]
     builder = ModelBuilder(job, watcher)
     for name in job.keys:
         try:

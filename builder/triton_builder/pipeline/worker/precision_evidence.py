@@ -20,7 +20,8 @@ def precision_evidence(survey: Survey, passed: Passed) -> tuple[dict[str, Any], 
     """Returns fields of the evidence, and notes."""
     model, tolerance, checked = survey.reference.model, survey.tolerance, passed.checked
     fields: dict[str, Any] = {"tolerances": tolerance.same_verdicts, "measures": checked.measures}
-    notes = [f"'{measure.output}': {measure}." for measure in checked.measures]
+    details = fields["details"] = [f"'{measure.output}': {measure}." for measure in checked.measures]
+    notes = []
     if tolerance.judges or model.searches_fp32 or model.is_calibrated:
         fields["tolerances"] = tolerance.limit, math.nextafter(tolerance.limit, 1)
     if tolerance.judges:
@@ -35,9 +36,9 @@ def precision_evidence(survey: Survey, passed: Passed) -> tuple[dict[str, Any], 
             fields["lowering"] = lowering_of(survey, kept_modules(passed))
     if model.searches_fp32 and (lowering := fields.get("lowering")):
         kept = abridge(lowering.keep_fp32, 6) or "nothing"
-        notes.append(f"keep_fp32: auto kept {kept}; {lowering.fp32_share:.1%} of the multiply-adds are in fp32.")
+        details.append(f"keep_fp32: auto kept {kept}; {lowering.fp32_share:.1%} of the multiply-adds are in fp32.")
     if not survey.is_calibrated:
-        return fields, notes + note_on(checked.left_out, model.precision)
+        return fields, note_on(checked.left_out, model.precision)
     if checked.left_out:
         worst = max(one.error for one in checked.left_out)
         notes.append(

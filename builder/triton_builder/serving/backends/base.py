@@ -51,9 +51,7 @@ class Backend:
             feeds = [feed | self._states.recall(request) for feed, request in zip(feeds, requests, strict=True)]
             answers = map(self._states.remember, requests, list(self.answer(feeds)))
             return [
-                triton.InferenceResponse(
-                    [triton.Tensor.from_dlpack(name, np.array(array, order="C")) for name, array in outputs.items()]
-                )
+                triton.InferenceResponse([_as_output(triton, name, array) for name, array in outputs.items()])
                 for outputs in answers
             ]
         except Exception as error:  # the client gets the model's error message, as from a native back end
@@ -72,6 +70,12 @@ class Backend:
             if short := [name for name, array in outputs.items() if len(array) < end]:
                 raise Refusal(f"output '{short[0]}' has fewer rows than the batch")
             yield {name: array[start:end] for name, array in outputs.items()}
+
+
+def _as_output(triton: Any, name: str, array: npt.NDArray[Any]) -> Any:
+    if array.size == 0:  # the stub refuses the strides that NumPy gives an empty array in DLPack
+        return triton.Tensor(name, np.empty(array.shape, array.dtype))
+    return triton.Tensor.from_dlpack(name, np.array(array, order="C"))
 
 
 def _ignore_spent_capsules(unraisable: Any) -> None:

@@ -9,9 +9,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
-from triton_builder.core.errors import CheckError, InputError, MachineError
+from triton_builder.core.errors import CheckError, InputError
 from triton_builder.core.manifest import Manifest
 
 log = logging.getLogger(__name__)
@@ -20,6 +20,10 @@ Protocol = Literal["grpc", "http"]
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_TIMEOUT = 300.0
+GET_A_GPU = (
+    "Use --server docker on a machine with a GPU. Or build with --target cpu, or with --server none to publish it "
+    "checked but not served."
+)
 # Triton logs these as errors on every machine without a GPU, and carries on.
 HARMLESS = re.compile(r"CUDA driver|CudaDriverHelper|pinned|CUDA memory pool|cuda_memory_manager", re.IGNORECASE)
 
@@ -56,17 +60,29 @@ class Server:
             time.sleep(0.2)
 
 
+@dataclass(frozen=True)
+class Needs:
+    """What a model asks of a server. A spec tells it before the export, and a manifest after."""
+
+    gpu: bool
+    python: bool  # it is a task or a Python model, or calls one
+    requirements: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> Self:
+        return cls(manifest.needs_gpu, manifest.needs_python, manifest.requirements)
+
+
 class Launcher(ABC):
     kind: str
-    runs_python = True
 
     @abstractmethod
-    def prepare(self) -> None:
-        """Fetch what is needed, or raise MachineError."""
+    def require_meets(self, models: Mapping[str, Needs]) -> None:
+        """Raises MachineError if this server cannot run one of these models. It downloads nothing."""
 
     @abstractmethod
-    def obstacle(self, manifest: Manifest) -> str | None:
-        """Returns why this server cannot load an otherwise valid model, or None."""
+    def prepare(self, models: Collection[Needs]) -> None:
+        """Downloads what the server lacks for these models."""
 
     @abstractmethod
     def _start(
@@ -77,22 +93,8 @@ class Launcher(ABC):
         """The name and the id of the server's image, if it has one."""
         return None, None
 
-    def without_blocked_tasks(self, manifests: Mapping[str, Manifest]) -> dict[str, Manifest]:
-        """Leaves out the tasks that this server cannot load, with a warning. The models inside them still work."""
-        blocked = {name: why for name, one in manifests.items() if one.task and (why := self.obstacle(one))}
-        for name, why in blocked.items():
-            log.warning("%s is left out: %s", name, why)
-        return {name: one for name, one in manifests.items() if (one.part_of or name) not in blocked}
-
     def require_can_serve(self, manifests: Mapping[str, Manifest]) -> None:
-        for name, manifest in manifests.items():
-            if obstacle := self.obstacle(manifest):
-                raise MachineError(
-                    f"{name} cannot be served here: {obstacle}",
-                    "Build with --target gpu, and use --server docker on a machine with a GPU."
-                    if manifest.needs_gpu
-                    else "Use --server docker.",
-                )
+        self.require_meets({name: Needs.of(manifest) for name, manifest in manifests.items()})
 
     @contextmanager
     def launch(
@@ -112,7 +114,7 @@ class Launcher(ABC):
         `load_all` also loads the folders that have no manifest. Port 0 is a free one. `grace` is in seconds.
         """
         self.require_can_serve(manifests)
-        self.prepare()
+        self.prepare([Needs.of(manifest) for manifest in manifests.values()])
         # Auto-complete could change a config, and what is validated must be what was written.
         arguments = ["--disable-auto-complete-config", f"--exit-timeout-secs={grace}"]
         if not load_all:

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,9 +11,9 @@ from triton_builder.core.gpu import Gpu
 from triton_builder.core.manifest import Manifest, called_by_clients
 from triton_builder.core.runtime import Runtime, release_of_image
 from triton_builder.formats import find_conflicts
-from triton_builder.serving.launchers.base import Launcher, Ports, Server, url_of
+from triton_builder.serving.launchers.base import GET_A_GPU, Launcher, Needs, Ports, Server, url_of
 from triton_builder.serving.launchers.embedded_backends import configs_for_image
-from triton_builder.serving.settings import server_environment, server_flags
+from triton_builder.serving.settings import server_environment, server_flags, shared_memory_bytes
 from triton_builder.system.containers.archives import members_of
 from triton_builder.system.containers.engine import Engine, asking_engine
 from triton_builder.system.containers.images import Image, find_image, obtain_image
@@ -39,17 +39,20 @@ class InContainer(Launcher):
 
     @functools.cached_property
     def _image(self) -> Image:
-        return obtain_image(self._engine, self._name)
+        return obtain_image(self._engine, self._name, for_gpus=self._gpus)
 
     def image(self) -> tuple[str, str | None]:
         found = find_image(self._engine, self._name)
         return self._name, found["Id"] if found else None
 
-    def prepare(self) -> None:
-        log.debug("%s is %s, on %s", self._name, self._image["Id"], self._engine.name)
+    def require_meets(self, models: Mapping[str, Needs]) -> None:
+        for name, needs in models.items():
+            if needs.gpu and not self._gpus:
+                raise MachineError(f"{name} needs a GPU, and the container gets none", GET_A_GPU)
 
-    def obstacle(self, manifest: Manifest) -> str | None:
-        return "it needs a GPU, and the container gets none" if manifest.needs_gpu and not self._gpus else None
+    def prepare(self, models: Collection[Needs]) -> None:
+        log.debug("%s is %s, on %s", self._name, self._image["Id"], self._engine.name)
+        with_requirements(self._engine, self._name, models)
 
     def require_can_serve(self, manifests: Mapping[str, Manifest]) -> None:
         super().require_can_serve(manifests)
@@ -104,8 +107,15 @@ class InContainer(Launcher):
         program = [] if entrypoint[0].endswith("tritonserver") else ["tritonserver"]
         flags = server_flags(manifests, release_of_image(self._image["Config"]))
         command = [*program, "--model-repository=/repository", *arguments, *flags]
-        image, environment = with_requirements(self._engine, self._name, manifests), server_environment(manifests)
-        return lease.start(image, command, gpus=self._gpus, mounts=[models], ports=ports, environment=environment)
+        return lease.start(
+            with_requirements(self._engine, self._name, map(Needs.of, manifests)),
+            command,
+            gpus=self._gpus,
+            mounts=[models],
+            ports=ports,
+            shared_memory=shared_memory_bytes(manifests),
+            environment=server_environment(manifests),
+        )
 
     def _after_use(self, container: Container) -> None:
         pass
@@ -113,6 +123,9 @@ class InContainer(Launcher):
 
 class FinishedImage(InContainer):
     """A serving image as it will be deployed: its own models, command, user and health check."""
+
+    def prepare(self, models: Collection[Needs]) -> None:
+        """It has all that its models need."""
 
     def _run(
         self,
@@ -122,7 +135,7 @@ class FinishedImage(InContainer):
         arguments: list[str],
         ports: Mapping[int, tuple[str, int]],
     ) -> Container:
-        return lease.start(self._name, None, gpus=self._gpus, ports=ports)
+        return lease.start(self._name, None, gpus=self._gpus, ports=ports, shared_memory=shared_memory_bytes(manifests))
 
     def _after_use(self, container: Container) -> None:
         api = self._engine.api
@@ -134,7 +147,7 @@ class FinishedImage(InContainer):
                 raise CheckError(f"the image's health check fails although Triton is ready: {output.strip()}")
 
 
-def with_requirements(engine: Engine, image: str, manifests: Collection[Manifest]) -> str:
+def with_requirements(engine: Engine, image: str, models: Iterable[Needs]) -> str:
     """Returns the image, extended with the pip packages that the Python models need."""
-    requirements = sorted({line for manifest in manifests for line in manifest.requirements})
+    requirements = sorted({line for needs in models for line in needs.requirements})
     return image_with_packages(engine, image, requirements) if requirements else image

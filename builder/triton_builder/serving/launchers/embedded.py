@@ -8,9 +8,10 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from triton_builder.core.errors import MachineError
 from triton_builder.core.manifest import Manifest
 from triton_builder.serving.launchers import embedded_install, embedded_numpy
-from triton_builder.serving.launchers.base import Launcher, Ports, Server, url_of
+from triton_builder.serving.launchers.base import GET_A_GPU, Launcher, Needs, Ports, Server, url_of
 from triton_builder.serving.launchers.embedded_backends import adapted_configs, write_backends
 from triton_builder.serving.settings import server_environment
 from triton_builder.system.processes import describe_exit, supervised
@@ -19,24 +20,28 @@ from triton_builder.system.requirements import require_installed
 
 class Embedded(Launcher):
     kind = "embedded"
-    runs_python = embedded_numpy.IS_AVAILABLE
 
     def __init__(self, cache: Path) -> None:
         self._cache = cache
         self._home = embedded_install.home(cache)
 
-    def prepare(self) -> None:
+    def require_meets(self, models: Mapping[str, Needs]) -> None:
+        embedded_install.require_support()
+        for name, needs in models.items():
+            if needs.gpu:
+                raise MachineError(f"{name} needs a GPU, and the embedded Triton runs on the CPU", GET_A_GPU)
+            if needs.python and not embedded_numpy.IS_AVAILABLE:
+                raise MachineError(
+                    f"{name} runs Python in the server, for which the embedded Triton needs Python 3.11 or 3.12, "
+                    f"and this is {embedded_install.PYTHON}",
+                    embedded_install.OTHER_PYTHON,
+                )
+        require_installed({name: needs.requirements for name, needs in models.items()})
+
+    def prepare(self, models: Collection[Needs]) -> None:
         embedded_install.install(self._cache)
-
-    def obstacle(self, manifest: Manifest) -> str | None:
-        if manifest.needs_python and not embedded_numpy.IS_AVAILABLE:
-            return "the embedded server runs Python models on NumPy 1, which needs Python 3.11 or 3.12"
-        return "it needs a GPU, and the embedded server runs on the CPU" if manifest.needs_gpu else None
-
-    def require_can_serve(self, manifests: Mapping[str, Manifest]) -> None:
-        super().require_can_serve(manifests)
-        for name, manifest in manifests.items():
-            require_installed(name, manifest.requirements)
+        if any(needs.python for needs in models):
+            embedded_numpy.install(self._cache)
 
     @contextmanager
     def _start(

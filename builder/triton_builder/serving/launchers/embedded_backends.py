@@ -8,6 +8,8 @@ from typing import Any
 from triton_builder.serving.backends import BACKENDS
 
 SLIM_IMAGE = "TRITON_BUILDER_EMBEDDED=1"  # an environment variable that marks the slim image
+# The last field of an instance group, so that no `kind` follows it and the kind is KIND_AUTO.
+PREFERRED_GPU = re.compile(rb"(?m)^  gpus: \[\d+\]\n(?=\})")
 
 
 def write_backends(folder: Path) -> None:
@@ -23,13 +25,17 @@ def adapted_configs(repository: Path) -> dict[str, bytes]:
 
     It is older than some platforms, and refuses those for a back end that it knows. It takes any platform for a
     back end that it does not know, so such a platform is served by a back end of the same name.
+    It also has no GPU, and Triton refuses an instance on the CPU that names one.
     """
     adapted = {}
     for file in repository.glob("*/config.pbtxt"):
-        text = file.read_bytes()
+        text = original = file.read_bytes()
         for name in BACKENDS:
             if re.search(rb'^platform: "%s"$' % name.encode(), text, re.MULTILINE):
-                adapted[file.parent.name] = re.sub(rb'(?m)^backend: ".*"$', b'backend: "%s"' % name.encode(), text)
+                text = re.sub(rb'(?m)^backend: ".*"$', b'backend: "%s"' % name.encode(), text)
+        text = PREFERRED_GPU.sub(b"", text)
+        if text != original:
+            adapted[file.parent.name] = text
     return adapted
 
 

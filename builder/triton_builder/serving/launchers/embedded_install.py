@@ -3,7 +3,6 @@
 The wheel pins NumPy 1, so it cannot be a dependency. Only its native files are used.
 """
 
-import logging
 import os
 import platform
 import shutil
@@ -16,9 +15,7 @@ from pathlib import Path
 from triton_builder.core.errors import MachineError
 from triton_builder.serving.launchers.embedded_backends import write_backends
 from triton_builder.system.digests import digest_file
-from triton_builder.system.processes import supervised
-
-log = logging.getLogger(__name__)
+from triton_builder.system.pip import download_wheel
 
 TRITON_VERSION = "2.51.0"
 REQUIREMENT = "nvidia-pytriton==0.7.0"
@@ -28,11 +25,17 @@ WHEEL_SHA256 = {
 }
 SERVER, LIBRARIES = "pytriton/tritonserver", "nvidia_pytriton.libs"
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
-INSTEAD = "Use --server docker, or --server none to publish models that are checked but not served."
+REVISION = 2  # of what `install` makes of the wheel, so that a cache never serves an older form
+FORM_TYPE = b"application/x-www-form-urlencoded\0"
+INSTEAD = "Use --server docker, or build with --server none to publish models that are checked but not served."
+OTHER_PYTHON = (
+    "Install triton-builder under Python 3.12. In its checkout, `make install` finds or downloads that Python, and so "
+    "does: uv tool install --python 3.12 '.[huggingface,s3]'. Or use --server docker."
+)
 
 
 def home(cache: Path) -> Path:
-    return cache / "server" / f"triton-{TRITON_VERSION}-{platform.machine()}-python{PYTHON}"
+    return cache / "server" / f"triton-{TRITON_VERSION}-{platform.machine()}-python{PYTHON}-r{REVISION}"
 
 
 def find_libpython() -> Path | None:
@@ -51,7 +54,7 @@ def require_support() -> None:
     elif libc != "glibc" or tuple(map(int, version.split(".")[:2])) < (2, 35):
         lack = f"glibc 2.35 or newer, and this machine has {f'{libc} {version}' if libc else 'another C library'}"
     elif PYTHON not in ("3.11", "3.12", "3.13"):
-        lack = f"Python 3.11 to 3.13, and this is {PYTHON}"
+        lack, fix = f"Python 3.11 to 3.13, and this is {PYTHON}", OTHER_PYTHON
     elif find_libpython() is None:
         lack, fix = f"libpython{PYTHON}.so.1.0", f"Install it (apt install libpython{PYTHON}), or: {INSTEAD}"
     elif os.path.realpath(Path(sys.executable).with_name("python3")) != os.path.realpath(sys.executable):
@@ -66,12 +69,12 @@ def install(cache: Path) -> None:
     target = home(cache)
     if target.exists():
         return
-    log.info("downloading Triton %s (55 MB, once)", TRITON_VERSION)
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         unpacked = Path(scratch, "unpacked")
         with zipfile.ZipFile(_download(Path(scratch))) as wheel:
             wheel.extractall(unpacked, [name for name in wheel.namelist() if name.startswith((SERVER, LIBRARIES))])
+        _turn_off_form_parsing(unpacked / SERVER / "bin/tritonserver")
         _add_backends(unpacked / SERVER)
         try:
             unpacked.rename(target)
@@ -80,23 +83,22 @@ def install(cache: Path) -> None:
                 raise
 
 
-def run_pip(folder: Path, verb: str, destination: str, requirement: str) -> None:
-    command = [sys.executable, "-m", "pip", verb, "--no-deps", "--only-binary=:all:", destination, requirement]
-    # The user's constraints are for their own environment.
-    with supervised(command, cwd=folder, env=os.environ | {"PIP_CONSTRAINT": os.devnull}) as (pip, output):
-        if pip.wait():
-            raise MachineError(
-                f"pip could not download {requirement} for the embedded Triton: {' '.join(output.lines()[-1:])}",
-                f"Offline, set PIP_FIND_LINKS to a folder with that wheel. Or: {INSTEAD}",
-            )
-
-
 def _download(folder: Path) -> Path:
-    run_pip(folder, "download", "--dest=.", REQUIREMENT)
-    wheel = next(folder.glob("*.whl"))
+    wheel = download_wheel(REQUIREMENT, folder)
     if digest_file(wheel) != WHEEL_SHA256[platform.machine()]:
         raise MachineError(f"{wheel.name} is not the file that NVIDIA published", "Check the index that pip uses.")
     return wheel
+
+
+def _turn_off_form_parsing(program: Path) -> None:
+    """Keeps a large request from overflowing the server's stack.
+
+    Its HTTP library, libevhtp, copies a body of the type that `curl -d` declares onto the stack twice, to parse it as
+    a form. Triton never reads that form. The library has no setting for this, so the type that it looks for is replaced
+    by line breaks, which no header can hold.
+    """
+    never_sent = b"\n" * (len(FORM_TYPE) - 1) + b"\0"
+    program.write_bytes(program.read_bytes().replace(FORM_TYPE, never_sent))
 
 
 def _add_backends(server: Path) -> None:

@@ -3,18 +3,14 @@
 Under NumPy 2 this server's pb_utils makes empty tensors, with no error. Our own back ends avoid it through DLPack.
 """
 
-import logging
 import site
 import sys
-import tempfile
 import venv
-from contextlib import suppress
 from pathlib import Path
 
-from triton_builder.serving.launchers.embedded_install import PYTHON, home, run_pip
+from triton_builder.serving.launchers.embedded_install import PYTHON, home
+from triton_builder.system.pip import install_apart
 from triton_builder.system.processes import import_path
-
-log = logging.getLogger(__name__)
 
 REQUIREMENT = "numpy==1.26.4"
 IS_AVAILABLE = PYTHON in ("3.11", "3.12")
@@ -26,14 +22,7 @@ SWITCH = f"import sys; {IS_MODEL} and (sys.path.insert(0, {{folder!a}}), setattr
 
 
 def install(cache: Path) -> Path:
-    folder = home(cache) / "numpy1"
-    if not folder.exists():
-        log.info("downloading %s for Python models (18 MB, once)", REQUIREMENT)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            run_pip(Path(scratch), "install", "--target=numpy1", REQUIREMENT)
-            with suppress(OSError):  # another process was quicker
-                Path(scratch, "numpy1").rename(folder)
-    return folder
+    return install_apart(REQUIREMENT, home(cache) / "numpy1")
 
 
 def make_environment(folder: Path, cache: Path) -> Path:

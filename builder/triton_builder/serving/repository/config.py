@@ -118,13 +118,15 @@ def ensemble_config(name: str, record: Evidence, ensemble: Ensemble, step_batche
     return config
 
 
-def add_warmup(config: pb.ModelConfig, examples: Sequence[Case]) -> dict[str, bytes]:
+def add_warmup(config: pb.ModelConfig, examples: Sequence[Case], runs: int) -> dict[str, bytes]:
     """Adds warm-up samples and returns their data files. Triton's random data would give NaNs and bad indices."""
     files = {}
     for index, example in enumerate(examples):
         if not all(array.size for array in example.inputs.values()):
             continue  # Triton refuses an empty sample
         sample = config.model_warmup.add(name=f"opt_{index}")
+        if runs > 1:
+            sample.count = runs
         sample.batch_size = example.sizes[BATCH] if config.max_batch_size else 1
         for tensor in config.input:
             array = example.inputs[tensor.name]

@@ -15,6 +15,7 @@ from triton_builder.core.evidence import Evidence, Step
 from triton_builder.core.manifest import Manifest, gatherer_of
 from triton_builder.formats import FORMATS
 from triton_builder.formats.base import Serving
+from triton_builder.serving.repository import footprint
 from triton_builder.serving.repository.config import (
     add_warmup,
     decoding_config,
@@ -24,6 +25,7 @@ from triton_builder.serving.repository.config import (
     unary_config,
 )
 from triton_builder.serving.repository.origin import Origin, allows_tf32_override
+from triton_builder.serving.repository.placement import decoding_tasks_over, shared_device
 from triton_builder.spec.decoders import limits_of
 from triton_builder.spec.project import Project
 from triton_builder.spec.schema import DEFAULT_TOLERANCE, Ensemble, Model, Task
@@ -57,7 +59,9 @@ class Layout:
             )
         serving = FORMATS[section.format].serving(evidence, section, self.project.release)
         evidence = evidence.model_copy(update={"unbatchable": evidence.unbatchable or serving.unbatchable})
-        evidence = evidence.model_copy(update={"notes": _notes(evidence, section, serving)})
+        evidence = evidence.model_copy(
+            update={"notes": _notes(evidence, section, serving), "details": _details(evidence, serving)}
+        )
         if not serving.names:
             return [self._model(name, dataclasses.replace(entry, record=evidence), section, serving, needs)]
         if (inner := f"{name}.{section.format}") in self.project.names:
@@ -77,10 +81,9 @@ class Layout:
         config, files = model_config(name, entry.record, model, serving), {}
         if model.warmup and not config.HasField("sequence_batching"):
             examples = read_cases(entry.folder / WARMUP)
-            renamed = ({serving.names.get(key, key): value for key, value in one.inputs.items()} for one in examples)
-            files = add_warmup(
-                config, [dataclasses.replace(one, inputs=new) for one, new in zip(examples, renamed, strict=True)]
-            )
+            renamed = [{serving.names.get(key, key): value for key, value in one.inputs.items()} for one in examples]
+            examples = [dataclasses.replace(one, inputs=new) for one, new in zip(examples, renamed, strict=True)]
+            files = add_warmup(config, examples, serving.warmup_runs)
         return self._manifest(
             config,
             entry,
@@ -122,8 +125,9 @@ class Layout:
         graph = {f"{task.version}/model.onnx": gatherer.gatherer_graph()}
         needs_gpu = _is_pinned(config) or any(one.needs_gpu for one in needs.values())
         part = self._manifest(config, dataclasses.replace(entry, record=own), task.version, graph, needs_gpu=needs_gpu)
+        config = decoding_config(name, record, task, rows)
         front = self._manifest(
-            decoding_config(name, record, task, rows),
+            config,
             entry,
             task.version,
             {},
@@ -132,7 +136,14 @@ class Layout:
             python_config=digest_of([task.config, rows]),
         )
         merges = rows > 1 and limits.takes_padding and needs[task.model].max_batch_size > 0
-        return [part.model_copy(update={"part_of": name}), front.model_copy(update={"dynamic_batching": merges})]
+        (group, *_), cache = config.instance_group, footprint.cache_bytes(needs[task.model])
+        fields = {
+            "dynamic_batching": merges,
+            "cuda_pool_bytes": dict.fromkeys(group.gpus, group.count * cache),
+            # Also on a GPU, since the cache falls back to host memory where CUDA IPC fails.
+            "shared_memory_bytes": front.shared_memory_bytes + _instance_count(config) * cache,
+        }
+        return [part.model_copy(update={"part_of": name}), front.model_copy(update=fields)]
 
     def _ensemble(
         self, name: str, entry: Entry[Evidence], ensemble: Ensemble, steps: Mapping[str, Manifest]
@@ -152,6 +163,7 @@ class Layout:
         self, config: pb.ModelConfig, entry: Entry[Evidence], version: int, files: dict[str, bytes], **fields: Any
     ) -> Manifest:
         """Writes the config, `files` and the cache entry's files, and returns the manifest."""
+        self._place_with_task(config)
         folder, digests = self.root / config.name, {}
         for file, digest in entry.record.files.items():
             if file != WARMUP:
@@ -163,7 +175,7 @@ class Layout:
             (folder / file).write_bytes(content)
             digests[file] = digest_file(folder / file)
         merges_sequences = config.max_batch_size > 1 and bool(entry.record.contract.state)
-        return Manifest(
+        manifest = Manifest(
             **dict(entry.record) | {"files": dict(sorted(digests.items()))},
             **dataclasses.asdict(self.origin),
             **fields,
@@ -174,6 +186,30 @@ class Layout:
             ragged=any(tensor.allow_ragged_batch for tensor in config.input),
             dynamic_batching=config.HasField("dynamic_batching") or merges_sequences,
         )
+        # Only a task sends a cache, and not over HTTP.
+        is_inner = config.name not in self.project.spec.tasks and decoding_tasks_over(self.project, self._owner(config))
+        sizes = {
+            "request_bytes": 0 if is_inner else footprint.request_bytes(manifest),
+            "shared_memory_bytes": _instance_count(config) * footprint.shared_memory_bytes(manifest),
+        }
+        return manifest.model_copy(update=sizes)
+
+    def _owner(self, config: pb.ModelConfig) -> str:
+        """Returns the spec's name for a model, which for a part such as NAME.aoti is NAME."""
+        return str(config.name if config.name in self.project.names else config.name.rpartition(".")[0])
+
+    def _place_with_task(self, config: pb.ModelConfig) -> None:
+        """Puts the instances that the spec leaves open on the device of the decoding task that they belong to."""
+        device = shared_device(self.project, self._owner(config))
+        if device is None or self.origin.target != "gpu":
+            return
+        for group in config.instance_group:
+            if group.gpus or group.kind == pb.ModelInstanceGroup.KIND_CPU:
+                continue
+            if device == "cpu":
+                group.kind = pb.ModelInstanceGroup.KIND_CPU
+            else:
+                group.gpus.append(device)
 
     def _with_tf32_as_served(self, name: str, evidence: Evidence, needs: Mapping[str, Manifest]) -> Evidence:
         """Returns the evidence with its TF32 mode and tolerance adjusted, if the server cannot turn TF32 off."""
@@ -198,6 +234,10 @@ def _with_leeway(evidence: Evidence, needs: Mapping[str, Manifest]) -> Evidence:
     return evidence.model_copy(update={"leeway": leeway, "random_outputs": [*evidence.random_outputs, *labels]})
 
 
+def _instance_count(config: pb.ModelConfig) -> int:
+    return sum(group.count * max(len(group.gpus), 1) for group in config.instance_group)
+
+
 def _is_pinned(config: pb.ModelConfig) -> bool:
     return any(group.kind == pb.ModelInstanceGroup.KIND_GPU for group in config.instance_group)
 
@@ -213,7 +253,7 @@ def _split(evidence: Evidence, inner: str, names: Mapping[str, str]) -> tuple[Ev
     )
     front = {"steps": [Step(model=inner, inputs=maps[0], outputs=maps[1])], "platform": "ensemble"}
     renamed = Contract(dims=contract.dims, inputs=inputs, outputs=outputs, state=state)
-    behind = {"contract": renamed, "checks": [], "notes": []}
+    behind = {"contract": renamed, "checks": [], "notes": [], "details": []}
     artifact = {file: digest for file, digest in evidence.files.items() if file != CASES}
     return (
         evidence.model_copy(update={**front, "files": {CASES: evidence.files[CASES]}}),
@@ -221,10 +261,15 @@ def _split(evidence: Evidence, inner: str, names: Mapping[str, str]) -> tuple[Ev
     )
 
 
+def _details(evidence: Evidence, serving: Serving) -> list[str]:
+    details = [*evidence.details, *serving.details]
+    if evidence.route not in (None, "trace", "copy", "export"):
+        details.append(f"Exported by the route '{evidence.route}'.")
+    return details
+
+
 def _notes(evidence: Evidence, model: Model, serving: Serving) -> list[str]:
     notes, contract = [*evidence.notes, *serving.notes], evidence.contract
-    if evidence.route not in (None, "trace", "copy", "export"):
-        notes.append(f"Exported by the route '{evidence.route}'.")
     if contract.growing and BATCH in contract.dims and contract.dims[BATCH].max > 1:
         notes.append("Batching is off: its state grows, and Triton would merge states of different lengths.")
     elif evidence.unbatchable and BATCH in contract.dims:

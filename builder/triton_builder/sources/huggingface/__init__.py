@@ -37,7 +37,7 @@ def has_tokenizer(files: Collection[str]) -> bool:
 
 class HuggingFace(Source):
     key = "huggingface"
-    requirements = ("pillow>=10", "soundfile>=0.12", "soxr>=0.3", "transformers>=5")
+    requirements = ("pillow>=10", "transformers>=5")
     beside = (
         "config.json",
         "generation_config.json",

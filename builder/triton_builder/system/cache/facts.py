@@ -22,6 +22,7 @@ from pathlib import Path
 
 from triton_builder.core.errors import BuilderError
 from triton_builder.system.digests import Digests, digest_of
+from triton_builder.system.network import is_offline
 
 log = logging.getLogger(__name__)
 
@@ -150,6 +151,8 @@ def _hub_commit(name: str) -> str | None:
     kinds, _, rest = name.partition("/")
     repository, _, revision = rest.partition("@")
     client = HubClient(repository, kinds.removesuffix("s"))
+    if is_offline():
+        return client.downloaded_commit(revision)
     try:
         return client.look_up(revision)[0]
     except BuilderError as error:

@@ -23,6 +23,7 @@ from triton_builder.core.evidence import Evidence
 from triton_builder.system.cache.facts import MachineState
 from triton_builder.system.cache.store import Cache, Entry, entry_id
 from triton_builder.system.digests import digest_file
+from triton_builder.system.network import is_offline
 from triton_builder.system.storage.remote import Remote
 from triton_builder.system.storage.urls import open_remote
 
@@ -59,7 +60,10 @@ class SharedCache:
     @classmethod
     def from_environment(cls, local: Cache) -> Self | None:
         read_only = os.environ.get(READ_ONLY, "").lower() not in ("", "0", "false", "no", "off")
-        return cls(url, local, read_only=read_only) if (url := os.environ.get(URL)) else None
+        url = os.environ.get(URL)
+        if not url or (is_offline() and "://" in url.removeprefix("file://")):
+            return None
+        return cls(url, local, read_only=read_only)
 
     @functools.cached_property
     def _opened(self) -> Remote:

@@ -24,6 +24,10 @@ class Engine:
         self.api.timeout = CALL_TIMEOUT
 
     @property
+    def is_local(self) -> bool:
+        return bool(self.api.base_url == "http+docker://localhost")  # the SDK's name for any Unix socket
+
+    @property
     def is_rootless(self) -> bool:
         return any("rootless" in option for option in self.api.info().get("SecurityOptions") or ())
 

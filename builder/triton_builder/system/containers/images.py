@@ -11,6 +11,9 @@ import docker
 from triton_builder.core.errors import InputError, MachineError
 from triton_builder.system.containers.archives import Members, archived
 from triton_builder.system.containers.engine import Engine, asking_engine
+from triton_builder.system.containers.gpu_support import require_gpu_runs
+from triton_builder.system.hardware import driver_cuda_version, find_gpu
+from triton_builder.system.network import require_online
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +38,13 @@ def find_image(engine: Engine, name: str) -> Image | None:
             return None
 
 
-def obtain_image(engine: Engine, name: str) -> Image:
-    """Pull an image unless the engine has it."""
+def obtain_image(engine: Engine, name: str, *, for_gpus: bool = False) -> Image:
+    """Pull an image unless the engine has it. `for_gpus` says that it is to run on GPUs."""
     if image := find_image(engine, name):
         return image
+    require_online(f"pull {name}")
+    if for_gpus and engine.is_local:
+        require_gpu_runs(name, find_gpu(), driver_cuda_version())
     with asking_engine(f"pull {name}", LOG_IN):
         _transfer(f"pulling {name}", engine.api.pull(name, stream=True, decode=True))
         return dict(engine.api.inspect_image(name))

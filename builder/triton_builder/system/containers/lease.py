@@ -3,6 +3,7 @@
 import logging
 import subprocess
 import sys
+import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 LABEL = "triton-builder.lease"
 CANDIDATE = "localhost/triton-builder/candidate"
 ULIMITS = [Ulimit(name="memlock", soft=-1, hard=-1), Ulimit(name="stack", soft=2**26, hard=2**26)]
+WATCHDOG_SECONDS = 90
 GPU_FIX = "The engine needs the NVIDIA Container Toolkit, and Podman its CDI spec. Or build with --target cpu."
 
 
@@ -71,10 +73,11 @@ class Lease:
         gpus: bool,
         mounts: Sequence[Mount] = (),
         ports: Mapping[int, tuple[str, int]] | None = None,
+        shared_memory: int = 2**30,
         **options: Any,
     ) -> Container:
         api = self._engine.api
-        host: dict[str, Any] = {"mounts": list(mounts), "port_bindings": ports, "shm_size": "1g"}
+        host: dict[str, Any] = {"mounts": list(mounts), "port_bindings": ports, "shm_size": shared_memory}
         if any(mount["Type"] == "bind" for mount in mounts):
             host["security_opt"] = ["label=disable"]  # else SELinux hides the user's files, or they must be relabelled
         if gpus:
@@ -152,12 +155,29 @@ def release(engine: Engine, token: str) -> None:
         for container in api.containers(all=True, filters=mine):
             with suppress(docker.errors.APIError):
                 api.kill(container["Id"])  # Podman's forced removal would first wait ten seconds
-            api.remove_container(container["Id"], force=True, v=True)
+            with suppress(docker.errors.NotFound):
+                api.remove_container(container["Id"], force=True, v=True)
         for volume in api.volumes(filters=mine)["Volumes"] or ():
             api.remove_volume(volume["Name"])
         with suppress(docker.errors.NotFound):
             api.remove_image(f"{CANDIDATE}:{token}", force=True)
 
 
+def release_for_dead_owner(token: str) -> None:
+    """Releases until two passes in a row succeed.
+
+    The engine may be slow to answer, or still be carrying out the owner's last call, which can make something anew.
+    """
+    deadline = time.monotonic() + WATCHDOG_SECONDS
+    clean_passes = 0
+    while clean_passes < 2 and time.monotonic() < deadline:
+        try:
+            release(connect(), token)
+            clean_passes += 1
+        except MachineError:
+            clean_passes = 0
+        time.sleep(1)
+
+
 if __name__ == "__main__":
-    release(connect(), sys.argv[1])
+    release_for_dead_owner(sys.argv[1])

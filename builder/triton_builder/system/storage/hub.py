@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from triton_builder.core.errors import InputError, MachineError, needs_extra
 from triton_builder.system.digests import digest_of
 from triton_builder.system.files import write_atomically
+from triton_builder.system.network import FETCH_FIRST
 from triton_builder.system.storage.store import Downloads, Store, names_in
 
 if TYPE_CHECKING:
@@ -70,7 +71,9 @@ class Hub(Store):
                 return commit, names
         downloaded = client.downloaded_commit(self._revision)
         if not (downloaded and (files := client.downloaded_files(downloaded))):
-            raise MachineError(f"{self._repository}@{self._revision} has not been downloaded, and {reason}")
+            raise MachineError(
+                f"{self._repository}@{self._revision} has not been downloaded, and {reason}", FETCH_FIRST
+            )
         if self._freshness != "offline":
             log.warning("%s. Using %s as it was last downloaded.", reason, self._repository)
         self._freshness = "offline"

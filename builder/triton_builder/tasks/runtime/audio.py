@@ -3,8 +3,6 @@
 import io
 
 import numpy as np
-import soundfile
-import soxr
 
 from .interfaces import Array, BadRequest
 from .uploads import file_in
@@ -16,6 +14,9 @@ BLOCK = 2**22  # values that are decoded or transformed at once
 
 def read_audio(content: bytes, rate: int) -> Array:
     """Returns a file's samples at this rate, as the mean of its channels."""
+    import soundfile  # imported late, since the check of a text task imports this module too
+    import soxr
+
     content = file_in("audio", content, MOST_BYTES)
     try:
         with soundfile.SoundFile(io.BytesIO(content)) as file:

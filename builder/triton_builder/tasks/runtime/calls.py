@@ -30,12 +30,23 @@ class ServedModels:
     def __init__(self, gpu: int | None) -> None:
         self._cpu = triton.PreferredMemory(triton.TRITONSERVER_MEMORY_CPU, 0)
         self._device = self._cpu if gpu is None else triton.PreferredMemory(triton.TRITONSERVER_MEMORY_GPU, gpu)
+        self._device_works = gpu is None
 
     def call(self, model: str, inputs: Mapping[str, Array | Held], outputs: Sequence[str]) -> list[Array]:
         return [tensor.as_numpy() for tensor in self._run(model, inputs, outputs, self._cpu)]
 
     def hold(self, model: str, inputs: Mapping[str, Array | Held], output: str) -> Held:
-        return _Held(*self._run(model, inputs, [output], self._device))
+        try:
+            (tensor,) = self._run(model, inputs, [output], self._device)
+        except (RuntimeError, triton.TritonModelException) as error:
+            if self._device_works:
+                raise
+            # GPU memory reaches this process by CUDA IPC, which WSL2 lacks. A fault of the request fails here again.
+            (tensor,) = self._run(model, inputs, [output], self._cpu)
+            triton.Logger.log_warn(f"the cache stays in host memory, since GPU memory cannot be shared: {error}")
+            self._device = self._cpu
+        self._device_works = True
+        return _Held(tensor)
 
     def _run(self, model: str, inputs: Mapping[str, Any], outputs: Sequence[str], memory: Any) -> list[Any]:
         tensors = [
