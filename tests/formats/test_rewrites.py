@@ -1,7 +1,9 @@
 """Each rewrite, exported and run by ONNX Runtime at other sizes than its example's, against PyTorch on edge values."""
 
+import functools
 import io
 import math
+import operator
 
 import onnxruntime
 import pytest
@@ -35,6 +37,14 @@ def masked(*shape):
 
 def divisors(*shape):
     return torch.tensor([0.1, -0.1, 3.0, -7.0, 2 * math.pi])[torch.randint(5, shape)]
+
+
+def scattered(n):
+    return edges(5, 2), integers(0, 5, n, 2), edges(n + 1, 3)
+
+
+def in_every_way(reduce, reductions):
+    return torch.stack([reduce(name, include_self=own) for name in reductions for own in (True, False)])
 
 
 def attend_in_heads(x, is_padding):
@@ -141,12 +151,82 @@ CASES = {
     "pooling in 1d": (lambda x: functional.adaptive_avg_pool1d(x, 5), lambda n: (edges(2, 3, n),)),
     "pooling in 2d": (torch.nn.AdaptiveAvgPool2d((3, None)), lambda n: (edges(2, 3, n, n + 1),)),
     "pooling in 3d": (lambda x: functional.adaptive_avg_pool3d(x, 2), lambda n: (edges(1, 2, n, 3, n),)),
+    "max pooling in 1d": (lambda x: functional.adaptive_max_pool1d(x, 5), lambda n: (masked(2, 3, n),)),
+    "max pooling in 2d": (torch.nn.AdaptiveMaxPool2d((3, None)), lambda n: (torch.randn(2, 3, n, n + 1),)),
+    "max pooling in 3d": (lambda x: functional.adaptive_max_pool3d(x, 4), lambda n: (torch.randn(2, n, 3, n),)),
+    "the indices of max pooling": (
+        lambda x: functional.adaptive_max_pool2d(x, (2, 3), return_indices=True)[1],
+        lambda n: (edges(2, 3, n, n + 1),),
+    ),
+    "windows without a batch": (
+        lambda x: functional.max_pool2d(x, 2) + functional.avg_pool2d(x, 2),
+        lambda n: (edges(2, n, n),),
+    ),
+    "resizing by area": (
+        lambda x: functional.interpolate(x, scale_factor=(0.5, 0.7), mode="area"),
+        lambda n: (edges(1, 2, n, n + 1),),
+    ),
+    "all": (lambda x: x.all(-1), lambda n: (edges(9 * n, 2),)),
+    "count_nonzero": (lambda x: x.count_nonzero(1) + x.count_nonzero(), lambda n: (edges(n, 9),)),
+    "left shift in place": (lambda a: operator.ilshift(a.clone(), 3), lambda n: (integers(-99, 99, n, 9),)),
+    "right shift of a number": (lambda a: -1000 >> a, lambda n: (integers(0, 55, n, 9),)),
+    "copysign": (lambda a, b: 1 / a.copysign(b), lambda n: (edges(n, 9), edges(n, 9))),
+    "addcmul in place": (lambda a: a.clone().addcmul_(a, a, value=3), lambda n: (integers(-9999, 9999, n),)),
+    "addcdiv": (lambda a, b: a.addcdiv(a, b, value=3), lambda n: (edges(n, 9), divisors(n, 9))),
+    "a scalar in place": (lambda x: x[0].clone().log10_().nan_to_num_(), lambda n: (edges(n),)),
+    "logspace": (lambda x: torch.logspace(-1, 2, x.shape[0] - 2), lambda n: (edges(n),)),
+    "integer logspace": (
+        lambda x: torch.logspace(0, x.shape[0] - 1, x.shape[0], base=2, dtype=torch.long),
+        lambda n: (edges(n),),
+    ),
+    "searchsorted with options": (
+        lambda bounds, x: torch.searchsorted(bounds, x, sorter=bounds.argsort(), out_int32=True),
+        lambda n: (edges(n), edges(2, 9)),
+    ),
+    "searchsorted for a number": (lambda x: torch.searchsorted(x, 0.5), lambda n: (edges(n).sort().values,)),
+    "index_put at a mask": (
+        lambda x: x.index_put((x > 0,), torch.tensor(2.0), accumulate=True),
+        lambda n: (edges(n, 9),),
+    ),
+    "put": (lambda x, i, v: x.put(i, v, accumulate=True), lambda n: (edges(2, 3), integers(-6, 6, n), edges(n))),
+    "index_reduce": (
+        lambda x, i, v: in_every_way(functools.partial(x.index_reduce, 0, i, v), ["mean", "amax"]),
+        lambda n: (edges(5, 2), integers(0, 5, n), edges(n, 2)),
+    ),
+    "scatter_reduce": (
+        lambda x, i, v: in_every_way(
+            functools.partial(x.scatter_reduce, 0, i, v[:-1, :2].sin()), ["sum", "prod", "amin"]
+        ),
+        scattered,
+    ),
+    "scatter with reduce": (
+        lambda x, i, v: x.scatter(0, i, v, reduce="add").scatter_(0, i, 0.5, reduce="multiply"),
+        scattered,
+    ),
+    "narrow_copy": (lambda x: x.narrow_copy(0, -2, 2), lambda n: (edges(n, 9),)),
+    "a long roll": (lambda x: x.roll((5, -11), (0, -1)).roll(40), lambda n: (torch.randn(n, 9),)),
+    "a roll by a size": (lambda x: x.roll(x.shape[0] // 2, 0), lambda n: (torch.randn(n, 9),)),
+    "diag and trace": (lambda x: torch.cat([x.diag(1), x.trace()[None]]), lambda n: (masked(n, 9),)),
+    "linalg.diagonal": (torch.linalg.diagonal, lambda n: (masked(2, n, 5),)),
+    "the other spellings of a norm": (
+        lambda x: torch.cat([x.norm(1, keepdim=True), torch.linalg.vector_norm(x=x, keepdim=True)], 1),
+        lambda n: (edges(n, 9),),
+    ),
+    "dist": (lambda a, b: a.dist(b, 1), lambda n: (edges(n, 4), edges(n, 4))),
 }
 # That exporter is slower, so it takes the rewrites that are there for its own faults or that handle its sizes.
 SHARED = ["floor division by a size", "integer division", "integer power", "linspace", "logaddexp", "isclose"]
+SHARED += ["max pooling in 3d", "the indices of max pooling", "resizing by area", "logspace", "integer logspace"]
+SHARED += ["right shift by a tensor", "a roll by a size", "diag and trace", "the other spellings of a norm"]
+SHARED += ["index_reduce", "scatter with reduce"]
 DYNAMO_CASES = {name: CASES[name] for name in SHARED} | {
     "an epsilon": (lambda x: (x.abs() + 1e-9).log() + functional.rms_norm(x, (1,), eps=1e-8), lambda n: (edges(n, 1),)),
     "signbit and angle": (lambda x: x.signbit() + x.long().angle(), lambda n: (edges(n, 9),)),
+    "the angle of a complex number": (lambda a, b: torch.complex(a, b).angle(), lambda n: (edges(n, 9), edges(n, 9))),
+    "left shift by a tensor": (lambda a, b: a << b, lambda n: (integers(-99, 99, n, 9), integers(0, 55, n, 9))),
+    "shifted bytes": (lambda a: torch.stack([a << 3, a >> 3]), lambda n: (integers(0, 256, n, 9).byte(),)),
+    "bucketize": (torch.bucketize, lambda n: (edges(n, 9), edges(n).sort().values)),
+    "scatter_add from a larger source": (lambda x, i, v: x.scatter_add(0, i, v), scattered),
     "antialiasing by a factor": (
         lambda x: functional.interpolate(x, scale_factor=(0.7, 1.5), mode="bicubic", antialias=True),
         lambda n: (torch.randn(1, 2, n, n + 1),),

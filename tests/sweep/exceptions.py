@@ -94,15 +94,9 @@ KNOWN = [
     ),
     (
         "dynamo",
-        "diag diagonal diagonal_copy linalg.diagonal trace",
+        "diagonal linalg.diagonal",
         holds_infinity,
         "the exporter multiplies by an identity matrix, so an infinity off the diagonal gives NaN",
-    ),
-    (
-        "dynamo",
-        "logspace.tensor_overload",
-        lambda sample, _: sample.args[1] == 1,
-        "the exporter gives a scalar for a single step",
     ),
     (
         "dynamo",

@@ -1,6 +1,7 @@
 """Rewrites of operators that work element by element."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,6 +22,21 @@ def atan2(input: Tensor, other: Tensor) -> Tensor:
 def signbit(input: Tensor) -> Tensor:
     """The exporter misses a negative zero."""
     return (input < 0) | (1 / input < 0)
+
+
+def angle(input: Tensor) -> Tensor | None:
+    """The exporter has the faults of `atan2` for a complex number, and keeps integers whole."""
+    if input.is_complex():
+        parts = torch.view_as_real(input)
+        return atan2(parts[..., 1], parts[..., 0])
+    return None if input.is_floating_point() else input.float().angle()
+
+
+def copysign(input: Tensor, other: Tensor | float) -> Tensor:
+    """ONNX has no such operator."""
+    magnitude, sign = _promoted(input, other)
+    magnitude = magnitude.abs() if magnitude.is_floating_point() else magnitude.float().abs()
+    return magnitude * (1 - 2 * signbit(sign).to(magnitude.dtype))
 
 
 def floor_divide(input: Tensor | float, other: Tensor | float) -> Tensor | None:
@@ -76,10 +92,22 @@ def _has_other_sign(rest: Tensor, divisor: Tensor) -> Tensor:
 def right_shift(input: Tensor | int, other: Tensor | int) -> Tensor | None:
     """The exporter rounds a negative number towards zero, which spoils weights that are packed into integers."""
     dtype = torch.result_type(input, other)
-    if not dtype.is_signed or not isinstance(input, Tensor) or _are_sizes(input, other):
+    if not dtype.is_signed or _are_sizes(input, other):
         return None
     divisor = (2.0**other).long() if isinstance(other, Tensor) else 2 ** min(other, 62)
-    return torch.div(input.long(), divisor, rounding_mode="floor").to(dtype)
+    dividend, _ = _promoted(input, other)
+    return torch.div(dividend.long(), divisor, rounding_mode="floor").to(dtype)
+
+
+def shift(operator: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor | None]:
+    def shifted(input: Tensor, other: Tensor | int) -> Tensor | None:
+        """Dynamo has no `<<` or `>>` by a tensor, and turns uint8 into int8."""
+        if torch.result_type(input, other) == torch.uint8:
+            a, b = _promoted(input, other)
+            return (operator(a.int(), b.int()) & 255).byte()
+        return operator(*_promoted(input, other)) if isinstance(other, Tensor) else None
+
+    return shifted
 
 
 def power(input: Tensor | float, exponent: Tensor | float) -> Tensor | None:
@@ -128,6 +156,22 @@ def softplus(input: Tensor, beta: float = 1, threshold: float = 20) -> Tensor | 
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:
     """The exporter turns integers into floats, and a scalar into a vector."""
     return input + (tensor1 if isinstance(value, int) and value == 1 else tensor1 * value) * tensor2
+
+
+def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:
+    """The exporter has no such operator."""
+    return input + tensor1 * value / tensor2
+
+
+def logspace(
+    start: Any, end: Any, steps: Any, base: float = 10, *, dtype: torch.dtype | None = None, **options: Any
+) -> Tensor:
+    """The tracing exporter has no such operator, and dynamo keeps its example's number of steps."""
+    dtype = dtype or torch.get_default_dtype()
+    if not dtype.is_floating_point:  # PyTorch then truncates the ends
+        start, end = (one.long() if isinstance(one, Tensor) else torch.sym_int(one) for one in (start, end))
+    exponents = linspace(start, end, steps, dtype=torch.float64, **options)
+    return exponents.new_full((1,), base).pow(exponents).to(dtype)
 
 
 def linspace(start: Any, end: Any, steps: Any, *, dtype: torch.dtype | None = None, **options: Any) -> Tensor:

@@ -1,12 +1,11 @@
-"""Rewrites of operators that read or write by position."""
+"""Rewrites of operators that read by position."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from triton_builder.formats.rewrites.arithmetic import floor_divide
+from triton_builder.formats.rewrites.sizes import as_vector, per_axis
 from triton_builder.formats.rewrites.tracing import bind, may_be_negative, untraced
 
 
@@ -48,63 +47,78 @@ def narrow(input: Tensor, dim: int, start: Any, length: Any) -> Tensor | None:
     )
 
 
+def narrow_copy(input: Tensor, dim: int, start: Any, length: Any) -> Tensor:
+    """The exporter has no such operator."""
+    view = narrow(input, dim, start, length)
+    return (input.narrow(dim, start, length) if view is None else view).clone(memory_format=torch.contiguous_format)
+
+
+def roll(input: Tensor, shifts: Any, dims: Any = ()) -> Tensor | None:
+    """The tracing exporter does not wrap a shift that is longer than the axis, and neither takes one that is a size."""
+    shifts, dims = per_axis(shifts, 1), per_axis(() if dims is None else dims, 1)
+    if not torch.jit.is_tracing() and all(isinstance(shift, int) for shift in shifts):
+        return None
+    if not dims:
+        return _rolled(input.reshape(-1), shifts[0], 0).reshape_as(input)
+    for shift, dim in zip(shifts, dims, strict=True):
+        input = _rolled(input, shift, dim % input.dim())
+    return input
+
+
+def _rolled(input: Tensor, shift: Any, dim: int) -> Tensor:
+    steps = torch.arange(input.shape[dim], device=input.device)
+    return input.index_select(dim, (steps - shift) % as_vector(input.shape[dim], input))
+
+
 def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    with untraced():
+        view = input.diagonal(offset, dim1, dim2)
+    bind(view, diagonal_copy(input, offset, dim1, dim2))
+    return view
+
+
+def linalg_diagonal(A: Tensor, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    return diagonal(A, offset, dim1, dim2)
+
+
+def diagonal_copy(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     """The exporter multiplies by an identity matrix, which turns integers into floats and infinities into NaN."""
     matrices = input.movedim((dim1, dim2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
     rows: Any = matrices.shape[-2]  # a traced size is a tensor
     columns: Any = matrices.shape[-1]
-    length: Any = torch.minimum(rows, columns)
+    length: Any = torch.minimum(rows, columns) if torch.jit.is_tracing() else torch.sym_min(rows, columns)
     steps = torch.arange(length, device=input.device)
-    with untraced():
-        view = input.diagonal(offset, dim1, dim2)
-    bind(view, matrices.flatten(-2).index_select(input.dim() - 2, steps * (columns + 1)))
-    return view
+    return matrices.flatten(-2).index_select(input.dim() - 2, steps * (columns + 1))
 
 
-def index_put(
-    input: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
-) -> Tensor | None:
-    """With a repeated index, the exporter keeps one of the values in place of their sum."""
-    given = [index for index in indices if index is not None and index.dtype in (torch.int32, torch.int64)]
-    if not accumulate or len(given) < len(indices):
-        return None
-    flat = given[0] * 0
-    for size, index in zip(input.shape, given, strict=False):
-        flat = flat * size + torch.where(index < 0, index + size, index)
-    rest = input.shape[len(given) :]
-    rows = values.expand((*flat.shape, *rest)).reshape(-1, *rest)
-    return index_add(input.reshape(-1, *rest), 0, flat.reshape(-1), rows).reshape(input.shape)
+def diag(input: Tensor, diagonal: int = 0) -> Tensor | None:
+    return diagonal_copy(input, diagonal) if input.dim() == 2 else None
 
 
-def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
-    """The same fault as in `index_put`."""
-    shape = [-1 if axis == dim % input.dim() else 1 for axis in range(input.dim())]
-    return input.scatter_add(
-        dim, index.long().reshape(shape).expand_as(source), source if alpha == 1 else source * alpha
-    )
-
-
-def scatter_reduce(
-    input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
-) -> Tensor | None:
-    """For a mean, the exporter keeps one of the values."""
-    if reduce != "mean":
-        return None
-    counts = torch.zeros_like(input).scatter_add(dim, index, torch.ones_like(src))
-    sums = (input if include_self else input.masked_fill(counts > 0, 0)).scatter_add(dim, index, src)
-    counts = counts + 1 if include_self else counts.clamp(min=1)
-    return sums / counts if input.is_floating_point() else floor_divide(sums, counts)
+def trace(input: Tensor) -> Tensor:
+    return diagonal_copy(input).sum()
 
 
 def searchsorted(
-    sorted_sequence: Tensor, input: Any, *, right: bool = False, side: str | None = None, **others: Any
-) -> Tensor | None:
-    """ONNX has no such operator. Counting takes time and memory for each pair of a value and a boundary."""
-    if others or not isinstance(input, Tensor):
-        return None
+    sorted_sequence: Tensor,
+    input: Any,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Tensor | None = None,
+) -> Tensor:
+    """ONNX has no such operator. Counting needs no sorter, but time and memory for each value and boundary."""
     bounds = sorted_sequence if sorted_sequence.dim() == 1 else sorted_sequence.unsqueeze(-2)
-    values = input.unsqueeze(-1)
-    return (bounds <= values if right or side == "right" else bounds < values).long().sum(-1)
+    values = input.unsqueeze(-1) if isinstance(input, Tensor) else input
+    is_beyond = bounds > values if right or side == "right" else bounds >= values
+    counts = (~is_beyond).long().sum(-1)  # so that a NaN comes last
+    return counts.int() if out_int32 else counts
+
+
+def bucketize(input: Any, boundaries: Tensor, **options: Any) -> Tensor:
+    """Dynamo searches in as many steps as its example's boundaries need."""
+    return searchsorted(boundaries, input, **options)
 
 
 def unique(input: Tensor, sorted: bool = True, return_inverse: bool = False, **options: Any) -> Any:

@@ -1,7 +1,6 @@
-"""Rewrites of attention, pooling, resampling and losses."""
+"""Rewrites of attention, sampling on a grid, losses and the inverse STFT."""
 
 import math
-from collections.abc import Callable, Sequence
 from typing import Any
 from unittest import mock
 
@@ -33,61 +32,6 @@ def multi_head_attention(*args: Any, **kwargs: Any) -> Any:
 
     with mock.patch.object(functional, "scaled_dot_product_attention", attend):
         return functional.multi_head_attention_forward(*args, **kwargs)
-
-
-def adaptive_average(axes: int) -> Callable[..., Tensor | None]:
-    def pool(input: Tensor, output_size: Any) -> Tensor | None:
-        """ONNX pools with a fixed window. A product with each bin's weights takes any size."""
-        sizes = output_size if isinstance(output_size, Sequence) else [output_size] * axes
-        if input.dim() == axes + 2 and all(isinstance(size, int) and size == 1 for size in sizes):
-            return None
-        for axis, count in enumerate(sizes, input.dim() - axes):
-            if count is not None:
-                length = input.shape[axis]
-                steps, bins = (
-                    torch.arange(length, device=input.device)[:, None],
-                    torch.arange(count, device=input.device),
-                )
-                inside = (((steps + 1) * count > bins * length) & (steps * count < (bins + 1) * length)).to(input.dtype)
-                input = (input.transpose(axis, -1) @ (inside / inside.sum(0))).transpose(axis, -1)
-        return input
-
-    return pool
-
-
-def adaptive_max(operator: Callable[..., Any], axes: int) -> Callable[..., Tensor | None]:
-    def pool(input: Tensor, output_size: Any, return_indices: bool = False) -> Tensor | None:
-        """Without a batch axis, the exporter pools the wrong axes."""
-        return None if input.dim() == axes + 2 or return_indices else operator(input[None], output_size)[0]
-
-    return pool
-
-
-def interpolate(
-    input: Tensor,
-    size: Any = None,
-    scale_factor: Any = None,
-    mode: str = "nearest",
-    align_corners: bool | None = None,
-    recompute_scale_factor: bool | None = None,
-    antialias: bool = False,
-) -> Tensor | None:
-    """With antialiasing, the exporter ignores the scale factor's fraction and aligns corners in another way."""
-    factor: Any = None if recompute_scale_factor else scale_factor
-    if not antialias or mode not in ("bilinear", "bicubic") or not (align_corners or factor):
-        return None
-    shape = functional.interpolate(input, size, scale_factor, mode, align_corners, recompute_scale_factor, True).shape
-    for axis, by in enumerate(factor if isinstance(factor, Sequence) else [factor] * 2, 2):
-        pixels, centres = (torch.arange(one[axis], device=input.device) + 0.5 for one in (input.shape, shape))
-        scale = (pixels[-1] - 0.5) / (centres[-1] - 0.5).clamp(min=1) if align_corners else pixels.new_full((), 1 / by)
-        scale = scale * (centres[-1] > 1) if align_corners else scale
-        x = (pixels[:, None] - centres * scale).abs() / scale.clamp(min=1)
-        if mode == "bilinear":
-            weights = (1 - x).clamp(min=0)
-        else:  # Keys's kernel with a = -0.5
-            weights = torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, -0.5 * (x - 1) * (x - 2) ** 2 * (x < 2))
-        input = (input.transpose(axis, -1) @ (weights / weights.sum(0)).to(input.dtype)).transpose(axis, -1)
-    return input
 
 
 def grid_sample(

@@ -8,10 +8,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from triton_builder.formats.rewrites.calls import tensors_in
+
 
 def any_nonzero(input: Tensor, *rest: Any, **options: Any) -> Tensor | None:
     """The exporter adds the elements up as integers, so fractions vanish and signs cancel."""
     return None if input.dtype in (torch.bool, torch.uint8) else (input != 0).any(*rest, **options)
+
+
+def all_nonzero(input: Tensor, *rest: Any, **options: Any) -> Tensor | None:
+    """The exporter negates the elements, which ONNX can do to booleans only."""
+    return None if input.dtype in (torch.bool, torch.uint8) else (input != 0).all(*rest, **options)
+
+
+def count_nonzero(input: Tensor, dim: Any = None) -> Tensor:
+    """The exporter has no such operator."""
+    ones = (input != 0).long()
+    return ones.sum() if dim is None else ones.sum(dim)
 
 
 def logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
@@ -32,11 +45,13 @@ def logcumsumexp(input: Tensor, dim: int) -> Tensor | None:
 
 
 def whole_norm(operator: Callable[..., Tensor]) -> Callable[..., Tensor | None]:
-    def norm(input: Tensor, ord: Any = None, dim: Any = None, keepdim: bool = False, **options: Any) -> Tensor | None:
-        """Over all axes, the exporter ignores `keepdim`."""
-        if dim is not None or not keepdim:
+    def norm(*args: Any, **options: Any) -> Tensor | None:
+        """Over all axes, the exporter ignores `keepdim`. Each spelling has its own names for the first arguments."""
+        options |= dict(zip(["dim", "keepdim"], args[2:], strict=False))
+        if options.pop("dim", None) is not None or not options.pop("keepdim", False):
             return None
-        return operator(input, *([] if ord is None else [ord]), **options).reshape([1] * input.dim())
+        input = next(tensors_in((args, options)))
+        return operator(*args[:2], **options).reshape([1] * input.dim())
 
     return norm
 
@@ -55,6 +70,11 @@ def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2, eps: float = 1e-6, k
 def cdist(x1: Tensor, x2: Tensor, p: float = 2, compute_mode: str = "") -> Tensor | None:
     """The exporter takes no absolute value, so it is right for the Euclidean distance only."""
     return None if p == 2 else _length(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, keepdim=False)
+
+
+def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
+    """The exporter has no such operator."""
+    return _length((input - other).reshape(-1), p, keepdim=False)
 
 
 def _length(vectors: Tensor, p: float, keepdim: bool) -> Tensor:
