@@ -17,7 +17,7 @@ IN_CONTAINER ?= $(shell { nvidia-smi -L && $(ENGINE_ANSWERS); } >/dev/null 2>&1 
 
 .DEFAULT_GOAL := help
 .PHONY: help install install-dev build-repo build-in-container image publish validate serve bench
-.PHONY: test test-slow test-ray test-hub test-operators test-examples test-containers test-gpu benchmarks gpu
+.PHONY: test test-unit test-planted test-slow test-ray test-hub test-operators test-examples test-containers test-gpu benchmarks gpu
 .PHONY: lint lint-workflows format schema
 
 help: ## List the targets
@@ -56,6 +56,12 @@ bench: $(READY) ## Measure model_repository's latency and throughput
 
 test: install-dev ## Run the tests, on a real Triton and TensorRT-RTX
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+test-unit: install-dev ## Test the verdict's rules and the measures, in seconds
+	$(BIN)/pytest tests/unit $(ARGS)
+
+test-planted: install-dev ## Plant faults in the answers of real architectures, and report the share that is caught
+	$(BIN)/pytest -m planted -s tests/verification $(ARGS)
 
 test-slow: install-dev ## Build Whisper and transcribe speech (needs espeak-ng); fill a disk; install; deploy under a live Triton
 	$(BIN)/pytest -m slow $(ARGS)

@@ -93,7 +93,7 @@ def cached_entry(spec, cache, *overrides, shared=None):
     """Of the model `m`, without building one. Otherwise the reason why there is none, if there is a reason."""
     project = with_files(load_project(spec, overrides), ["m"], cache)
     keys, state = keys_of(project, "m", None, cache), state_of(project, "m", cache)
-    return Caches(cache, shared).find("m", keys, state, project.tolerance("m"))
+    return Caches(cache, shared).find("m", keys, state)
 
 
 class Unwatched(Watcher):

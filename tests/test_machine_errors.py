@@ -22,10 +22,9 @@ def test_a_place_that_cannot_be_written(spec, repository, tmp_path, monkeypatch,
         "report": lambda: triton_builder.report(repository, blocked / "inner/report.html"),
         "init": lambda: triton_builder.init(f"{spec.parent}/model.py:Plain", blocked / "inner/builder.yaml"),
     }
-    with pytest.raises(NotADirectoryError, match=str(blocked)) as caught:
+    with pytest.raises(MachineError, match=str(blocked)) as caught:
         jobs[job]()
-    assert isinstance(caught.value, MachineError)
-    assert (caught.value.exit_status, caught.value.errno) == (3, errno.ENOTDIR)
+    assert (caught.value.exit_status, caught.value.__cause__.errno) == (3, errno.ENOTDIR)
 
 
 def test_a_package_that_a_factory_lacks(tmp_path):

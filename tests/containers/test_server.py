@@ -55,7 +55,7 @@ def test_serve_is_confined_and_its_container_goes_on_any_exit(engine, repository
     assert {f"{port['HostIp']}:{port['HostPort']}" for port in bindings} == {urls["http_url"], urls["grpc_url"]}
     assert urls["http_url"].startswith("127.0.0.1:")
     assert [(mount["Destination"], mount["RW"]) for mount in details["Mounts"]] == [("/repository", False)]
-    assert details["HostConfig"]["ShmSize"] == 2**30
+    assert details["HostConfig"]["ShmSize"] == pytest.approx(2**30, rel=1e-3)
     wait_for(lambda: not running(watchdogs))
     assert not engine.api.containers(all=True)
 

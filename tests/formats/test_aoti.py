@@ -54,7 +54,10 @@ def test_the_back_end_gets_its_names_and_clients_keep_theirs(built):
 def test_a_bad_request_fails_alone(built, tmp_path):
     ids, gain = torch.randint(50, [3, 6]), torch.rand(3)
     with triton_builder.serve(built[1].repository, server="embedded") as server:
-        for bad, said in ((torch.full([4, 4096], 99), "out of bounds"), (torch.zeros(1, 5000).long(), "too large")):
+        for bad, said in (
+            (torch.full([4, 4096], 99), "'ids' gives an index"),
+            (torch.zeros(1, 5000).long(), "size of 'seq'"),
+        ):
             with pytest.raises(CheckError, match=said):
                 ask(server, "m", "best", ids=bad, gain=torch.ones(len(bad), 1))
         (best,) = ask(server, "m", "best", ids=ids, gain=gain[:, None])

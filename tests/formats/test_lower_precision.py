@@ -18,6 +18,21 @@ FLAT = {"x": {"dtype": "float32", "shape": ["batch", 8], "range": [-2, 2]}}
 IMAGE = {"x": {"dtype": "float32", "shape": ["batch", 3, 8, 8]}}
 METRICS = "def largest(reference, artifact):\n    return abs(reference - artifact).max()\n"
 
+# fp16 has no odd numbers above 2048.
+COUNTING = """
+class Clock(torch.nn.Module):
+    def forward(self, x):
+        return torch.arange(x.shape[1]).to(x.dtype).sin()[:, None]
+
+class Plain(Plain):
+    def __init__(self):
+        super().__init__()
+        self.clock = Clock()
+
+    def forward(self, x):
+        return super().forward(x + self.clock(x))
+"""
+
 
 def spec_of(folder, factory, inputs=FLAT, **keys):
     return write_spec(folder, factory, {"m": {"format": "onnx", "inputs": inputs} | keys})
@@ -53,6 +68,14 @@ def test_auto_finds_the_layers_that_cancel_each_other(tmp_path, form, precision)
 def test_auto_leaves_an_overflowing_stream_in_fp32(tmp_path):
     found = export(spec_of(tmp_path, "LargeStream", precision="fp16", keep_fp32="auto")).record.lowering
     assert (found.keep_fp32, found.fp32_share) == (["grow", "norm"], 0.5)
+
+
+def test_auto_finds_a_sub_module_without_weights(tmp_path):
+    spec = write_spec(
+        tmp_path, models={"m": {"precision": "fp16", "keep_fp32": "auto", "dims": {"seq": {"max": 3000}}}}
+    )
+    (tmp_path / "model.py").write_text((tmp_path / "model.py").read_text() + COUNTING)
+    assert export(spec).record.lowering.keep_fp32 == ["clock"]
 
 
 def test_auto_keeps_nothing_if_nothing_is_needed(tmp_path):
@@ -106,8 +129,9 @@ def test_it_is_checked_on_the_rows_that_it_was_not_calibrated_on(tmp_path):
     held = [check.why for check in record.checks if "row" in check.why and "held out" in check.why]
     assert held == [f"sample: row {row}, held out" for row in range(2, 91, 3)]
     assert "Calibrated on 60 samples of data.npz, and checked on 30 others." in record.notes
-    assert record.left_out
-    assert any(note.startswith("It holds for inputs like its calibration data.") for note in record.notes)
+    assert {one.excuse for one in record.left_out} == {"unlike the calibration"}
+    stretched = [check.sizes["batch"] for check in record.checks if "stretched" in check.why]
+    assert stretched == [1, 2, 4]
     x = dict(np.load(tmp_path / "data.npz"))["x"]
     x[1] = 2
     np.savez(tmp_path / "data.npz", x=x)
@@ -125,21 +149,21 @@ def test_a_wrong_route_is_passed_over_although_the_real_data_passes(tmp_path):
     assert export(spec).record.route != "trace"
 
 
-def test_calibrating_on_noise_is_said(tmp_path):
-    record = export(spec_of(tmp_path, "Perceptron", format="tensorrt", precision="int8")).record
-    assert record.notes[0].startswith("Calibrated on generated examples, which are noise")
+def test_a_plan_in_8_bits_needs_calibration_data(tmp_path):
+    with pytest.raises(InputError, match=r"models\.m\.calibration: a plan in int8 needs"):
+        load_project(spec_of(tmp_path, "Perceptron", format="tensorrt", precision="int8"))
 
 
-def test_a_recorded_request_that_a_calibration_on_noise_clips_is_refused(tmp_path):
+def test_a_recorded_request_that_the_calibration_clips_is_refused_with_too_little_data_as_a_cause(tmp_path):
     (tmp_path / "requests").mkdir()
     np.savez(tmp_path / "requests/loud.npz", x=np.full([1, 8], 50.0))
-    with pytest.raises(CheckError, match=r"the recorded request requests/loud\.npz"):
-        export(spec_of(tmp_path, "Perceptron", format="tensorrt", precision="int8", examples="requests"))
+    with pytest.raises(CheckError, match=r"(?s)the recorded request requests/loud\.npz.*calibrated on only 20 samples"):
+        export(calibrated(tmp_path, rows=30, examples="requests"))
 
 
-def test_too_little_data_is_named_as_a_cause(tmp_path):
-    with pytest.raises(CheckError, match="it was calibrated on only 1 sample, so it may clip"):
-        export(calibrated(tmp_path, rows=1, scale=0.1))
+def test_too_few_samples_to_check_on_are_refused(tmp_path):
+    with pytest.raises(InputError, match="samples: 27, which leaves 9 to check"):
+        export(calibrated(tmp_path, rows=27))
 
 
 def test_an_outlier_channel_is_smoothed(tmp_path):
@@ -178,7 +202,7 @@ def test_bad_calibration_data_is_named(tmp_path, arrays, said):
 )
 def test_what_cannot_work_is_refused_with_the_spec(tmp_path, keys, said):
     with pytest.raises(InputError, match=said):
-        load_project(spec_of(tmp_path, "Perceptron", format="tensorrt"), keys)
+        load_project(spec_of(tmp_path, "Perceptron", format="tensorrt", calibration="data.npz"), keys)
 
 
 @pytest.mark.parametrize(

@@ -97,9 +97,9 @@ def test_a_traced_convolution_holds_its_own_tf32_setting(tmp_path, tf32):
     assert entry.record.tf32 == ("on" if tf32 else "off")
 
 
-@pytest.mark.parametrize(("other", "tf32", "tolerance"), [("onnx", "server", 1e-3), ("tensorrt", "on", 1e-2)])
-def test_where_only_the_server_can_turn_tf32_off_the_manifest_says_so(tmp_path, other, tf32, tolerance):
+@pytest.mark.parametrize(("other", "tf32", "leeway"), [("onnx", "server", None), ("tensorrt", "on", 1e-2)])
+def test_where_only_the_server_can_turn_tf32_off_the_manifest_says_so(tmp_path, other, tf32, leeway):
     spec = write_spec(tmp_path, "Stateful", {"m": {"method": "last"}, "other": {"method": "last", "format": other}})
     layout = Layout(tmp_path, load_project(spec), Origin("gpu", False, "", {}), lambda *_: None)
     (manifest,) = layout.write("m", export(spec), {})
-    assert (manifest.tf32, manifest.tolerance) == (tf32, tolerance)
+    assert (manifest.tf32, manifest.tolerance, manifest.leeway) == (tf32, 1e-3, leeway)

@@ -8,9 +8,9 @@ import onnxruntime
 import pytest
 import tensorrt_rtx
 import torch
-from test_rewrites import Rewritten, by_dynamo, by_tracing
 from torch.nn import functional
 
+from rewritten import Rewritten, by_dynamo, by_tracing
 from triton_builder.formats.tensorrt.builder import compile_plan
 from triton_builder.spec.schema import TensorRT
 

@@ -11,6 +11,7 @@ import torch
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from rewritten import Rewritten, by_dynamo, by_tracing
 from triton_builder.core.errors import CheckError
 from triton_builder.formats.rewrites import OnnxRewrites, inlined_autograd_functions
 
@@ -236,28 +237,6 @@ DYNAMO_CASES = {name: CASES[name] for name in SHARED} | {
         lambda n: (torch.randn(1, 2, n, n + 1),),
     ),
 }
-
-
-class Rewritten(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *tensors):
-        with OnnxRewrites():
-            return self.function(*tensors)
-
-
-def by_tracing(module, example, axes):
-    graph = io.BytesIO()
-    torch.onnx.export(module, example, graph, dynamo=False, opset_version=18, input_names=list(axes), dynamic_axes=axes)
-    return graph.getvalue()
-
-
-def by_dynamo(module, example, axes):
-    shapes = (tuple(dict.fromkeys(dynamic, torch.export.Dim.AUTO) for dynamic in axes.values()),)
-    options = {"verbose": False, "opset_version": 18, "input_names": list(axes), "dynamic_shapes": shapes}
-    return torch.onnx.export(module.eval(), example, **options).model_proto.SerializeToString()
 
 
 @pytest.mark.parametrize(

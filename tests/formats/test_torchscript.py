@@ -41,7 +41,7 @@ def test_a_module_that_a_call_returns(tmp_path):
 
 def test_the_file_follows_its_input_to_another_device(tmp_path):
     module = load(export(write_spec(tmp_path, "Positions")), map_location="meta")
-    assert module(torch.empty(2, 9, 8, device="meta")).shape == (2, 9, 8)
+    assert module(torch.empty(2, 10, 8, device="meta")).shape == (2, 10, 8)
 
 
 def test_the_file_holds_no_path_of_the_machine_that_traced_it(tmp_path):

@@ -32,7 +32,7 @@ def test_every_model_is_served_over_both_protocols_and_in_merged_batches(codec):
     assert [model.name for model in report.models] == ALL
     assert {(model.level, *model.served.protocols) for model in report.models} == {("served", "grpc", "http")}
     assert all(model.served.largest_merged_batch > 1 for model in report.models[:3])
-    assert "has not been run" in report.models[1].notes[0]
+    assert "has not been run" in report.models[1].details[0]
     assert sorted(path.name for path in report.repository.iterdir()) == sorted(ALL)
     assert not list(spec.parents[1].rglob("ran"))
 

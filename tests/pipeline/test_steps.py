@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import grimp
 import pytest
 import torch
 
@@ -11,6 +12,7 @@ from helpers import contents, export, run, statuses, write_spec
 from triton_builder import CheckError, InputError
 from triton_builder.core.errors import Bug
 from triton_builder.pipeline.executors import local
+from triton_builder.pipeline.keys import CHECK_CODE
 
 EVERY_STEP = ["export", "compile", "check", "publish"]
 
@@ -34,10 +36,10 @@ def plan(_built, tmp_path):
     [
         ("models.m.export_as=m.plan", [], None),
         ("models.m.instances=2", ["publish"], "instances changed"),
-        ("models.m.tolerance=0.03", ["publish"], "tolerance changed"),
-        ("models.m.format=onnx", ["check", "publish"], "format changed"),
+        ("models.m.tolerance=0.03", ["check", "publish"], "tolerance changed"),
+        ("models.m.format=onnx", ["export", "check", "publish"], "format changed"),
         ("models.m.profiles=[{batch: {max: 1}}, {batch: {min: 2}}]", EVERY_STEP[1:], "profiles changed"),
-        ("dims.batch.max=6", EVERY_STEP[1:], "dims, profiles changed"),
+        ("dims.batch.max=6", EVERY_STEP, "dims, profiles changed"),
         ("models.m.opset=17", EVERY_STEP, "opset changed"),
     ],
 )
@@ -138,7 +140,10 @@ def test_jobs_wait_for_memory(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("function", "error"),
-    [("formats.torchscript.export._follow_input_device", TypeError), ("verification.observer._Observer._record", Bug)],
+    [
+        ("formats.torchscript.export._follow_input_device", TypeError),
+        ("verification.traces.observer._Observer._record", Bug),
+    ],
 )
 def test_our_own_bug_is_not_taken_for_a_route_that_failed(tmp_path, monkeypatch, function, error):
     def broken(*_):
@@ -148,3 +153,13 @@ def test_our_own_bug_is_not_taken_for_a_route_that_failed(tmp_path, monkeypatch,
     monkeypatch.setattr(f"triton_builder.{function}", broken)
     with pytest.raises(error, match="ours"):
         export(write_spec(tmp_path))
+
+
+def test_the_key_of_a_check_covers_all_code_that_the_check_imports():
+    graph = grimp.build_graph("triton_builder", exclude_type_checking_imports=True, cache_dir=None)
+    packages = ("triton_builder.verification", "triton_builder.formats", "triton_builder.pipeline.worker.precision")
+    imported = {module for package in packages for module in graph.find_upstream_modules(package, as_package=True)}
+    paths = {module.removeprefix("triton_builder.").replace(".", "/") + "/" for module in imported}
+    orchestration = ("triton_builder/", "api/", "pipeline/", "serving/")  # which runs steps, and decides no result
+    assert "system/large_arrays/" in paths
+    assert [path for path in paths if not path.startswith((*CHECK_CODE, *orchestration))] == []

@@ -9,8 +9,8 @@ import pytest
 
 import triton_builder
 from helpers import COMMAND, contents, run, running, wait_for, write_spec
-from triton_builder.serving.repository.guards import whole_models
 from triton_builder.serving.repository.publish import Repository
+from triton_builder.serving.repository.safeguards import whole_models
 from triton_builder.system.digests import Digests
 
 

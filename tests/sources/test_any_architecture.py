@@ -85,8 +85,6 @@ def test_a_model_that_needs_more_is_refused_with_its_own_error(tmp_path):
 def test_an_answer_that_ties_decide_is_refused_with_that_cause(tmp_path):
     spec = write_spec(tmp_path, models={"m": {"format": "onnx"}})
     with (tmp_path / "model.py").open("a") as code:
-        code.write(
-            "\nPlain.forward = lambda self, x: (x.repeat(1, 1, 40).abs() + 1).clamp(max=1).topk(100).indices.float()\n"
-        )
+        code.write("\nPlain.forward = lambda self, x: x.repeat(1, 1, 40).sign().topk(100).indices.float()\n")
     with pytest.raises(CheckError, match=r"rounding decides PyTorch's own answer.*\n.*topk is called at"):
         export(spec)

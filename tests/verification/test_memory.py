@@ -6,8 +6,8 @@ import pytest
 from inline_models import SIGNAL, build
 from triton_builder import MachineError
 from triton_builder.system import large_arrays
-from triton_builder.verification import memory
-from triton_builder.verification.compare import compare
+from triton_builder.verification.behaviour import memory
+from triton_builder.verification.judging import Standard, compare
 
 BATCH = {"min": 1, "opt": 2, "max": 4}
 
@@ -43,7 +43,7 @@ def test_an_error_is_the_same_in_pieces(monkeypatch):
     want = generator.standard_normal([7, 11]).astype(np.float32)
     want[2], want[5, :3] = -1e9, -np.inf
     have = want + generator.normal(0, 1e-2, want.shape).astype(np.float32)
-    whole = compare({"y": have}, {"y": want}, 1)["y"]
+    whole = compare({"y": have}, {"y": want}, Standard(1))["y"]
     monkeypatch.setattr(large_arrays, "PIECE", 10)
-    assert compare({"y": have}, {"y": want}, 1)["y"] == pytest.approx(whole)
+    assert compare({"y": have}, {"y": want}, Standard(1))["y"] == pytest.approx(whole)
     assert 1e-3 < whole < 1e-1

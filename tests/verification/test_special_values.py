@@ -1,5 +1,8 @@
 """Models that are right on noise, and whose plain export is wrong on what real traffic holds."""
 
+import re
+
+import numpy as np
 import pytest
 import torch
 
@@ -18,7 +21,9 @@ def test_the_evidence_names_each_kind_and_the_server_gets_none(tmp_path):
     patterns += ["repeated values", "the value 321"]
     assert kinds == {f"{pattern} in 'ids'" for pattern in patterns} | {"special and ordinary rows in one batch"}
     assert entry.record.unbatchable is None
-    assert not any(case.is_special for case in read_cases(entry.folder / CASES))
+    recorded = [case.inputs["ids"] for case in read_cases(entry.folder / CASES)]
+    assert recorded
+    assert not any(np.isin(ids, [0, 321, 199999]).any() for ids in recorded)
 
 
 def test_a_write_through_a_view_at_one_token_is_repaired(tmp_path):
@@ -95,8 +100,27 @@ def test_an_operator_that_no_exporter_has_is_refused_with_its_line(tmp_path):
         build(tmp_path, SIGNAL, "y = x.transpose(1, 2) @ x", "return torch.linalg.eigvalsh(y)", format="onnx")
 
 
-def test_what_a_low_precision_leaves_out_is_reported(tmp_path):
-    record = build(tmp_path, SIGNAL, "return (self.fc(x) * 8).sin()", precision="fp16")[0].record
-    assert f"{SPECIAL}large values in 'x'" in [one.why for one in record.left_out]
-    assert all(one.error > record.tolerance for one in record.left_out)
-    assert any(note.startswith("fp16 rounding takes") for note in record.notes)
+def test_a_low_precision_gets_no_excuse_until_the_user_accepts_its_error(tmp_path):
+    line = "return (self.fc(x) * 8).sin()"
+    with pytest.raises(CheckError, match=r"accept_special_error: [\d.]+") as refusal:
+        build(tmp_path, SIGNAL, line, precision="fp16")
+    bound = float(re.search(r"accept_special_error: (\d+(\.\d+)?)", str(refusal.value))[1])
+    record = build(tmp_path, SIGNAL, line, precision="fp16", accept_special_error=bound)[0].record
+    assert record.accepted.why.startswith(SPECIAL)
+    assert record.tolerance < record.accepted.error <= record.accepted.bound == bound
+
+
+def test_a_model_that_handles_nan_is_given_one(tmp_path):
+    entry, _ = build(tmp_path, SIGNAL, "return x.nan_to_num(3.0)")
+    assert any("NaN" in check.why for check in entry.record.checks)
+
+
+def test_an_output_that_never_varies_needs_examples(tmp_path):
+    with pytest.raises(CheckError) as refusal:
+        build(tmp_path, SIGNAL, "return (x.sin() > 2).float()")
+    assert refusal.value.code == "variety"
+
+
+def test_inputs_are_found_on_which_an_output_varies(tmp_path):
+    entry, _ = build(tmp_path, SIGNAL, "return (x[..., 0].amin(1) - x[..., 1].amax(1)).relu().floor()")
+    assert any("varies" in check.why for check in entry.record.checks)

@@ -83,9 +83,12 @@ def show_plan(plan: BuildPlan, *, as_json: bool) -> None:
 
 
 def _error_and_limit(model: ModelReport) -> str:
-    if model.measures:
-        return "\n".join(f"{one.label} {one.figure} / {one.limit:.12g}" for one in model.measures)
-    return "" if model.error is None else f"{model.error:.1e} / {model.leeway or model.tolerance:.3g}"
+    lines = [f"{one.label} {one.figure} / {one.limit:.12g}" for one in model.measures]
+    if not lines and model.error is not None:
+        lines.append(f"{model.error:.1e} / {model.leeway or model.tolerance:.3g}")
+    if model.accepted:
+        lines.append(f"special values {model.accepted.error:.2g} / {model.accepted.bound:g}")
+    return "\n".join(lines)
 
 
 def _level(model: ModelReport) -> Text:

@@ -128,7 +128,11 @@ def _fail(console: Console, error: BuilderError, status: int, *, as_json: bool) 
     if error.fix:
         console.print(Text.assemble(("fix: ", "bold"), error.fix), soft_wrap=True)
     if as_json:
-        failures = [{"model": name, "message": one.message, "fix": one.fix} for name, one in error.failures.items()]
+        failures = [{"model": name, **_as_json(failure)} for name, failure in error.failures.items()]
         details = {"failures": failures} if failures else {}
-        print_json({"error": {"message": error.message, "fix": error.fix, "exit_status": status, **details}})
+        print_json({"error": {**_as_json(error), "exit_status": status, **details}})
     raise SystemExit(status)
+
+
+def _as_json(error: BuilderError) -> dict[str, str | None]:
+    return {"message": error.message, "fix": error.fix, "code": error.code}

@@ -17,6 +17,8 @@ RECORDING_LIMIT = 32 * 2**20
 SWEEP, OTHER_VALUES, STRING = "sweep", "other values", "string"  # values of `Case.why` that later steps test for
 SPECIAL, RECORDED = "special values: ", "recorded request: "  # each starts the `why` of such a case
 SAMPLE = "sample: "  # likewise, for one that is held out of a calibration, or made by a task
+# Ends an expected text after which anything may follow, since a tie decides it. No UTF-8 text holds these bytes.
+OPEN_END = b"\xff...\xff"
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,11 @@ class BuilderError(Exception):
 
     exit_status = 1
 
-    def __init__(self, message: str, fix: str = "") -> None:
+    def __init__(self, message: str, fix: str = "", *, code: str | None = None) -> None:
         super().__init__(message)
         self.message = message
         self.fix = fix
+        self.code = code  # for a failed check: the measure or the rule that it failed
         self.failures: dict[str, BuilderError] = {}  # by model, after a build that kept going
 
     def __str__(self) -> str:
@@ -105,18 +106,9 @@ def machine_errors() -> Iterator[None]:
     except BuilderError:
         raise
     except OSError as cause:
-        error = _machine_and(type(cause))(str(cause), "Check that path's permissions and free space.")
-        for name in ("errno", "strerror", "filename", "filename2"):
-            setattr(error, name, getattr(cause, name))
-        raise error from cause
+        raise MachineError(str(cause), "Check that path's permissions and free space.") from cause
     except ImportError as cause:
         raise MachineError(" ".join(str(cause).split())[:300], install_hint(cause) or "") from cause
-
-
-def _machine_and(kind: type[OSError]) -> type[MachineError]:
-    """Returns a MachineError class that is also an OSError of this kind, so `except PermissionError` works."""
-    builtin = next(base for base in kind.__mro__ if base.__module__ == "builtins" and issubclass(base, OSError))
-    return type("MachineError", (MachineError, builtin), {"__module__": __name__})
 
 
 def suggest(wrong: str, available: Iterable[str], limit: int = 40) -> str:

@@ -1,6 +1,7 @@
 """The records of a build's artifacts and checks, as the cache stores them."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable
 from typing import Literal
 
 from triton_builder.core.contract import Contract, FormatName, Frozen, Precision, Profile, Sizes, TaskKind
@@ -15,7 +16,7 @@ Tf32 = Literal["off", "on", "server"]
 
 
 FrozenKind = Literal["data", "noise", "size", "size condition"]
-Verdict = Literal["no effect", "other values checked", "every size checked", "guarded", "accepted"]
+FrozenVerdict = Literal["no effect", "other values checked", "every size checked", "guarded", "accepted"]
 
 
 class FrozenValue(Frozen):
@@ -23,7 +24,7 @@ class FrozenValue(Frozen):
 
     line: str
     kind: FrozenKind
-    verdict: Verdict
+    verdict: FrozenVerdict
 
 
 class Check(Frozen):
@@ -34,19 +35,26 @@ class Check(Frozen):
     gpu_type: str | None = None  # the GPU type of the checked plan, if the spec lists types
 
 
+Excuse = Literal["rounding", "accepted", "unlike the calibration"]
+MeasureKind = Literal["error", "cosine", "top_k", "function"]
+
+
 class LeftOut(Frozen):
-    """A case on which the artifact is beyond the tolerance, and rounding moves PyTorch's own answer comparably."""
+    """An output of a case that is beyond the tolerance, and why that has not failed the check."""
 
     sizes: Sizes
     why: str
     error: float
+    output: str | None = None
+    excuse: Excuse | None = None
+    bound: float | None = None  # the error up to which the excuse holds
 
 
 class Measure(Frozen):
     """How an output fared by one of the criteria of its tolerance: the worst value, or for top-k the share of rows."""
 
     output: str
-    kind: Literal["error", "cosine", "top_k", "function"]
+    kind: MeasureKind
     label: str  # such as "top-5 agreement"
     value: float
     limit: float
@@ -55,6 +63,17 @@ class Measure(Frozen):
     def figure(self) -> str:
         """The value, with as many digits as tell it from the limit."""
         return f"{self.value:.{max(4, len(f'{self.limit:.12g}') - 1)}g}"
+
+    @property
+    def excess(self) -> float:
+        """By what factor the artifact's error would have to shrink to meet the limit. Up to 1, it is met."""
+        value, limit = self.value, self.limit
+        if self.kind in ("cosine", "top_k"):
+            value, limit = 1 - value, 1 - limit
+        if math.isclose(value, limit, abs_tol=1e-12):
+            return 1
+        ratio = math.inf if math.isnan(value) else max(value, 0) / max(limit, 1e-12)
+        return math.sqrt(ratio) if self.kind == "cosine" else ratio
 
     def __str__(self) -> str:
         bound = "at least" if self.kind in ("cosine", "top_k") else "at most"
@@ -69,7 +88,12 @@ class Lowering(Frozen):
     layer_errors: dict[str, float]  # the largest estimated shares of the squared error, with nothing kept in fp32
 
     def keeps(self, name: str) -> bool:
-        return any(f"{name}.".startswith(f"{one}.") for one in self.keep_fp32)
+        return is_within(name, self.keep_fp32)
+
+
+def is_within(module: str, outer: Iterable[str]) -> bool:
+    """Whether a sub-module is one of `outer`, or a part of one."""
+    return any(f"{module}.".startswith(f"{name}.") for name in outer)
 
 
 class Plan(Frozen):
@@ -129,11 +153,9 @@ class Evidence(Frozen):
     unbatchable: str | None = None  # why Triton must not batch this model
     largest_request: int = 0  # the bytes of the inputs of the largest case
     tolerance: float
-    # The range [low, high) of tolerances for which every check has the same outcome.
-    tolerances: tuple[float, float] = (0, 1)
     scales: dict[str, float] = {}  # the typical magnitude of each output that may be too small to estimate it from
     measures: list[Measure] = []
-    leeway: float | None = None  # the relative error that a server may show, where other criteria decided the check
+    leeway: float | None = None  # the relative error that a server may show, where that is not the tolerance
     probabilities: list[str] = []  # outputs whose leeway applies to their logarithms
     lowering: Lowering | None = None
     route: str | None = None
@@ -146,7 +168,7 @@ class Evidence(Frozen):
     task: TaskKind | None = None
     usual_cases: int = 0  # so many of a task's recorded cases, from the first, are ordinary requests
     decoupled: bool = False  # it may send any number of responses to a request
-    calls: list[str] = []  # the models that a Python model calls
+    calls: list[str] = []  # the models that a Python model calls; a task's main one comes first
     requirements: list[str] = []  # what it needs from pip
     weights: list[Weights]
     tools: dict[str, str]
@@ -155,14 +177,12 @@ class Evidence(Frozen):
     details: list[str] = []  # what is only good to know
     files: dict[str, str] = {}  # SHA-256 by relative path
 
-    def holds_for(self, tolerance: float) -> bool:
-        return self.tolerances[0] <= tolerance < self.tolerances[1]
-
     @property
     def has_stand_in(self) -> bool:
-        return has_stand_in(self.plans)
+        """Whether its plans were built without a GPU, so that their ONNX graph is served instead."""
+        return any(plan.level == "compiled" for plan in self.plans)
 
-
-def has_stand_in(plans: Sequence[Plan]) -> bool:
-    """Returns whether the plans were built without a GPU, so that their ONNX graph is served instead."""
-    return any(plan.level == "compiled" for plan in plans)
+    @property
+    def accepted(self) -> LeftOut | None:
+        """The largest error on special values that the user has accepted."""
+        return max((one for one in self.left_out if one.excuse == "accepted"), key=lambda one: one.error, default=None)

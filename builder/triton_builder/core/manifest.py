@@ -3,24 +3,10 @@
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from triton_builder.core.contract import Contract, FormatName, Frozen, Precision, TaskKind
-from triton_builder.core.evidence import (
-    PLAN_PLATFORM,
-    Check,
-    FrozenValue,
-    LeftOut,
-    Level,
-    Lowering,
-    Measure,
-    Plan,
-    Step,
-    Tf32,
-    Weights,
-    has_stand_in,
-)
-from triton_builder.core.gpu import Gpu
+from triton_builder.core.contract import Frozen
+from triton_builder.core.evidence import PLAN_PLATFORM, Evidence
 
 MANIFEST = "manifest.json"
 HISTORY = "deployments.json"  # at the root of a `deploy` destination
@@ -38,44 +24,16 @@ class Served(Frozen):
     largest_merged_batch: int | None = None  # by the server's statistics; None if it merged nothing
 
 
-class Manifest(Frozen):
-    """A released file format: a field may be added with a default, and none may be renamed or removed."""
+class Manifest(Evidence):
+    """A checked model as it is published.
+
+    This is a released file format, with the fields of Evidence: one may be added with a default, and none may be
+    renamed or removed.
+    """
 
     format_version: int = FORMAT_VERSION
     name: str
     version: int
-    format: FormatName | Literal["ensemble"]
-    precision: Precision | None = None
-    tf32: Tf32 | None = None
-    platform: str
-    level: Level
-    contract: Contract
-    unbatchable: str | None = None
-    largest_request: int = 0
-    tolerance: float
-    scales: dict[str, float] = {}
-    measures: list[Measure] = []
-    leeway: float | None = None
-    probabilities: list[str] = []
-    lowering: Lowering | None = None
-    route: str | None = None
-    checks: list[Check] = []
-    left_out: list[LeftOut] = []
-    frozen: list[FrozenValue] = []
-    random_outputs: list[str] = []
-    plans: list[Plan] = []
-    steps: list[Step] = []
-    task: TaskKind | None = None
-    usual_cases: int = 0
-    decoupled: bool = False
-    calls: list[str] = []  # a task's main model comes first
-    requirements: list[str] = []
-    weights: list[Weights]
-    tools: dict[str, str]
-    gpu: Gpu | None = None
-    notes: list[str] = []
-    details: list[str] = []
-    files: dict[str, str] = {}
     triton: str
     target: Literal["gpu", "cpu"]
     fell_back: bool = False  # a plan fell back to its ONNX graph because no GPU was found
@@ -107,10 +65,6 @@ class Manifest(Frozen):
         return self.steps[0].model if self.steps and self.format != "ensemble" else None
 
     @property
-    def has_stand_in(self) -> bool:
-        return has_stand_in(self.plans)
-
-    @property
     def serves_plan(self) -> bool:
         return self.platform == PLAN_PLATFORM
 
@@ -126,6 +80,9 @@ class Manifest(Frozen):
         if any(plan.hardware_compatibility == "ampere_plus" and not plan.gpu_type for plan in self.plans):
             return None
         return {plan.gpu.compute_capability for plan in self.plans if plan.gpu}
+
+    def validated(self, served: Served) -> Self:
+        return self.model_copy(update={"level": "served", "served": served})
 
     def write(self, folder: Path) -> None:
         (folder / MANIFEST).write_bytes(self.as_json())

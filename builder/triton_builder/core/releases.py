@@ -14,7 +14,6 @@ class Release:
     tag: str
     onnx_ir: int
     onnx_opset: int
-    triton: str | None = None
     tensorrt: str | None = None
     onnxruntime: str | None = None
     torch: str | None = None

@@ -111,8 +111,8 @@ class ExportFormat(Format, Protocol):
         """Returns the ranges of the dims that each get their own checks and warm-up."""
         return [dims]
 
-    def export_settings(self, model: Model, dims: dict[str, Dim], release: Release) -> Mapping[str, object]:
-        """Returns the settings for the export's cache key, other than the module, its inputs and its precision."""
+    def export_settings(self, model: Model, release: Release) -> Mapping[str, object]:
+        """Returns the settings for the export's cache key, other than the module, its inputs, dims and precision."""
 
     def routes(self, request: "ExportRequest") -> dict[str, Route]:
         """Returns the export routes by name, in order of preference."""
@@ -134,7 +134,7 @@ class ExportFormat(Format, Protocol):
 
     def load_with_fixed_noise(self, request: "ExportRequest", artifact: Artifact, exported: Path) -> Sequence["Runner"]:
         """Loads the export of a model that samples, so that it draws the same noise as the reference."""
-        from triton_builder.verification.sampling import WithFixedNoise
+        from triton_builder.verification.behaviour.sampling import WithFixedNoise
 
         return [WithFixedNoise(runner) for runner in self.load(request, artifact, exported)]
 

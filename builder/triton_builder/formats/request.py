@@ -17,7 +17,8 @@ from triton_builder.sources.eager.call import Boundary, Call, Rewrites
 from triton_builder.sources.eager.tensors import to_tensors
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.spec.schema import Model
-from triton_builder.verification.conversions import Key
+from triton_builder.verification.traces.conversions import Key
+from triton_builder.verification.traces.observation import Tables
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class ExportRequest:
     profiles: list[Profile]
     target: Target
     from_onnx: bool  # its source is an ONNX file, so there is no module to trace
+    tables: Tables | None = None  # how the model treats a negative index; None for an ONNX file
     wide_results: bool = False  # the results of the sub-modules in `keep_fp32` are not cast down
     is_searched: bool = False  # `keep_fp32` is not the user's own list
     # The frozen values to check at run time, and the error to give for each.
@@ -49,10 +51,10 @@ class ExportRequest:
 
     def module(self, rewrites: Rewrites = nullcontext) -> torch.nn.Module:
         """Returns a module that takes and returns the contract's tensors, and computes in the spec's precision."""
-        return Boundary(self._in_precision, self.contract, rewrites)
+        return Boundary(self.call_in_precision, self.contract, rewrites)
 
     @functools.cached_property
-    def _in_precision(self) -> Call:
+    def call_in_precision(self) -> Call:
         with reported_as(CheckError, f"it cannot be converted to {self.model.precision}"):
             return self.call.in_precision(self.model, wide_results=self.wide_results)
 

@@ -45,8 +45,8 @@ from triton_builder.serving.client import CLIENTS, Client, Endpoint, RequestFail
 from triton_builder.serving.launchers.base import DEFAULT_TIMEOUT, Launcher, Protocol
 from triton_builder.serving.launchers.choice import ServerChoice, launcher_for
 from triton_builder.serving.replay import as_served, recorded_cases
-from triton_builder.serving.repository.guards import whole_models, with_needs
 from triton_builder.serving.repository.publish import Repository
+from triton_builder.serving.repository.safeguards import whole_models, with_needs
 from triton_builder.system.cache.store import Cache, cache_folder
 from triton_builder.system.files import write_atomically
 

@@ -11,8 +11,8 @@ from triton_builder.core.manifest import called_by_clients
 from triton_builder.performance.html.render import render
 from triton_builder.performance.measurement.results import BenchReport, read_saved
 from triton_builder.performance.tuning.results import TuneReport
-from triton_builder.serving.repository.guards import whole_models
 from triton_builder.serving.repository.publish import Repository
+from triton_builder.serving.repository.safeguards import whole_models
 from triton_builder.system.cache.store import Cache, cache_folder
 from triton_builder.system.files import write_atomically
 

@@ -18,6 +18,7 @@ def assemble(name: str, entries: Sequence[Entry[Evidence]]) -> Entry[Evidence]:
     joined = {
         "plans": [plan for record in records for plan in record.plans],
         "checks": [check for record in records for check in record.checks],
+        "left_out": [one for record in records for one in record.left_out],
         "notes": list(dict.fromkeys(note for record in records for note in record.notes)),
         "unbatchable": next(filter(None, (record.unbatchable for record in records)), None),
         "files": first.record.files | {file: entry.record.files[file] for file, entry in plans.items()},

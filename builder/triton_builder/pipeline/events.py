@@ -30,8 +30,9 @@ class Sender(logging.Handler):
         self.unreported.remove(outcome.name)
         if isinstance(outcome.result, BuilderError):
             error = outcome.result
-            details = {"message": error.message, "fix": error.fix, "trace": "".join(traceback.format_exception(error))}
-            self._send(model=outcome.name, status=error.exit_status, **details)
+            details = {"message": error.message, "fix": error.fix, "code": error.code}
+            trace = "".join(traceback.format_exception(error))
+            self._send(model=outcome.name, status=error.exit_status, trace=trace, **details)
         else:
             self._send(model=outcome.name, folder=str(outcome.result.folder), steps=outcome.steps)
 
@@ -93,7 +94,7 @@ class Receiver:
             return None
         self.unreported.remove(name := event["model"])
         if "status" in event:
-            error = errors.BY_STATUS[event["status"]](event["message"], event["fix"])
+            error = errors.BY_STATUS[event["status"]](event["message"], event["fix"], code=event["code"])
             error.add_note(event["trace"])
             return Outcome(name, error)
         return Outcome(name, self._cache.models.read(Path(event["folder"])), tuple(event["steps"]))

@@ -17,16 +17,15 @@ from triton_builder.spec.schema import SERVING_KEYS
 from triton_builder.spec.sources import LOADING_KEYS
 from triton_builder.system.cache.store import Cache
 from triton_builder.system.digests import digest_of
-from triton_builder.verification.sizes import sizes_to_export
 
 EAGER_KEYS = {"module", "method", "inputs", "constants", "outputs", "examples", "batch_axis", "state"}
 FORMAT_KEYS = {"format", "opset", "external_data", "tf32", "profiles", "tensorrt"}  # each format says which it uses
 # Every other key of a model decides its export, so a new key cannot be forgotten.
 NOT_EXPORTED = SERVING_KEYS | FORMAT_KEYS | EAGER_KEYS | {"source", "dims", "tolerance", "accept_frozen", "export_as"}
-NOT_EXPORTED |= {"labels", "calibration"}
+NOT_EXPORTED |= {"labels", "calibration", "accept_special_error"}
 # The parts of this package that each step runs.
-EXPORT_CODE = ("core/", "spec/", "sources/", "formats/", "pipeline/worker/", "verification/conversions.py")
-CHECK_CODE = (*EXPORT_CODE, "verification/", "system/cache/", "system/case_files.py")
+EXPORT_CODE = ("core/", "spec/", "sources/", "formats/", "system/", "pipeline/worker/", "verification/traces/")
+CHECK_CODE = (*EXPORT_CODE, "verification/")
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class Keys:
 
 
 def keys_of(project: Project, name: str, gpu: Gpu | None, cache: Cache) -> Keys:
-    """Returns a model's cache keys. None includes the tolerance: an entry records the tolerances that it holds for."""
+    """Returns a model's cache keys."""
     dims, parts = project.dims(name), dict[str, str]()
 
     def chained(before: str | None, inputs: Mapping[str, object]) -> str:
@@ -47,12 +46,13 @@ def keys_of(project: Project, name: str, gpu: Gpu | None, cache: Cache) -> Keys:
         return digest_of([before, sorted(inputs.items(), key=lambda item: item[0])])
 
     common = {"seed": project.spec.seed, "the target": gpu}
-    checked: dict[str, object] = {"dims": dims, "triton-builder": cache.code_digest(*CHECK_CODE)}
+    tolerance = {"tolerance": project.tolerance(name)}
+    checked: dict[str, object] = {"dims": dims, **tolerance, "triton-builder": cache.code_digest(*CHECK_CODE)}
     if steps := project.steps(name):
         each = {step: _eager(project, step, cache) for step in steps}
         return Keys(None, None, chained(None, {"a step": each, **common, **checked}), parts)
     if name in project.spec.tasks:
-        return Keys(None, None, chained(None, _task(project, name, cache) | common), parts)
+        return Keys(None, None, chained(None, _task(project, name, cache) | common | tolerance), parts)
     model = project.spec.models[name]
     checked["recorded requests"] = [_requests(project, name, folder, cache) for folder in model.request_folders]
     checked["labels"] = [model.labels, _data(project, name, cache)]
@@ -60,19 +60,19 @@ def keys_of(project: Project, name: str, gpu: Gpu | None, cache: Cache) -> Keys:
         checked["ONNX Runtime"] = gpu_runtime_version(project.release)
     checked["criteria"] = project.criteria(name)
     checked["calibration"] = [_calibration(project, name, data, cache) for data in project.calibration_of(name)]
-    checked["its task"] = (task := project.task_read_by(name)) and _task(project, task, cache)
+    task = project.task_read_by(name)
+    checked["its task"] = _task(project, task, cache) if task else None
     what = _eager(project, name, cache) | model.model_dump(exclude=NOT_EXPORTED) | common
     if (form := export_format(project, name)) is None:
         return Keys(None, None, chained(None, what | checked), parts)
-    # An export depends on the example and on which axes vary, and not on how far they do.
-    example = [sizes_to_export(dims), [dim.min < dim.max for dim in dims.values()]]
-    what |= {"dims": example, "calibration": model.is_calibrated, "triton-builder": cache.code_digest(*EXPORT_CODE)}
-    export = chained(None, what | dict(form.export_settings(model, dims, project.release)))
+    what |= {"dims": dims, "calibration": model.is_calibrated, "triton-builder": cache.code_digest(*EXPORT_CODE)}
+    export = chained(None, what | dict(form.export_settings(model, project.release)))
     profiles = {"profiles": form.profiles(model, dims)} if form.builds_plans else {}
     compiled = None
     if (settings := form.compile_settings(model)) is not None:
         compiled = chained(export, {**settings, **profiles, "gpus": project.gpu_type})
-    check = chained(compiled or export, checked | model.model_dump(include={"format", "tf32", "accept_frozen"}))
+    checked |= model.model_dump(include={"format", "tf32", "accept_frozen", "accept_special_error"})
+    check = chained(compiled or export, checked)
     return Keys(export, compiled, check, parts)
 
 

@@ -33,17 +33,13 @@ class Caches:
     shared: SharedCache | None = None
 
     def find(
-        self, name: str, keys: Keys, state: MachineState, tolerance: float, *, download: bool = True
+        self, name: str, keys: Keys, state: MachineState, *, download: bool = True
     ) -> Entry[Evidence] | str | None:
         """Returns a valid cache entry, else why the closest entry with this key is stale, else None."""
-
-        def fits(evidence: Evidence) -> bool:
-            return evidence.holds_for(tolerance)
-
-        found = self.local.models.find(keys.check, state, fits)
+        found = self.local.models.find(keys.check, state)
         if self.shared and not isinstance(found, Entry):
             with self.shared.optional():
-                found = self.shared.restore(keys.check, state, fits, download=download) or found
+                found = self.shared.restore(keys.check, state, download=download) or found
                 if download and isinstance(found, Entry):
                     log.info("%s: restored from the shared cache", name)
         return found

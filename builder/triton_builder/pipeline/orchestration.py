@@ -15,7 +15,7 @@ from triton_builder.pipeline.scheduler import ModelResult, Scheduler
 from triton_builder.pipeline.targets import Hardware
 from triton_builder.pipeline.tasks import Executor, Policy
 from triton_builder.serving.reports import BuildPlan, BuildReport, ModelReport, PlannedModel, Status
-from triton_builder.serving.repository import guards
+from triton_builder.serving.repository import safeguards
 from triton_builder.serving.repository.publish import Repository
 from triton_builder.serving.settings import notes_on_server
 from triton_builder.sources.fetching import SourceFiles
@@ -48,7 +48,7 @@ class Build:
             results = self._scheduler(published).run(self.hardware.tasks(project, names), prepare_server)
             renewed = self._renew(names, results, published)
             self.repository.remove_unused_parts()
-            notes = guards.notes_on_the_rest(self.repository, project.names, names)
+            notes = safeguards.notes_on_the_rest(self.repository, project.names, names)
             server_notes, details = notes_on_server(self.repository.manifests().values(), project.spec.triton)
         models = [self._report(renewed.get(name) or published[name], results[name], name in renewed) for name in names]
         return BuildReport(
@@ -75,9 +75,9 @@ class Build:
         return BuildPlan(repository=self.repository.root, target=self.hardware.target, models=models, notes=notes)
 
     def _published(self, names: Sequence[str]) -> dict[str, Manifest]:
-        published = guards.replaceable(self.repository, names, may_drop_plans=not self.hardware.fell_back)
+        published = safeguards.replaceable(self.repository, names, may_drop_plans=not self.hardware.fell_back)
         left_out = self.files.project.spec.gpus.keys() - {gpu.name for gpu in self.hardware.types}
-        guards.keep_every_gpu_served(published, names, left_out)
+        safeguards.keep_every_gpu_served(published, names, left_out)
         return published
 
     def _scheduler(self, published: Mapping[str, Manifest]) -> Scheduler:

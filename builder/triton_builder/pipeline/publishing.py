@@ -14,10 +14,10 @@ from triton_builder.pipeline.keys import changed_parts
 from triton_builder.pipeline.scheduler import ModelResult
 from triton_builder.pipeline.targets import Hardware
 from triton_builder.serving.launchers.base import Launcher
-from triton_builder.serving.repository.guards import keep_dependants_working, replaceable, with_needs
 from triton_builder.serving.repository.origin import Origin, allows_tf32_override
 from triton_builder.serving.repository.placement import decoding_tasks_over, shared_device
 from triton_builder.serving.repository.publish import Repository
+from triton_builder.serving.repository.safeguards import keep_dependants_working, replaceable, with_needs
 from triton_builder.spec.project import Project
 from triton_builder.spec.schema import SERVING_KEYS
 from triton_builder.system.cache.store import Cache, Entry
@@ -88,10 +88,7 @@ class Publisher:
         from triton_builder.serving.replay import replay_on_launched
 
         results = replay_on_launched(launcher, self.repository.staged, staged, timeout)
-        return {
-            name: manifest.model_copy(update={"level": "served", "served": results[manifest.part_of or name]})
-            for name, manifest in staged.items()
-        }
+        return {name: manifest.validated(results[manifest.part_of or name]) for name, manifest in staged.items()}
 
     def failures_on_server(self, names: Sequence[str], staged: Mapping[str, Manifest]) -> dict[str, BuilderError]:
         """Validates each model on a server of its own, since one that does not load takes the others down."""
@@ -118,7 +115,7 @@ class Publisher:
     def _origin(self, name: str) -> Origin:
         project, evidence = self.project, self._entry(name).record
         settings = project.section(name).model_dump(include=SERVING_KEYS)
-        settings |= {"tolerance": evidence.tolerance, "triton": project.spec.triton}
+        settings |= {"triton": project.spec.triton}
         parts = {key: digest_of(value)[:8] for key, value in settings.items()} | dict(self.results[name].parts)
         fell_back = self.hardware.fell_back and bool(evidence.plans)
         server = [
@@ -128,7 +125,7 @@ class Publisher:
             self.cache.code_digest(*LAYOUT_CODE),
         ]
         needs = [self._origin(need).fingerprint for need in project.needs(name)]
-        fingerprint = digest_of([name, evidence.model_dump(exclude={"tolerances"}), settings, needs, server])
+        fingerprint = digest_of([name, evidence.model_dump(), settings, needs, server])
         return Origin(self.hardware.target, fell_back, fingerprint, parts)
 
     def _place(self, source: Path, new: Path, digest: str) -> None:

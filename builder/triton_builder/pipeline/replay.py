@@ -10,7 +10,7 @@ from triton_builder.pipeline.tasks import Policy, Task
 from triton_builder.sources.fetching import with_files
 from triton_builder.system.cache.store import Cache, cache_folder
 from triton_builder.system.hardware import choose_gpu
-from triton_builder.verification.failures import read_failure
+from triton_builder.verification.explanations.failures import read_failure
 
 
 @machine_errors()

@@ -111,7 +111,7 @@ class Scheduler:
             label = f"{name} for {task.gpu_type.name}" if task.gpu_type else name
             found: Entry[Evidence] | str | None = "the cache is off"
             if self.policy.reuse:
-                found = self.caches.find(label, keys, state, project.tolerance(name), download=not dry_run)
+                found = self.caches.find(label, keys, state, download=not dry_run)
             if isinstance(found, Entry):
                 yield Outcome(name, found, gpu_type=task.gpu_type)
                 continue
@@ -124,19 +124,14 @@ class Scheduler:
                 log.info("%s: %s", label, change)
 
     def _what_changed(self, name: str, keys: Keys) -> str | None:
-        if manifest := self.published.get(name):
-            if changed := changed_parts(manifest.built_from, keys.parts):
-                return f"{abridge(changed)} changed"
-            if manifest.tolerance != self.files.project.tolerance(name):
-                return "tolerance changed"
-        return None
+        manifest = self.published.get(name)
+        changed = changed_parts(manifest.built_from, keys.parts) if manifest else []
+        return f"{abridge(changed)} changed" if changed else None
 
     def _join(self, name: str, result: ModelResult, tasks: Sequence[Task], outcomes: Sequence[Outcome]) -> None:
-        """Merges a model's entries for all GPU types into one, with the spec's current tolerance."""
+        """Merges a model's entries for all GPU types into one."""
         entries = {one.gpu_type: one.result for one in outcomes if one.name == name and isinstance(one.result, Entry)}
-        entry = assemble(name, [entries[task.gpu_type] for task in tasks if name in task.names])
-        tolerance = self.files.project.tolerance(name)
-        result.entry = dataclasses.replace(entry, record=entry.record.model_copy(update={"tolerance": tolerance}))
+        result.entry = assemble(name, [entries[task.gpu_type] for task in tasks if name in task.names])
 
 
 def announce_step(number: int, total: int) -> None:

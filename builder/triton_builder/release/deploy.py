@@ -11,8 +11,8 @@ from triton_builder.core.s3_settings import s3_settings
 from triton_builder.release.deployment.destination import Destination
 from triton_builder.release.deployment.switch import require_seamless, switch
 from triton_builder.release.reports import DeployReport, deployed_models
-from triton_builder.serving.repository.guards import notes_on_strangers, require_target, whole_models
 from triton_builder.serving.repository.publish import Repository
+from triton_builder.serving.repository.safeguards import notes_on_strangers, require_target, whole_models
 from triton_builder.system.cache.store import Cache, cache_folder
 from triton_builder.system.storage.urls import open_remote
 

@@ -20,8 +20,8 @@ from triton_builder.serving.launchers.container import FinishedImage, with_requi
 from triton_builder.serving.launchers.embedded_backends import configs_for_image
 from triton_builder.serving.replay import replay_on_launched
 from triton_builder.serving.reports import reports_of
-from triton_builder.serving.repository.guards import notes_on_strangers, require_target, whole_models
 from triton_builder.serving.repository.publish import Repository
+from triton_builder.serving.repository.safeguards import notes_on_strangers, require_target, whole_models
 from triton_builder.serving.settings import SERVING_COMMAND, server_environment, server_flags
 from triton_builder.system.cache.store import Cache, cache_folder
 from triton_builder.system.containers.archives import write_archive

@@ -22,8 +22,8 @@ from triton_builder.release.kubernetes import (
     placement_for,
 )
 from triton_builder.serving.launchers.choice import built_for_gpu, release_of
-from triton_builder.serving.repository.guards import whole_models
 from triton_builder.serving.repository.publish import Repository
+from triton_builder.serving.repository.safeguards import whole_models
 from triton_builder.serving.settings import SERVING_COMMAND, server_environment, server_flags, shared_memory_bytes
 from triton_builder.system.cache.store import Cache, cache_folder
 from triton_builder.system.containers.images import require_name

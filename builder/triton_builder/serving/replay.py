@@ -18,7 +18,8 @@ from triton_builder.serving.client import Client, Endpoint, GrpcClient, HttpClie
 from triton_builder.serving.launchers.base import Launcher
 from triton_builder.system.cache.store import CASES
 from triton_builder.system.case_files import read_cases
-from triton_builder.verification.compare import Mismatch, compare
+from triton_builder.verification.judging import Mismatch
+from triton_builder.verification.served import compare_served
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,6 @@ MERGE_ATTEMPTS = 6
 CONNECTIONS = 32
 INTERLEAVED_STEPS = 16
 MIXED_CASES = 6
-USUAL_LOGIT = 3
 
 
 def replay_on_launched(
@@ -157,25 +157,13 @@ def _joined(answers: Sequence[Arrays]) -> Arrays:
 
 def _error(got: Arrays, case: Case, manifest: Manifest, protocol: str) -> float:
     try:
-        return max(compare_served(got, case.outputs, manifest).values())
+        return compare_served(got, case.outputs, manifest)
     except Mismatch as mismatch:
         raise CheckError(
             f"Triton's answer over {protocol} differs from PyTorch's: {mismatch}",
             "Check that the server holds this very build.",
+            code=mismatch.result.code,
         ) from mismatch
-
-
-def compare_served(got: Arrays, expected: Arrays, manifest: Manifest) -> dict[str, float]:
-    """Returns the errors of a server's answer, or raises Mismatch."""
-    if not manifest.leeway:
-        return compare(got, expected, manifest.tolerance, manifest.scales, random=manifest.random_outputs)
-    # The leeway was measured on logits, whose error a probability amplifies.
-    got, expected = (
-        {name: np.log(np.maximum(one, 1e-30)) if name in manifest.probabilities else one for name, one in side.items()}
-        for side in (got, expected)
-    )
-    scales = manifest.scales | dict.fromkeys(manifest.probabilities, USUAL_LOGIT)
-    return compare(got, expected, max(manifest.leeway, manifest.tolerance), scales, random=manifest.random_outputs)
 
 
 def recorded_cases(folder: Path, manifest: Manifest) -> list[Case]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal, Self
 
 from triton_builder.core.contract import BATCH, Frozen
-from triton_builder.core.evidence import Level, Lowering, Measure
+from triton_builder.core.evidence import LeftOut, Level, Lowering, Measure
 from triton_builder.core.manifest import Manifest, Served
 
 Status = Literal["built", "cached", "unchanged", "validated"]
@@ -22,6 +22,7 @@ class ModelReport(Frozen):
     tolerance: float
     leeway: float | None = None
     measures: list[Measure] = []
+    accepted: LeftOut | None = None
     lowering: Lowering | None = None
     served: Served | None
     has_stand_in: bool = False  # its plan has never run, and Triton serves the plan's ONNX graph
@@ -71,7 +72,4 @@ class BuildPlan(Frozen):
 
 def reports_of(manifests: Mapping[str, Manifest], results: Mapping[str, Served]) -> list[ModelReport]:
     """Returns the reports of published models that have just been validated again."""
-    return [
-        ModelReport.of(manifests[name].model_copy(update={"level": "served", "served": served}), "validated")
-        for name, served in results.items()
-    ]
+    return [ModelReport.of(manifests[name].validated(served), "validated") for name, served in results.items()]

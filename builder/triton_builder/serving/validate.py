@@ -11,8 +11,8 @@ from triton_builder.serving.launchers.choice import ServerChoice, launcher_for
 from triton_builder.serving.remote import connected, require_one_server
 from triton_builder.serving.replay import as_served, replay, replay_on_launched
 from triton_builder.serving.reports import Report, reports_of
-from triton_builder.serving.repository.guards import notes_on_strangers, notes_on_strays, whole_models
 from triton_builder.serving.repository.publish import Repository
+from triton_builder.serving.repository.safeguards import notes_on_strangers, notes_on_strays, whole_models
 from triton_builder.system.cache.store import Cache, cache_folder
 
 

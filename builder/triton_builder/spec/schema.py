@@ -295,6 +295,9 @@ class Model(Section):
     accept_frozen: list[SourceLine] = Field(
         [], description="Lines, as FILE.py:LINE, whose Python value an export may freeze without proof or guard."
     )
+    accept_special_error: Annotated[FiniteFloat, Field(gt=0)] | None = Field(
+        None, description="The error that a lower precision may have on special values, such as silence."
+    )
     opset: int = Field(18, ge=9, description="ONNX opset, for the onnx and tensorrt formats.")
     external_data: bool = Field(False, description="Keep ONNX weights in a file of their own, even if they are small.")
     tf32: bool = Field(False, description="Let a GPU compute fp32 in TF32, which is faster and less exact.")
@@ -397,7 +400,7 @@ class Model(Section):
     @property
     def is_calibrated(self) -> bool:
         """Whether its activations have fixed scales. Otherwise int8 finds them at run time, as only a CPU can."""
-        return self.is_quantized and (self.calibration is not None or self.format != "onnx")
+        return self.is_quantized and self.calibration is not None
 
 
 # These shape config.pbtxt alone, so changing one exports nothing.

@@ -1,9 +1,10 @@
 """Keeps large arrays in files and walks them in pieces, so that the checks need little more memory than the model."""
 
+import math
 import mmap
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -54,6 +55,16 @@ def pieces(*arrays: Array) -> Iterator[tuple[Array, ...]]:
         yield tuple(array[start : start + PIECE] for array in flat)
         if flat[0].size > PIECE:
             release_pages()
+
+
+def blocks(shape: Sequence[int]) -> Iterator[tuple[slice, ...]]:
+    """Yields indices that cut an array of this shape into pieces which keep all its axes."""
+    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= PIECE)
+    step = PIECE // max(math.prod(shape[axis + 1 :]), 1)
+    trailing = [slice(None)] * (len(shape) - axis - 1)
+    for leading in np.ndindex(*shape[:axis]):
+        for start in range(0, shape[axis], step):
+            yield (*(slice(index, index + 1) for index in leading), slice(start, start + step), *trailing)
 
 
 def has_nan(array: Array) -> bool:

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from triton_builder.core.errors import MachineError
 
 FETCH_FIRST = "Run triton-builder fetch on a machine with a network, and copy what it names."
+USE_LAST_DOWNLOAD = "Try again, or pass --offline to use what was last downloaded, which may be outdated."
 
 _offline = ContextVar("offline", default=False)
 

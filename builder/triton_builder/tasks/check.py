@@ -1,18 +1,19 @@
 """Writes a task's files, and checks them against transformers with eager PyTorch behind their calls."""
 
 import logging
-import math
 from pathlib import Path
 from typing import Any
 
 from triton_builder.core.cases import Case
-from triton_builder.core.evidence import Check, Evidence
+from triton_builder.core.errors import CheckError
+from triton_builder.core.evidence import Evidence
 from triton_builder.sources.reference import Reference
 from triton_builder.spec.project import Project
 from triton_builder.tasks.check_decoding import check_decoding
 from triton_builder.tasks.check_unary import check_unary
 from triton_builder.tasks.original import Original
 from triton_builder.tasks.signatures import server_packages
+from triton_builder.verification.verdict import decide
 
 log = logging.getLogger(__name__)
 
@@ -22,30 +23,31 @@ def check_task(
 ) -> tuple[Evidence, list[Case]]:
     """Returns the evidence and the cases to record. `provenance` has the weights and tools."""
     log.info("%s: comparing it with transformers", name)
-    original, tolerance = Original(project, reference, name), project.tolerance(name)
+    original = Original(project, reference, name)
     compared, fields = (check_decoding if project.decodes(name) else check_unary)(original, folder)
-    public = sorted((one for one in compared if not one.is_private), key=lambda one: not one.is_usual)
-    certain = [one for one in public if one.is_certain]
-    notes, outputs = fields.pop("notes"), [tensor.name for tensor in fields["contract"].outputs]
-    if tied := [one.case.why for one in compared if not one.is_certain]:
-        notes.append(f"A tie between two tokens decides the text, so it was not compared, for: {'; '.join(tied)}.")
+    public = [one for one in compared if not (one.is_private or one.proves_nothing)]
+    if not public:
+        raise CheckError(
+            "a tie between two tokens decides every text from its start, so no server could be checked",
+            "Check that the weights are trained ones. Or use a higher precision, which leaves fewer ties.",
+            code="ties",
+        )
+    public.sort(key=lambda one: not one.is_usual)
+    verdict = decide(result for one in compared for result in one.results)
+    notes = fields.pop("notes")
+    if tied := [one.case.why for one in compared if one.has_tie]:
+        notes.append(f"A server's text is compared only up to its first tie between tokens, for: {'; '.join(tied)}.")
     evidence = Evidence(
         format="python",
         platform="python",
-        level="checked" if certain else "compiled",
+        level="checked",
         task=project.kind_of_task(name),
-        tolerance=tolerance,
-        tolerances=(tolerance, math.nextafter(tolerance, 1)),  # it decides what counts as a tie
-        checks=[
-            Check(sizes=one.case.sizes, why=one.case.why, errors={outputs[0]: 0, **one.errors})
-            for one in compared
-            if one.is_certain
-        ],
-        random_outputs=[] if certain else outputs[:1],
-        usual_cases=sum(one.is_usual for one in certain or public),
+        tolerance=project.tolerance(name),
+        usual_cases=sum(one.is_usual for one in public),
         requirements=server_packages(project, name),
         notes=notes,
+        **verdict.as_evidence,
         **provenance,
         **fields,
     )
-    return evidence, [one.case for one in certain or public]
+    return evidence, [one.case for one in public]

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from triton_builder.core.cases import Arrays, Case, as_bytes
+from triton_builder.core.cases import OPEN_END, Arrays, Case, as_bytes
 from triton_builder.core.contract import BATCH
 from triton_builder.core.errors import CheckError, at
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.tasks.local_decoding import LocalTask
 from triton_builder.tasks.original import Original
-from triton_builder.tasks.outcome import Compared, merged_case, require_same_text
+from triton_builder.tasks.outcome import Compared, merged_case, require_same_texts
 
 NEW_TOKENS, LONG = 40, "a long prompt"
 PROMPTS = (
@@ -49,7 +49,7 @@ def compare_texts(original: Original, local: LocalTask) -> Iterator[Compared]:
             with at("a chat"):
                 chat = _compared(original, local, "a chat", PROMPTS[0], tokens, {"chat": np.array([[True]])})
             yield dataclasses.replace(chat, is_private="strftime_now" in template)  # a server's date will be another
-    if certain := [one.case for one in plain if one.is_certain]:
+    if certain := [one.case for one in plain if not one.proves_nothing]:
         yield _streamed(local, certain[0])
         yield merged_case(local, list(itertools.islice(itertools.cycle(certain), len(PROMPTS))))
 
@@ -62,17 +62,17 @@ def _compared(original: Original, local: LocalTask, why: str, text: str, tokens:
         return {"text_input": as_bytes([[text]]), **options, **more}
 
     outputs = local.answer(inputs := request(NEW_TOKENS))
-    count = local.ties.index(True) if any(local.ties) else len(local.ties)
+    count = next((index for index, choice in enumerate(local.choices) if choice.is_tie), len(local.choices))
     if count == 0:
-        return Compared(Case({BATCH: 1}, inputs, outputs, why), is_certain=False)
-    if count < len(local.ties):
+        return Compared(Case({BATCH: 1}, inputs, {"text_output": as_bytes([[OPEN_END]])}, why))
+    if count < len(local.choices):
         outputs = local.answer(inputs := request(count))
     room = local.task.settings["decoding"]["context"] - (1 if original.model.config.is_encoder_decoder else len(tokens))
     expected = _greedy_text(original, tokens, min(inputs["max_tokens"].item(), room))
     stops = local.task.settings["generation"]["stop_strings"]
     end = min((expected.index(stop) for stop in stops if stop in expected), default=None)
-    require_same_text(outputs["text_output"].item().decode(), expected[:end])
-    return Compared(Case({BATCH: 1}, inputs, outputs, why), is_certain=True)
+    require_same_texts(outputs, {"text_output": as_bytes([[expected[:end]]])})
+    return Compared(Case({BATCH: 1}, inputs, outputs, why))
 
 
 def _greedy_text(original: Original, tokens: list[int], count: int) -> str:
@@ -87,5 +87,6 @@ def _greedy_text(original: Original, tokens: list[int], count: int) -> str:
 def _streamed(local: LocalTask, whole: Case) -> Compared:
     outputs = local.answer(inputs := whole.inputs | {"stream": np.array([[True]])})
     with at("as a stream"):
-        require_same_text(b"".join(outputs["text_output"].flat).decode(), whole.outputs["text_output"].item().decode())
-    return Compared(Case(whole.sizes, inputs, outputs, "a stream"), is_certain=True)
+        text = as_bytes([[b"".join(outputs["text_output"].flat)]])
+        require_same_texts({"text_output": text}, {"text_output": whole.outputs["text_output"]})
+    return Compared(Case(whole.sizes, inputs, outputs, "a stream"))

@@ -14,9 +14,9 @@ from triton_builder.spec.schema import DEFAULT_TOLERANCE
 from triton_builder.tasks import samples
 from triton_builder.tasks.local_decoding import LocalTask
 from triton_builder.tasks.original import Original
-from triton_builder.tasks.outcome import Compared, merged_case, require_same_text
+from triton_builder.tasks.outcome import Compared, merged_case, require_same_texts, up_to_tie
 from triton_builder.tasks.runtime.transcribe import Transcribe
-from triton_builder.verification.compare import Mismatch, compare
+from triton_builder.verification.judging import Mismatch, Standard, compare
 
 MERGED_ROWS = 3
 
@@ -35,7 +35,7 @@ def compare_transcripts(original: Original, local: LocalTask) -> Iterator[Compar
     yield _compared(original, local, "audio longer than a window", samples.audio_file(long, rate), "en")
     for written in original.task.examples:
         yield _compared(original, local, written, original.project.path(written).read_bytes(), "", is_private=True)
-    if certain := [one.case for one in short if one.is_certain]:
+    if certain := [one.case for one in short if not one.proves_nothing]:
         yield merged_case(local, list(itertools.islice(itertools.cycle(certain), MERGED_ROWS)))
 
 
@@ -44,15 +44,34 @@ def _compared(
 ) -> Compared:
     assert isinstance(local.task, Transcribe)
     with at(why):
-        outputs = local.answer(inputs := {"audio": as_bytes([[file]]), "language": as_bytes([[language]])})
-        features = _features(original, file)
+        inputs = {"audio": as_bytes([[file]]), "language": as_bytes([[language]])}
+        outputs, features = local.answer(inputs), _features(original, file)
         try:
-            errors = compare({"features": local.task.features(file)}, {"features": features}, DEFAULT_TOLERANCE["fp32"])
+            own = {"features": local.task.features(file)}
+            errors = compare(own, {"features": features}, Standard(DEFAULT_TOLERANCE["fp32"]))
         except Mismatch as mismatch:
             raise CheckError(f"the task's features differ from those of transformers: {mismatch}") from None
-        if is_certain := not any(local.ties):
-            require_same_text(outputs["text"].item().decode(), _transcript(original, features, language))
-    return Compared(Case({BATCH: 1}, inputs, outputs, why), is_certain, errors, is_private=is_private)
+        theirs = {"text": as_bytes([[_transcript(original, features, language)]])}
+        text = outputs["text"].item().decode()
+        in_fp32 = _text_before(original, local, [choice.is_tie_in_fp32 for choice in local.choices])
+        require_same_texts(theirs, {"text": as_bytes([[up_to_tie(text, in_fp32)]])})
+    on_a_server = _text_before(original, local, [choice.is_tie for choice in local.choices])
+    expected = {"text": as_bytes([[up_to_tie(text, on_a_server)]])}
+    return Compared(Case({BATCH: 1}, inputs, expected, why), errors, is_private=is_private)
+
+
+def _text_before(original: Original, local: LocalTask, ties: list[bool]) -> str | None:
+    """Returns the text that the last request had settled before its first tie. None if it had no tie."""
+    if not any(ties):
+        return None
+    vocabulary = local.choices[-1].options  # a language is chosen among fewer
+    tokens = [choice.index for choice in local.choices[: ties.index(True)] if choice.options == vocabulary]
+    first_timestamp = local.task.settings["speech"]["no_timestamps"] + 1
+    is_time = [token >= first_timestamp for token in tokens]
+    if any(is_time):  # a phrase that two timestamps have not closed may be decoded again in the next window
+        closings = [index for index, pair in enumerate(itertools.pairwise(is_time)) if all(pair)]
+        tokens = [token for token in tokens[: max(closings, default=0)] if token < first_timestamp]
+    return str(original.tokenizer.decode(tokens, skip_special_tokens=True)).strip()
 
 
 def _features(original: Original, file: bytes) -> Array:

@@ -18,13 +18,13 @@ from triton_builder.tasks.modalities.base import Modality, Row
 from triton_builder.tasks.modalities.image import Image
 from triton_builder.tasks.modalities.text import Text
 from triton_builder.tasks.original import EagerModels, Original
-from triton_builder.tasks.outcome import Compared
+from triton_builder.tasks.outcome import Compared, up_to_tie
 from triton_builder.tasks.runtime.ctc import TranscribeCtc
 from triton_builder.tasks.runtime.interfaces import BadRequest
 from triton_builder.tasks.runtime.unary import UnaryTask, length_of
 from triton_builder.tasks.signatures import unary_contract
 from triton_builder.tasks.unary_heads import TASKS, expected_answer, head_settings, ties
-from triton_builder.verification.compare import Mismatch, compare
+from triton_builder.verification.judging import Mismatch, Standard, compare
 
 MODALITIES: dict[str, type[Modality]] = {"text": Text, "image": Image, "audio": Audio}
 USUAL_OUTPUTS = ("embedding", "logits")
@@ -40,15 +40,13 @@ def check_unary(original: Original, folder: Path) -> tuple[list[Compared], dict[
     checker = _Checker(original, modality, folder, reader, next(iter(usual.values())))
     compared = [dataclasses.replace(checker.compared(why, row), is_usual=True) for why, row in usual.items()]
     compared += [checker.compared(why, row) for why, row in unusual.items()]
-    if all(one.is_private for one in compared):  # validation needs a case
-        compared[0] = dataclasses.replace(compared[0], is_private=False, is_certain=False)
     compared += [
         dataclasses.replace(checker.compared(why, row), is_private=True) for why, row in modality.examples().items()
     ]
     notes = modality.notes
     if reason := checker.choose_padding([*usual.values(), *unusual.values()]):
         notes.append(f"Only requests of equal length merge, since padding changes its answers: {reason}.")
-    if certain := [one.case for one in compared if one.is_usual and one.is_certain and not one.is_private]:
+    if certain := [one.case for one in compared if one.is_usual and not one.proves_nothing]:
         compared.append(checker.merged(certain))
     if kind == "classify":
         write_labels(folder.parent, {"scores": checker.settings["labels"]})
@@ -73,6 +71,7 @@ class _Checker:
         self, original: Original, modality: Modality, folder: Path, reader: dict[str, Any], first: Row
     ) -> None:
         self._original, self._modality, self._folder = original, modality, folder
+        self._tolerance = original.project.tolerance(original.name)
         project, model = original.project, original.task.model
         self._kind, declared = project.kind_of_task(original.name), project.spec.models[model].inputs
         self._inputs = {name: (feature, declared[name].served_dtype) for name, feature in modality.wiring.items()}
@@ -112,11 +111,13 @@ class _Checker:
                 own = {name: pieces[0][name][None].astype(array.dtype) for name, array in features.items()}
                 errors, logits = _errors(own, features, "the features"), self._run(features)[self._output]
                 expected = expected_answer(self._original, self._kind, self.settings, logits, features)
-            is_certain, is_certain_on_a_server = self._certainty(pieces, logits)
-            if is_certain:
+            if isinstance(self._task, TranscribeCtc):
+                in_fp32, on_a_server = _certain_texts(self._task, expected, pieces, logits, self._tolerance)
+                errors |= _errors(got, in_fp32, "the answer")
+                expected = on_a_server
+            else:
                 errors |= _errors(got, expected, "the answer")
-        case = Case({BATCH: 1}, inputs, expected, why)
-        return Compared(case, is_certain, errors, is_private=not is_certain_on_a_server)
+        return Compared(Case({BATCH: 1}, inputs, expected, why), errors)
 
     def choose_padding(self, rows: Sequence[Row]) -> str | None:
         """Lets the task pad if that changes no output of the model. Otherwise returns what it changes."""
@@ -131,9 +132,8 @@ class _Checker:
             try:
                 for batch in batches:
                     for piece, padded in zip(batch, self._task.run(batch), strict=True):
-                        compare(
-                            {self._output: padded}, {self._output: self._task.run([piece])[0]}, EXACT, {self._output: 1}
-                        )
+                        alone = self._task.run([piece])[0]
+                        compare({self._output: padded}, {self._output: alone}, Standard(EXACT, {self._output: 1}))
             except (Mismatch, InputError) as mismatch:
                 reasons.append(str(mismatch))
             else:
@@ -146,7 +146,7 @@ class _Checker:
         inputs, expected = stacked([case.inputs for case in cases]), stacked([case.outputs for case in cases])
         with at(why := "a shared batch"):
             errors = _errors(self.answer(inputs), expected, "the answer")
-        return Compared(Case({BATCH: len(cases)}, inputs, expected, why), True, errors)
+        return Compared(Case({BATCH: len(cases)}, inputs, expected, why), errors)
 
     def _written(self, padding_side: str | None) -> UnaryTask:
         self.settings["model"]["padding_side"] = padding_side
@@ -165,26 +165,30 @@ class _Checker:
             raise answer if isinstance(answer, BuilderError) else CheckError(f"it fails: {answer!r}")
         return dict(answer)
 
-    def _certainty(self, pieces: Sequence[Any], logits: Array | None) -> tuple[bool, bool]:
-        """Whether a transcript stays the same if any frame's tie goes the other way: in PyTorch, and in the export."""
-        if not isinstance(task := self._task, TranscribeCtc):
-            return True, True
-        frames = task.joined([task.run([piece])[0] for piece in pieces], pieces) if logits is None else logits[0]
-        second, best = np.argsort(frames, -1)[:, -2:].T
 
-        def is_certain(tolerance: float) -> bool:
-            flipped = (
-                np.where(np.arange(len(best)) == one, second, best) for one in np.flatnonzero(ties(frames, tolerance))
-            )
-            return all(task.spelt(one) == task.spelt(best) for one in flipped)
+def _certain_texts(
+    task: TranscribeCtc, expected: Arrays, pieces: Sequence[Any], logits: Array | None, tolerance: float
+) -> tuple[Arrays, Arrays]:
+    """Returns the transcript up to the first tie that would change it: in PyTorch, and on a server."""
+    frames = task.joined([task.run([piece])[0] for piece in pieces], pieces) if logits is None else logits[0]
+    second, best = np.argsort(frames, -1)[:, -2:].T
 
-        tolerance = self._original.project.tolerance(self._original.name)
-        return is_certain(min(ROUNDING, tolerance)), is_certain(tolerance)
+    def before_tie(limit: float) -> str | None:
+        for frame in np.flatnonzero(ties(frames, limit)):
+            flipped = np.where(np.arange(len(best)) == frame, second, best)
+            if task.spelt(flipped) != task.spelt(best):
+                return task.spelt(best[:frame])
+        return None
+
+    def certain(limit: float) -> Arrays:
+        return {"text": as_bytes([[up_to_tie(expected["text"].item().decode(), before_tie(limit))]])}
+
+    return certain(min(ROUNDING, tolerance)), certain(tolerance)
 
 
 def _errors(got: Arrays, expected: Arrays, what: str) -> dict[str, float]:
     try:
-        return compare(got, expected, EXACT, {"score": 1, "scores": 1})
+        return compare(got, expected, Standard(EXACT, {"score": 1, "scores": 1}))
     except Mismatch as mismatch:
         raise CheckError(
             f"the task and transformers differ in {what}: {mismatch}",

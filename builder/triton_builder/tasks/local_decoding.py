@@ -12,12 +12,23 @@ from triton_builder.core.cases import Array, Arrays, joined
 from triton_builder.core.errors import BuilderError, CheckError, InputError
 from triton_builder.serving.repository.gatherer import gatherer_graph
 from triton_builder.sources.eager.precision import COMPUTE_TYPE
+from triton_builder.spec.schema import DEFAULT_TOLERANCE
 from triton_builder.tasks.original import EagerModels, Original
 from triton_builder.tasks.runtime.engine import Engine
 from triton_builder.tasks.runtime.interfaces import BadRequest
 from triton_builder.tasks.runtime.task import Task
 
 ULPS = 4
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One greedy choice of a token."""
+
+    index: int
+    options: int
+    is_tie: bool  # within the served models' precision and tolerance
+    is_tie_in_fp32: bool
 
 
 @dataclass
@@ -39,16 +50,17 @@ class LocalTask(EagerModels):
     def __init__(self, original: Original, kind: type[Task], folder: Path) -> None:
         super().__init__(original)
         project = original.project
-        self.task = kind(folder, self._note_tie)
+        self.task = kind(folder, self._note_choice)
         self._gatherer = onnxruntime.InferenceSession(gatherer_graph(), providers=["CPUExecutionProvider"])
         precisions = [project.spec.models[name].precision for name in project.needs(original.name)]
         self._rounding = ULPS * max(torch.finfo(COMPUTE_TYPE[precision]).eps for precision in precisions)
         self._tolerance = project.tolerance(original.name)
-        self.ties: list[bool] = []  # for each choice of the last request: whether rounding may decide it
+        self.choices: list[Choice] = []  # of the last request
 
     def answer(self, inputs: Arrays) -> Arrays:
         """Returns a request's responses, joined."""
-        engine, reply, self.ties = Engine(self, self.task.settings["decoding"]), _Collected(), []
+        engine, reply = Engine(self, self.task.settings["decoding"]), _Collected()
+        self.choices = []
         try:
             for script in self.task.scripts(inputs, reply):
                 engine.add(script, reply)
@@ -67,7 +79,10 @@ class LocalTask(EagerModels):
             return super().call(model, inputs, outputs)
         return list(self._gatherer.run(outputs, inputs))
 
-    def _note_tie(self, scores: Array) -> None:
+    def _note_choice(self, scores: Array) -> None:
         allowed = np.sort(scores[np.isfinite(scores)])
-        margin = max(self._tolerance * allowed.std(), self._rounding * np.abs(allowed[-2:]).max())
-        self.ties.append(len(allowed) > 1 and allowed[-1] - allowed[-2] < margin)
+        gap = allowed[-1] - allowed[-2] if len(allowed) > 1 else np.inf
+        spread, peak = allowed.std(), np.abs(allowed[-2:]).max()
+        margin = max(self._tolerance * spread, self._rounding * peak)
+        fp32_margin = min(margin, DEFAULT_TOLERANCE["fp32"] * spread)
+        self.choices.append(Choice(int(scores.argmax()), len(scores), gap < margin, gap < fp32_margin))

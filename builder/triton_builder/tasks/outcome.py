@@ -1,37 +1,67 @@
 """The result of comparing one request of a task with transformers."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from triton_builder.core.cases import Case, stacked
+from triton_builder.core.cases import OPEN_END, Arrays, Case, stacked
 from triton_builder.core.contract import BATCH
 from triton_builder.core.errors import CheckError, at
 from triton_builder.tasks.local_decoding import LocalTask
+from triton_builder.verification.judging import Mismatch, Standard, compare
+from triton_builder.verification.verdict import Result
 
 
 @dataclass(frozen=True)
 class Compared:
-    case: Case
-    is_certain: bool  # no tie decides its text, so a server must give the very same
-    errors: dict[str, float] = field(default_factory=dict)  # of what is computed on the way to the text
+    case: Case  # with what a server must answer: a text only up to the first tie
+    errors: dict[str, float] = field(default_factory=dict)  # also of what is computed on the way to the answer
     is_usual: bool = False  # an ordinary request, which `bench` sends
-    is_private: bool = False  # it is not published with the model: the user's own data, or one that a server may miss
+    is_private: bool = False  # it is not published with the model, as the user's own data
+
+    @property
+    def has_tie(self) -> bool:
+        return any(text.endswith(OPEN_END) for text in self._texts)
+
+    @property
+    def proves_nothing(self) -> bool:
+        """Whether a tie decides its text from the start."""
+        return OPEN_END in self._texts
+
+    @property
+    def results(self) -> list[Result]:
+        if self.proves_nothing:
+            return [Result(self.case, name, "text", "not compared") for name in self.case.outputs]
+        errors = dict.fromkeys(self.case.outputs, 0.0) | self.errors
+        return [Result(self.case, name, "error", "passed", error) for name, error in errors.items()]
+
+    @property
+    def _texts(self) -> list[bytes]:
+        return [text for array in self.case.outputs.values() if array.dtype.kind == "O" for text in array.flat]
 
 
-def require_same_text(got: str, expected: str) -> None:
-    if got != expected:
+def up_to_tie(text: str, before_tie: str | None) -> bytes:
+    """Returns a text to expect. If it was spelt up to a tie as `before_tie`, anything may follow that part."""
+    if before_tie is None:
+        return text.encode()
+    shared = os.path.commonprefix([text, before_tie])  # noqa: RUF071 - by characters, as meant
+    return shared.rstrip().encode() + OPEN_END
+
+
+def require_same_texts(got: Arrays, expected: Arrays) -> None:
+    try:
+        compare(got, expected, Standard(limit=0))
+    except Mismatch as mismatch:
         raise CheckError(
-            f"the task's text differs from that of transformers\n"
-            f"  task:         {got!r:.300}\n  transformers: {expected!r:.300}",
+            f"the texts of the task and of transformers differ: {mismatch}",
             "No tie explains it, so the model's own generate does something that a task does not. Remove the task.",
-        )
+            code=mismatch.result.code,
+        ) from None
 
 
 def merged_case(local: LocalTask, cases: Sequence[Case]) -> Compared:
     """Sends the cases as the rows of one request. They then share decoding steps, which must change no text."""
     inputs, expected = stacked([case.inputs for case in cases]), stacked([case.outputs for case in cases])
     with at("in a shared batch"):
-        for name, got in local.answer(inputs).items():
-            for text, wanted in zip(got.flat, expected[name].flat, strict=True):
-                require_same_text(text.decode(), wanted.decode())
-    return Compared(Case({BATCH: len(cases)}, inputs, expected, "a shared batch"), is_certain=True)
+        require_same_texts(local.answer(inputs), expected)
+    return Compared(Case({BATCH: len(cases)}, inputs, expected, "a shared batch"))

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 import torch
 
 from triton_builder.core.cases import OTHER_VALUES, SWEEP, Case
-from triton_builder.core.contract import Contract, Dim, describe
+from triton_builder.core.contract import Contract, Dim, Sizes, corners, describe
 from triton_builder.core.errors import CheckError, InputError
-from triton_builder.core.evidence import Check, LeftOut, Measure
 from triton_builder.core.runner import Runner
 from triton_builder.sources.eager.call import Call
 from triton_builder.sources.eager.precision import require_used
@@ -19,42 +18,39 @@ from triton_builder.sources.eager.tensors import to_arrays, to_tensors
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.sources.reference import ModelReference
 from triton_builder.spec.schema import DEFAULT_TOLERANCE
-from triton_builder.verification.artifact import check_cases, infer
-from triton_builder.verification.batching import (
-    ROW_TOLERANCE,
-    Mixture,
-    why_neighbours_matter,
-    why_special_neighbours_matter,
-    why_special_rows_matter,
-    why_unbatchable,
-)
-from triton_builder.verification.compare import Mismatch, usual_magnitudes, usual_scales
-from triton_builder.verification.coverage import Coverage, cost_of
-from triton_builder.verification.criteria import judges_of
-from triton_builder.verification.decoding import is_cached_decoder, texts_of
-from triton_builder.verification.discovery import discover_contract
-from triton_builder.verification.frozen import FrozenValues
-from triton_builder.verification.measures import check_unlike_calibration, measures_of
-from triton_builder.verification.memory import require_memory
-from triton_builder.verification.observer import observe
-from triton_builder.verification.repetition import require_repeat
-from triton_builder.verification.rollouts import Rollout, check_rollouts
-from triton_builder.verification.rounding import check_unusual
-from triton_builder.verification.sampling import NOTE, random_outputs
-from triton_builder.verification.sequences import notes_on_state, sequences_of
-from triton_builder.verification.sizes import sizes_to_export
-from triton_builder.verification.tolerance import Tolerance
-from triton_builder.verification.traces import Traces
+from triton_builder.verification.behaviour import batching
+from triton_builder.verification.behaviour.discovery import discover_contract
+from triton_builder.verification.behaviour.memory import require_memory
+from triton_builder.verification.behaviour.repetition import require_repeat
+from triton_builder.verification.behaviour.sampling import NOTE, random_outputs
+from triton_builder.verification.cases.coverage import Coverage, Mixture, cost_of
+from triton_builder.verification.cases.decoding import is_cached_decoder, texts_of
+from triton_builder.verification.cases.sequences import late_requests, notes_on_state, sequences_of
+from triton_builder.verification.cases.sizes import sizes_to_export
+from triton_builder.verification.cases.suites import Rollout, Suite
+from triton_builder.verification.cases.variety import outputs_that_must_vary
+from triton_builder.verification.checking import check, infer
+from triton_builder.verification.judging import Mismatch, Standard, compare
+from triton_builder.verification.measures.criteria import criteria_by_output
+from triton_builder.verification.measures.parts import Parts
+from triton_builder.verification.measures.rounding import Rounding
+from triton_builder.verification.measures.whole import usual_magnitudes, usual_scales
+from triton_builder.verification.traces.collection import Traces
+from triton_builder.verification.traces.frozen import FrozenValues
+from triton_builder.verification.traces.observation import Observation, Tables
+from triton_builder.verification.traces.observer import observe
+from triton_builder.verification.verdict import Verdict
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Checked:
-    checks: list[Check]
-    left_out: list[LeftOut]
-    unbatchable: str | None  # why Triton must not batch the artifact
-    measures: list[Measure]
+class Calibration:
+    """The real data of a calibrated model."""
+
+    count: int  # the samples that it is calibrated on
+    held_out: Sequence[Case]  # those that it is checked on
+    stretched: Sequence[Case]  # the same values, at the corners of the dims and in a full batch
 
 
 @dataclass(frozen=True)
@@ -62,127 +58,196 @@ class Survey:
     reference: ModelReference
     call: Call  # what gets exported: the module after its `prepare` hook
     example: Case  # what it is exported with
-    cases: list[Case]
-    unusual: list[Case]  # special values and recorded requests, which are not published with the model
+    contract: Contract
+    cases: list[Case]  # generated ones
+    special: list[Case]
+    recorded: list[Case]
     mixtures: list[Mixture]
     rollouts: list[Rollout]
-    contract: Contract
-    tolerance: Tolerance
+    standard: Standard
+    must_vary: list[str]
     unbatchable: str | None
     frozen: FrozenValues
+    tables: Tables
     random_outputs: list[str]
     notes: list[str]
-    further: Sequence[Case] = ()  # its task's own samples, and a batch of those that are held out
-    calibrated_on: int | None = None  # the number of real samples, if it is calibrated
-    held_out: Sequence[Case] | None = None  # real requests that the calibration did not use, if it used real ones
+    task_samples: Sequence[Case] = ()
+    calibration: Calibration | None = None
 
     @property
     def to_record(self) -> list[Case]:
-        """The cases that validate it on a server."""
+        """The cases that validate it on a server. Special values and the user's data are not published."""
         if self.contract.state:
             return [case for rollout in self.rollouts for case in rollout.steps]
         return [case for case in self.cases if case.why != SWEEP]
 
     @property
-    def is_calibrated(self) -> bool:
-        return self.calibrated_on is not None
+    def suites(self) -> list[Suite]:
+        if self.calibration is None:
+            return [
+                Suite(self.cases, counts_rows=not self.recorded),
+                Suite(self.recorded, counts_rows=True),
+                Suite([*self.task_samples, *self.special]),
+            ]
+        generated = [case for case in self.cases if case.why != SWEEP]
+        return [
+            Suite([*self.recorded, *self.calibration.held_out], counts_rows=True),
+            Suite([*self.task_samples, *self.calibration.stretched]),
+            Suite([*generated, *self.special], binds=False),  # fixed scales clip what is unlike their data
+        ]
 
     @property
     def in_fp32(self) -> "Survey":
         """The same survey, for the fp32 export that a lower precision starts from."""
-        tolerance = Tolerance(
-            max(DEFAULT_TOLERANCE["tf32" if self.reference.model.tf32 else "fp32"], self.tolerance.limit / 10)
-        )
-        tolerance.scales, tolerance.magnitudes = self.tolerance.scales, self.tolerance.magnitudes
-        return dataclasses.replace(self, tolerance=tolerance, calibrated_on=None, held_out=None)
+        precision = "tf32" if self.reference.model.tf32 else "fp32"
+        limit = max(DEFAULT_TOLERANCE[precision], self.standard.limit / 10)
+        standard = dataclasses.replace(self.standard, limit=limit, criteria={}, precision=precision, accepted=None)
+        return dataclasses.replace(self, standard=standard, calibration=None)
 
-    def check(self, runners: Sequence[Runner]) -> Checked:
-        """Checks an artifact. Raises WrongAnswer if it fails a case."""
-        real = [*(case for case in self.unusual if case.is_recorded), *(self.held_out or ())]
-        checks = check_cases(runners, self.cases if self.held_out is None else (), self.tolerance)
-        checks += check_cases(runners, [*(real if self.is_calibrated else ()), *self.further], self.tolerance)
-        # The further cases are odd on purpose, or repeats, and would distort a share of rows.
-        further = () if self.tolerance.counts_rows else self.further
-        measures = measures_of(runners, [*(real or self.cases), *further], self.tolerance)
-        if not self.is_calibrated:
-            unusual, left_out = check_unusual(self.reference, runners, self.unusual, self.tolerance)
-        else:
-            generated = [case for case in self.cases if self.held_out is not None and case.why != SWEEP]
-            generated += [case for case in self.unusual if case.is_special]
-            unusual, left_out = check_unlike_calibration(runners, generated, self.tolerance)
-        checks += unusual + check_rollouts(runners, self.rollouts, self.tolerance)
+    def check(self, runners: Sequence[Runner]) -> Verdict:
+        """Raises Rejected if the artifact fails."""
+        return check(
+            runners,
+            self.suites,
+            self.standard,
+            rollouts=self.rollouts,
+            corners=corners_of(self.reference),
+            must_vary=self.must_vary,
+        )
+
+    def why_unbatchable(self, runners: Sequence[Runner], verdict: Verdict) -> str | None:
+        """Returns why Triton must not batch an artifact that has passed, or None if it may."""
         run = functools.partial(infer, runners)
-        reason = self.unbatchable or why_neighbours_matter(self.reference, self.example, run, self.tolerance)
-        # Otherwise the artifact is so close to PyTorch that it shares PyTorch's independence.
-        differs = left_out or any(error > ROW_TOLERANCE / 2 for check in checks for error in check.errors.values())
-        if differs and not reason:
-            reason = why_special_neighbours_matter(self.mixtures, run, self.tolerance)
-        return Checked(checks, left_out, reason, measures)
+        if reason := self.unbatchable or batching.why_neighbours_matter(
+            self.reference, self.example, run, self.standard
+        ):
+            return reason
+        errors = [error for check in verdict.checks for error in check.errors.values()]
+        if not verdict.left_out and max(errors) <= batching.ROW_TOLERANCE / 2:
+            return None  # it is so close to PyTorch that it shares PyTorch's independence
+        return batching.why_special_neighbours_matter(self.mixtures, run, self.standard)
 
 
 def survey_model(reference: ModelReference, profiles: Sequence[Mapping[str, Dim]], first: Case | None = None) -> Survey:
     """Runs a model to find its cases and contract. `first` is a saved failure, which is checked before all others."""
     log.info("%s: running PyTorch", reference.name)
-    model, call, coverage = reference.model, reference.call, Coverage(reference)
-    tolerance = Tolerance(reference.project.tolerance(reference.name))
-    _require_finite_weights(call.module)
+    _require_finite_weights(reference.call.module)
     require_memory(reference)
+    coverage = Coverage(reference)
     if first:
         coverage.add_inputs("replay", first.sizes, first.inputs)
     coverage.add_usual(profiles)
-    cases, example = coverage.cases, reference.example_at(sizes_to_export(reference.dims))
-    coverage.add_recorded(discover_contract(reference, cases))  # whose refusals are clearer than later ones
+    usual = list(coverage.cases)
+    example = reference.example_at(sizes_to_export(reference.dims))
+    coverage.add_recorded(discover_contract(reference, usual))  # whose refusals are clearer than later ones
     with reported_as(CheckError, "it fails on an input that it took before"):
-        observed = observe(call, example.inputs, reference.device)
-    for case in (example, cases[0]):  # the first too, since all the others have run in between
+        observed = observe(reference.call, example.inputs, reference.device)
+    for case in (example, usual[0]):  # the first too, since all the others have run in between
         require_repeat(case, reference.run(case.inputs, case.sizes))
-    traces = Traces(reference, call)
+    must_vary = outputs_that_must_vary(reference, example, observed)
+    call, frozen = _add_cases_that_it_calls_for(reference, coverage, example, observed, must_vary)
+    contract = discover_contract(reference, [*coverage.cases, example, *coverage.recorded, *coverage.special])
+    rollouts = _rollouts(reference, contract, example, observed)
+    coverage.special += late_requests(reference, contract, rollouts)
+    standard = standard_of(reference, contract, [example, *usual], coverage.recorded or coverage.cases)
+    if reference.model.precision in ("fp16", "bf16") and not reference.is_program:
+        runs = (functools.partial(call, to_tensors(case.inputs, reference.device)) for case in coverage.cases)
+        require_used(call.module, reference.model.kept, runs)
+    random = random_outputs(reference, lambda: reference.run(example.inputs, example.sizes))
+    if set(random) & set(contract.state.values()):  # the next request's answers follow it
+        random = list(example.outputs)
+    return Survey(
+        reference=reference,
+        call=call,
+        example=example,
+        contract=contract,
+        cases=coverage.cases,
+        special=coverage.special,
+        recorded=coverage.recorded,
+        mixtures=coverage.mixtures,
+        rollouts=rollouts,
+        standard=standard,
+        must_vary=must_vary,
+        unbatchable=_why_unbatchable(reference, contract, coverage, example, standard, frozen),
+        frozen=frozen,
+        tables=observed.tables,
+        random_outputs=random,
+        notes=coverage.notes + notes_on_state(contract) + ([NOTE.format(", ".join(random))] if random else []),
+    )
+
+
+def corners_of(reference: ModelReference) -> list[Sizes]:
+    return [reference.nearest(sizes) for sizes in corners(reference.dims)]
+
+
+def standard_of(
+    reference: ModelReference, contract: Contract, usual: Sequence[Case], counted: Sequence[Case]
+) -> Standard:
+    """`usual` cases show each output's magnitudes. The rows of `counted` ones decide a top-k agreement."""
+    project, model = reference.project, reference.model
+    limit = project.tolerance(reference.name)
+    precision = "tf32" if model.tf32 and model.precision == "fp32" else model.precision
+    floats = [tensor for tensor in contract.outputs if "float" in tensor.dtype]
+    return Standard(
+        limit=limit,
+        scales=usual_scales(usual),
+        magnitudes=usual_magnitudes(usual[:1], usual[0].outputs),
+        criteria=criteria_by_output(project.criteria(reference.name), counted, limit, project.folder),
+        rounding=Rounding(reference),
+        parts={one.name: Parts.of(one.served_shape, [case.outputs[one.name] for case in usual]) for one in floats},
+        precision=precision,
+        accepted=None if model.precision == "fp32" else model.accept_special_error,
+    )
+
+
+def _add_cases_that_it_calls_for(
+    reference: ModelReference, coverage: Coverage, example: Case, observed: Observation, must_vary: Sequence[str]
+) -> tuple[Call, FrozenValues]:
+    """Adds the cases that follow from the model's own code. Returns the call to export, and what a trace freezes."""
+    call, traces = reference.call, Traces(reference, reference.call)
     if not reference.is_program:
         coverage.add_comparisons(traces, example.sizes)
         coverage.add_other_values(example, observed)
     coverage.add_special_values(observed)
     coverage.add_sweep(example, observed)
+    coverage.add_variety(must_vary)
     if reference.project.is_prepared(reference.name):
         # Only now that the answers are in: a hook may patch a class, and with it the untouched module.
-        call = _prepared(reference, example, tolerance)
+        call = _prepared(reference, example)
         traces = Traces(reference, call)
         if not reference.is_program:
             coverage.add_comparisons(traces, example.sizes)
     every_size = set() if reference.is_program else coverage.add_every_size(traces, example, observed)
-    unusual = coverage.recorded + coverage.special
-    frozen = FrozenValues(traces, [*(case for case in cases if case.why == OTHER_VALUES), *unusual], every_size)
+    other_values = [case for case in coverage.cases if case.why == OTHER_VALUES]
+    frozen = FrozenValues(traces, [*other_values, *coverage.recorded, *coverage.special], every_size)
     frozen.require_known_lines()
-    if model.precision in ("fp16", "bf16") and not reference.is_program:
-        runs = (functools.partial(call, to_tensors(case.inputs, reference.device)) for case in cases)
-        require_used(call.module, model.kept, runs)
-    contract = discover_contract(reference, [*cases, example, *unusual])
-    tolerance.scales, tolerance.magnitudes = usual_scales(cases), usual_magnitudes([example], example.outputs)
-    tolerance.judges = judges_of(reference.project.criteria(reference.name), example.outputs, reference.project.folder)
-    unbatchable = (
-        why_unbatchable(contract, cases + coverage.recorded, reference.run, tolerance)
-        or why_neighbours_matter(reference, example, lambda inputs: reference.run(inputs, example.sizes), tolerance)
-        or why_special_rows_matter(reference, coverage.mixtures, tolerance)
+    return call, frozen
+
+
+def _rollouts(reference: ModelReference, contract: Contract, example: Case, observed: Observation) -> list[Rollout]:
+    if contract.state:
+        return sequences_of(reference, contract, cost_of(reference, example, observed))
+    return texts_of(reference) if is_cached_decoder(reference) else []
+
+
+def _why_unbatchable(
+    reference: ModelReference,
+    contract: Contract,
+    coverage: Coverage,
+    example: Case,
+    standard: Standard,
+    frozen: FrozenValues,
+) -> str | None:
+    """Returns a reason if the rows of a batch meet in PyTorch itself."""
+    in_fp32 = dataclasses.replace(standard, precision="fp32")
+    run_example = functools.partial(reference.run, sizes=example.sizes)
+    return (
+        batching.why_unbatchable(
+            contract, coverage.cases + coverage.recorded, reference.run, batching.for_rows(in_fp32)
+        )
+        or batching.why_neighbours_matter(reference, example, run_example, in_fp32)
+        or batching.why_special_rows_matter(coverage.mixtures, in_fp32)
         or frozen.why_rows_may_meet(example)
-    )
-    random = random_outputs(reference, lambda: reference.run(example.inputs, example.sizes))
-    if set(random) & set(contract.state.values()):  # the next request's answers follow it
-        random = list(example.outputs)
-    rollouts = sequences_of(reference, contract, cost_of(reference, example, observed)) if contract.state else []
-    rollouts += texts_of(reference) if is_cached_decoder(reference) and not contract.state else []
-    return Survey(
-        reference,
-        call,
-        example,
-        cases,
-        unusual,
-        coverage.mixtures,
-        rollouts,
-        contract,
-        tolerance,
-        unbatchable,
-        frozen,
-        random,
-        coverage.notes + notes_on_state(contract) + ([NOTE.format(", ".join(random))] if random else []),
     )
 
 
@@ -197,16 +262,17 @@ def _require_finite_weights(module: torch.nn.Module) -> None:
         )
 
 
-def _prepared(reference: ModelReference, example: Case, tolerance: Tolerance) -> Call:
-    """Returns the call after the `prepare` hook, and checks that the hook has not changed the answers."""
+def _prepared(reference: ModelReference, example: Case) -> Call:
+    """Returns the call after the `prepare` hook. It stops early if that is plainly wrong; the check sees the rest."""
     call, hook = reference.reference.prepared(reference.name), reference.model.prepare or "merging the adapter"
     with reported_as(CheckError, f"the module fails after {hook}"):
         outputs = to_arrays(call(to_tensors(example.inputs, reference.device)))
     try:
-        tolerance.compare(outputs, example.outputs)
+        compare(outputs, example, Standard(reference.project.tolerance(reference.name)))
     except Mismatch as mismatch:
         raise CheckError(
             f"{hook} changes the module's answers: at {describe(example.sizes)}, {mismatch}",
             "A hook may change how they are computed. To change what they are, do that in the factory.",
+            code=mismatch.result.code,
         ) from None
     return call

@@ -103,7 +103,7 @@ def test_other_libraries_get_no_entry_but_a_container_may_judge_its_own(shared, 
     cache, key = Cache(tmp_path / "cache"), next(shared.glob("v1/entries/*")).name
     without_libraries = MachineState(checkout.parent, [str(checkout.parent)], cache.digests)
     remote = SharedCache.from_environment(cache)
-    assert "differs here" in remote.restore(key, without_libraries, bool)
+    assert "differs here" in remote.restore(key, without_libraries)
     assert not list(cache.folder.glob("models/*/*"))
     remote.restore_for_container(key, without_libraries)
     assert cache.models.read(next(cache.folder.glob("models/*/*"))).is_intact(cache.digests)
@@ -203,9 +203,9 @@ def test_what_was_just_built_again_displaces_a_newer_entry(shared, checkout, tmp
 
     remote.offer(built(good.record.model_copy(update={"notes": ["stale"]})), state, is_new=True)
     remote.offer(good, state)
-    assert remote.restore(key, state, bool).record.notes == ["stale"]
+    assert remote.restore(key, state).record.notes == ["stale"]
     remote.offer(built(good.record), state, is_new=True)
-    assert remote.restore(key, state, bool).record == good.record
+    assert remote.restore(key, state).record == good.record
 
 
 def test_writers_and_readers_at_once(first, shared, checkout, tmp_path, caplog):

@@ -15,10 +15,12 @@ import yaml
 
 import triton_builder
 from helpers import cached_entry
+from triton_builder.core.errors import MachineError
 from triton_builder.system.cache.facts import MachineState
 from triton_builder.system.cache.store import Cache, Entry
 from triton_builder.system.cache.upkeep import prune
 from triton_builder.system.digests import Digests
+from triton_builder.system.network import offline_if
 
 FACTORY = """
 import glob, json, os, pathlib, sys, tempfile
@@ -151,7 +153,7 @@ def test_no_change_from(project, cache, file):
     ("override", "cached"),
     [
         ("models.m.precision=fp16", False),
-        ("models.m.tolerance=1e-5", True),
+        ("models.m.tolerance=1e-5", False),
         ("sources.net.args.a=1", False),
         ("seed=1", False),
         ("models.m.instances=2", True),
@@ -215,7 +217,10 @@ def test_a_hub_revision_is_asked_for_and_offline_the_downloaded_one_counts(tmp_p
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
         threading.Thread(target=hub.handle_request, daemon=True).start()
         assert commit() == "2" * 40
-    assert commit() == "1" * 40
+    with pytest.raises(MachineError, match="--offline"):
+        commit()
+    with offline_if(True):
+        assert commit() == "1" * 40
 
 
 def test_a_project_inside_both_caches(tmp_path, monkeypatch):

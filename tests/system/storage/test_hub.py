@@ -133,17 +133,16 @@ def test_a_factory_that_follows_a_branch_is_rebuilt_when_it_moves(hub, tmp_path,
     assert read_manifest(report.repository / "m").weights[0].hub == {"org/net": NEW}
 
 
-def test_without_the_hub_the_download_counts(hub, caplog):
+def test_without_the_hub_a_download_counts_only_offline_or_pinned(hub):
     first = locate("hf://org/net")
     hub.shutdown()
     hub.server_close()
-    assert locate("hf://org/net") == first
-    assert "as it was last downloaded" in caplog.messages[-1]
-    caplog.clear()
+    with pytest.raises(MachineError, match=r"(?s)gives no answer.*--offline"):
+        locate("hf://org/net")
+    assert locate("hf://org/net", freshness="offline") == first
     assert locate(f"hf://org/net@{OLD}") == first
-    assert "last downloaded" not in caplog.text  # a commit needs no question
     with pytest.raises(MachineError, match="has not been downloaded"):
-        locate("hf://org/net@v2")
+        locate("hf://org/net@v2", freshness="offline")
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,7 @@ def test_a_download_is_verified(locate, bucket, relay, tmp_path, in_parts):
     assert locate().path.read_bytes() == CONTENT * 2
 
 
-def test_offline_on_request_and_when_the_server_is_gone(locate, relay, caplog):
+def test_the_last_download_counts_only_offline(locate, relay):
     with pytest.raises(MachineError, match="has not been downloaded"):
         locate("offline")
     assert not relay.identities
@@ -111,9 +111,8 @@ def test_offline_on_request_and_when_the_server_is_gone(locate, relay, caplog):
     relay.shutdown()
     relay.server_close()
     assert locate("offline") == first
-    assert not caplog.messages or "last downloaded" not in caplog.messages[-1]
-    assert locate() == first
-    assert "Using what was last downloaded" in caplog.messages[-1]
+    with pytest.raises(MachineError, match=r"(?s)gives no answer.*--offline"):
+        locate()
 
 
 def test_a_deleted_object_is_not_taken_from_the_cache(locate, bucket):

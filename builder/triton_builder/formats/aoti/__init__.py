@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from triton_builder.core.contract import Dim, Precision
+from triton_builder.core.contract import Precision
 from triton_builder.core.errors import InputError, MachineError
 from triton_builder.core.evidence import Artifact, Evidence
 from triton_builder.core.manifest import Manifest
@@ -27,7 +27,7 @@ FIRST_THAT_BATCHES = "26.07"  # before that, it merges requests and does not spl
 class Aoti(ExportFormat):
     name = "aoti"
     has_threads = False  # the back end reads no parameters
-    # Without it, a package computes on inputs outside its dims, and may read past its buffers.
+    # Without it, a package does not check the strides and the sizes that its own graph relies on.
     server_environment = {"AOTI_RUNTIME_CHECK_INPUTS": "1"}
 
     def wrong_settings(self, model: Model, release: Release) -> Iterator[tuple[str, str]]:
@@ -48,9 +48,8 @@ class Aoti(ExportFormat):
     def needs_gpu(self, model: Model, *, on_gpu: bool) -> bool:
         return on_gpu
 
-    def export_settings(self, model: Model, dims: dict[str, Dim], release: Release) -> dict[str, object]:
-        """Returns the export settings. They include the dims, since a package is compiled for their whole range."""
-        return {"format": self.name, "dims": dims, "tf32": model.tf32}
+    def export_settings(self, model: Model, release: Release) -> dict[str, object]:
+        return {"format": self.name, "tf32": model.tf32}
 
     def routes(self, request: "ExportRequest") -> dict[str, Route]:
         from triton_builder.formats.aoti.export import routes

@@ -19,6 +19,7 @@ from triton_builder.core.errors import MachineError
 from triton_builder.core.evidence import Artifact
 from triton_builder.core.runner import Runner
 from triton_builder.formats.aoti import Aoti
+from triton_builder.formats.aoti.bounds import check_indices, compiling_size_checks
 from triton_builder.formats.base import Route
 from triton_builder.formats.request import ExportRequest
 from triton_builder.sources.eager.tensors import to_arrays, to_tensors
@@ -55,9 +56,11 @@ def _export(request: ExportRequest, folder: Path, *, whole_range: bool) -> Artif
         program = torch.export.export(
             request.module(), request.example_tensors(), dynamic_shapes=(shapes,), strict=False
         )
-        torch._inductor.aoti_compile_and_package(
-            program, package_path=str(folder / "model.pt2"), inductor_configs=_settings(program)
-        )
+        check_indices(program, request.contract)
+        with compiling_size_checks(request.contract):
+            torch._inductor.aoti_compile_and_package(
+                program, package_path=str(folder / "model.pt2"), inductor_configs=_settings(program)
+            )
     gpu = f" and {request.target.gpu}" if request.target.gpu else ""
     version = ".".join(torch.__version__.split(".")[:2])
     note = f"The package is compiled code: it needs torch {version}, Linux, {PROCESSORS[platform.machine()][2]}{gpu}."

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from triton_builder.core.contract import Dim, Precision
+from triton_builder.core.contract import Precision
 from triton_builder.core.evidence import Artifact, Evidence
 from triton_builder.core.manifest import Manifest
 from triton_builder.core.releases import Release
@@ -38,16 +38,17 @@ class Onnx(ExportFormat):
     def needs_gpu(self, model: Model, *, on_gpu: bool) -> bool:
         return model.precision == "bf16"
 
-    def export_settings(self, model: Model, dims: dict[str, Dim], release: Release) -> dict[str, object]:
+    def export_settings(self, model: Model, release: Release) -> dict[str, object]:
         own = model.model_dump(include={"opset", "external_data"})
-        return own | {"format": Onnx.name, "triton": [release.onnx_ir, release.onnx_opset]}
+        return own | {"format": self.name, "triton": [release.onnx_ir, release.onnx_opset]}
 
     def routes(self, request: "ExportRequest") -> dict[str, Route]:
+        from triton_builder.formats.onnx.bounds import enforce_bounds
         from triton_builder.formats.onnx.export import routes
         from triton_builder.formats.onnx.runner import choose_providers
 
         choose_providers(request.model.precision, request.target.gpu)  # raises if it cannot be checked here
-        return routes(request)
+        return routes(request, enforce_bounds)
 
     def quantizer(self, request: "ExportRequest", exported: Path, batches: Sequence["Arrays"]) -> Quantize:
         from triton_builder.formats.onnx.qdq import Quantizer

@@ -31,13 +31,14 @@ FIRST_DYNAMO_OPSET = 18
 LARGEST_SINGLE_FILE = 2**30  # protobuf stops at 2 GiB, and checking in half precision makes a graph larger
 
 Exporter = Callable[[ExportRequest, Path], None]
+Bounds = Callable[[onnx.ModelProto, ExportRequest], None]  # makes a graph turn away what is outside its contract
 
 
-def routes(request: ExportRequest) -> dict[str, Route]:
+def routes(request: ExportRequest, bounds: Bounds) -> dict[str, Route]:
     """Returns the routes that apply. Tracing comes first, since it is several times faster."""
 
     def by(exporter: Exporter) -> Callable[[ExportRequest, Path], Artifact]:
-        return functools.partial(_write_graph, exporter)
+        return functools.partial(_write_graph, exporter, bounds)
 
     if request.from_onnx:
         return {"copy": Route(by(copy_graph))}
@@ -50,7 +51,7 @@ def routes(request: ExportRequest) -> dict[str, Route]:
     return {name: route for name, route, applies in available if applies}
 
 
-def _write_graph(exporter: Exporter, request: ExportRequest, folder: Path) -> Artifact:
+def _write_graph(exporter: Exporter, bounds: Bounds, request: ExportRequest, folder: Path) -> Artifact:
     exported = Path(tempfile.mkdtemp(dir=request.target.scratch))
     trim_heap()
     exporter(request, exported / "model.onnx")
@@ -68,6 +69,7 @@ def _write_graph(exporter: Exporter, request: ExportRequest, folder: Path) -> Ar
         raise CheckError(f"the exporter wrote opset {opset}, not {request.model.opset}", f"Set opset: {opset}.")
     model.ir_version = min(model.ir_version, request.target.release.onnx_ir)
     _declare(model.graph, request.contract)
+    bounds(model, request)
     save_graph(model, folder, external_data=request.model.external_data or size > LARGEST_SINGLE_FILE)
     return Artifact(
         platform="onnxruntime_onnx", tools={"onnx": onnx.__version__, "onnxruntime": onnxruntime.__version__}
@@ -101,7 +103,7 @@ def _export_by_tracing(request: ExportRequest, path: Path) -> None:
     with request.exporting():
         _trace(request, guarded := WithConditions(module, request.guards), path, CONDITIONS)
     model = onnx.load(path, load_external_data=False)
-    enforce(model.graph, guarded.messages)
+    enforce(model, guarded.messages)
     onnx.save(model, path)
 
 

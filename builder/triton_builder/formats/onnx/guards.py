@@ -1,14 +1,14 @@
-"""Builds guards into an ONNX graph, which has no operator that raises an error."""
+"""Builds guards of frozen values into an ONNX graph."""
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 import onnx
 import torch
-from onnx import helper, numpy_helper
 
-from triton_builder.formats.guards import Guarding
-from triton_builder.verification.conversions import Key
+from triton_builder.formats.guard_tracing import Guarding
+from triton_builder.formats.onnx.nodes import Nodes, rename
+from triton_builder.sources.checkpoints.onnx_file import opset_of
+from triton_builder.verification.traces.conversions import Key
 
 CONDITIONS = "guards/conditions"
 
@@ -30,35 +30,18 @@ class WithConditions(torch.nn.Module):
         return *(outputs if isinstance(outputs, tuple) else [outputs]), conditions
 
 
-def enforce(graph: onnx.GraphProto, messages: Sequence[str]) -> None:
-    """Turns the output of conditions into nodes that fail, each named after its error: ONNX Runtime quotes the name.
-
-    Each reshapes one element to one or to two. Unlike a bad index, that fails on a GPU too.
-    """
-    constants = {"one": [1], "two": [2]} | {f"index{index}": [index] for index in range(len(messages))}
-    graph.initializer.extend(
-        numpy_helper.from_array(np.array(value, np.int64), f"guards/{name}") for name, value in constants.items()
-    )
-    one, nodes = "guards/one", []
+def enforce(model: onnx.ModelProto, messages: Sequence[str]) -> None:
+    """Turns the output of conditions into nodes that fail with these messages."""
+    graph, nodes = model.graph, Nodes("guards", opset_of(model))
+    passed = nodes.constant([0])
     for index, message in enumerate(messages):
-        holds, shape, passed = (f"guards/{name}{index}" for name in ("holds", "shape", "passed"))
-        nodes += [
-            helper.make_node("Gather", [CONDITIONS, f"guards/index{index}"], [holds]),
-            helper.make_node("Sub", ["guards/two", holds], [shape]),
-            helper.make_node("Reshape", [one, shape], [passed], name=f"guard {index}: {message}"),
-        ]
-        one = passed
+        holds = nodes.add("Gather", CONDITIONS, nodes.constant(index))
+        passed = nodes.fail_unless_zero(nodes.add("Sub", nodes.constant(1), holds), message, after=passed)
     del graph.output[-1]
-    # Every output is broadcast to that shape, which changes nothing, so that no optimizer drops the guards.
+    # Every output is broadcast to [1], which changes nothing, so that no optimizer drops the guards.
+    one = nodes.add("Add", passed, nodes.constant([1]))
     inner = {output.name: f"guards/before/{output.name}" for output in graph.output}
-    _rename(graph, inner)
-    graph.node.extend([*nodes, *(helper.make_node("Expand", [before, one], [name]) for name, before in inner.items())])
-
-
-def _rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
-    for node in graph.node:
-        node.input[:] = [names.get(name, name) for name in node.input]
-        node.output[:] = [names.get(name, name) for name in node.output]
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                _rename(attribute.g, names)
+    rename(graph, inner)
+    for name, before in inner.items():
+        nodes.add("Expand", before, one, output=name)
+    graph.node.extend(nodes.take())

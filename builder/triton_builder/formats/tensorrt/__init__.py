@@ -39,6 +39,8 @@ class TensorRt(Onnx):
 
     def wrong_settings(self, model: Model, release: Release) -> Iterator[tuple[str, str]]:
         yield from super().wrong_settings(model, release)
+        if model.is_quantized and not model.calibration:
+            yield "calibration", f"a plan in {model.precision} needs a few hundred real samples to find its scales on"
         if model.instances.kind == "cpu":
             yield "instances", "kind 'cpu' does not go with a TensorRT plan"
 
@@ -59,10 +61,14 @@ class TensorRt(Onnx):
 
     def routes(self, request: "ExportRequest") -> dict[str, Route]:
         from triton_builder.formats.onnx.export import routes
+        from triton_builder.formats.onnx.runner import choose_providers
+        from triton_builder.formats.tensorrt.bounds import blank_bad_rows
         from triton_builder.formats.tensorrt.plan import library
 
         library(request.target.gpu)  # report a missing library before the export
-        found = routes(request) if request.target.gpu else super().routes(request)
+        if not request.target.gpu:
+            choose_providers(request.model.precision, None)  # raises if its graph cannot be checked here
+        found = routes(request, blank_bad_rows)
         # A plan has no way to fail a request.
         return {name: dataclasses.replace(route, can_guard=False) for name, route in found.items()}
 

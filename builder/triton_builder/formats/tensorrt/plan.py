@@ -4,9 +4,12 @@ import importlib
 from pathlib import Path
 from typing import Any
 
+import onnx
+
 from triton_builder.core.errors import MachineError
 from triton_builder.core.evidence import PLAN_PLATFORM, Artifact, Plan
 from triton_builder.core.gpu import Gpu
+from triton_builder.formats.onnx.bounds import enforce_sizes
 from triton_builder.formats.onnx.runner import graph_file
 from triton_builder.formats.request import ExportRequest
 from triton_builder.formats.tensorrt import TENSORRT, TENSORRT_RTX
@@ -64,5 +67,16 @@ def build_plan(request: ExportRequest, exported: Path, graph: Artifact, folder: 
     )
     if gpu:
         return Artifact(platform=PLAN_PLATFORM, plan=plan, tools={"onnx": graph.tools["onnx"]})
-    link_files(files_under(exported), folder)
+    _write_stand_in(request, exported, folder)
     return graph.model_copy(update={"plan": plan})
+
+
+def _write_stand_in(request: ExportRequest, exported: Path, folder: Path) -> None:
+    """Writes the plan's graph, with checks of the sizes in place of the profiles, which only TensorRT applies."""
+    source = graph_file(exported)
+    link_files({name: path for name, path in files_under(exported).items() if path != source}, folder)
+    model = onnx.load(source, load_external_data=False)
+    enforce_sizes(model, request.contract)
+    target = folder / source.relative_to(exported)
+    target.parent.mkdir(exist_ok=True)
+    onnx.save(model, target)

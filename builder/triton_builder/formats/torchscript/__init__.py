@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from triton_builder.core.contract import Dim, Precision
+from triton_builder.core.contract import Precision
 from triton_builder.core.evidence import Artifact, Evidence
 from triton_builder.core.manifest import Manifest
 from triton_builder.core.releases import Release
@@ -26,7 +26,7 @@ class TorchScript(ExportFormat):
     def libraries(self, *, on_gpu: bool) -> Sequence[Library]:
         return [Library("torchscript", "torch", "pip install torch")]
 
-    def export_settings(self, model: Model, dims: dict[str, Dim], release: Release) -> dict[str, object]:
+    def export_settings(self, model: Model, release: Release) -> dict[str, object]:
         return {"format": self.name, "tf32": model.tf32}
 
     def routes(self, request: "ExportRequest") -> dict[str, Route]:

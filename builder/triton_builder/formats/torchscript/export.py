@@ -15,9 +15,10 @@ from triton_builder.core.errors import InputError
 from triton_builder.core.evidence import Artifact
 from triton_builder.core.runner import Runner
 from triton_builder.formats.base import TRACING, Route
-from triton_builder.formats.guards import Guarding
+from triton_builder.formats.guard_tracing import Guarding
 from triton_builder.formats.request import ExportRequest
 from triton_builder.formats.rewrites import inlined_autograd_functions
+from triton_builder.formats.torchscript.bounds import enforce_bounds
 from triton_builder.sources.eager.device import cudnn_tf32
 from triton_builder.sources.eager.tensors import to_arrays, to_tensors
 
@@ -60,6 +61,7 @@ def _script(request: ExportRequest, folder: Path) -> Artifact:
 
 
 def _save(request: ExportRequest, traced: Any, folder: Path) -> Artifact:
+    enforce_bounds(traced, request.contract)
     for value, tensor in zip(list(traced.graph.inputs())[1:], request.contract.inputs, strict=True):
         value.setDebugName(tensor.name)
     with request.exporting():

@@ -27,7 +27,7 @@ from triton_builder.performance.measurement.statistics import (
 from triton_builder.serving.client import Client, Request, RequestFailed, new_sequence
 from triton_builder.serving.replay import batching_model
 from triton_builder.system.event_loop import wait_for
-from triton_builder.verification.compare import Mismatch
+from triton_builder.verification.judging import Mismatch
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from triton_builder.core.cases import Array, Arrays, Case, sequences_in
 from triton_builder.core.contract import BATCH, Sizes, Tensor, describe
 from triton_builder.core.errors import InputError, suggest
 from triton_builder.core.manifest import Manifest
-from triton_builder.serving.replay import compare_served
+from triton_builder.verification.served import compare_served
 
 VARIANTS = 4  # of each size, so that a server which mixes up requests is noticed
 

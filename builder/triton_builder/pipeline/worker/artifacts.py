@@ -28,8 +28,10 @@ class ArtifactSteps:
 
     def cached(self, key: str, inputs: object) -> Entry[Artifact] | None:
         """Returns the step's cached result, which may be a failure. `inputs` are those that the key does not cover."""
+        if self._state is None:
+            return None
         digest = digest_of(inputs)
-        found = self._state and self._store.find(key, self._state, lambda artifact: artifact.made_from == digest)
+        found = self._store.find(key, self._state, lambda artifact: artifact.made_from == digest)
         return found if isinstance(found, Entry) else None
 
     def run(self, step: StepName, key: str, inputs: object, make: Callable[[Path], Artifact]) -> Entry[Artifact]:
@@ -42,9 +44,8 @@ class ArtifactSteps:
         try:
             artifact = make(folder / ARTIFACT)
         except CheckError as error:
-            self._new.append(
-                (key, Entry(self._new_folder(), Artifact(failure=error.message, made_from=digest_of(inputs))))
-            )
+            failed = Artifact(failure=error.message, made_from=digest_of(inputs))
+            self._new.append((key, Entry(self._new_folder(), failed)))
             raise
         files = {name: digest_file(path) for name, path in files_under(folder).items()}
         entry = Entry(folder, artifact.model_copy(update={"made_from": digest_of(inputs), "files": files}))

@@ -1,7 +1,6 @@
 """Makes one artifact and checks it: export, calibration, compilation."""
 
 import dataclasses
-import functools
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,10 +17,12 @@ from triton_builder.pipeline.keys import Keys
 from triton_builder.pipeline.worker.artifacts import ArtifactSteps
 from triton_builder.system.cache.store import ARTIFACT, Entry
 from triton_builder.system.digests import digest_of
-from triton_builder.verification.artifact import WrongAnswer, check_cases
-from triton_builder.verification.frozen import Finding
-from triton_builder.verification.sampling import require_fresh_noise
-from triton_builder.verification.survey import Checked, Survey
+from triton_builder.verification.behaviour.sampling import require_fresh_noise
+from triton_builder.verification.cases.suites import Suite
+from triton_builder.verification.checking import WrongAnswer, check
+from triton_builder.verification.survey import Survey
+from triton_builder.verification.traces.frozen import Finding
+from triton_builder.verification.verdict import Verdict
 
 log = logging.getLogger(__name__)
 
@@ -53,23 +54,32 @@ class Attempt:
 class Passed:
     attempt: Attempt
     entry: Entry[Artifact]
-    checked: Checked
     runners: Sequence[Runner]
-    frozen: Sequence[Finding] = ()
+    verdict: Verdict
+    unbatchable: str | None  # why Triton must not batch the artifact
+    frozen: Sequence[Finding]
 
     @property
-    def open(self) -> list[Finding]:
+    def doubts(self) -> list[Finding]:
+        """The frozen values that may be wrong for inputs which no case had."""
         return [finding for finding in self.frozen if finding.verdict is None]
 
 
 class Attempts:
+    """Runs the attempts for one model. They share its fp32 exports, its calibration, and the cases that have failed."""
+
     def __init__(
         self, form: ExportFormat, survey: Survey, keys: Keys, steps: ArtifactSteps, calibration: Sequence[Arrays]
     ) -> None:
-        self.format, self.survey, self._keys, self._steps = form, survey, keys, steps
-        self._calibration, self._name = calibration, survey.reference.name
+        self.format = form
+        self.survey = survey
+        self._keys = keys
+        self._steps = steps
+        self._calibration = calibration
+        self._name = survey.reference.name
         self._in_fp32: dict[str, Entry[Artifact]] = {}  # by a digest of the attempt's inputs
         self._quantizers: dict[Path, Quantize] = {}
+        self._hard_cases: list[Case] = []
 
     def has_failed_before(self, attempt: Attempt) -> bool:
         exported = attempt.in_fp32 if attempt.request.model.is_calibrated else attempt
@@ -79,34 +89,46 @@ class Attempts:
     def run(self, attempt: Attempt) -> Passed:
         """Raises CheckError if the artifact cannot be made, or fails a check."""
         form, request, survey = self.format, attempt.request, self.survey
-
-        def compile_(exported: Entry[Artifact], folder: Path) -> Artifact:
-            log.info("%s: compiling for %s", self._name, form.name)
-            return form.compile(request, exported.folder / ARTIFACT, exported.record, folder)
-
-        entry = exported = self._calibrated(attempt) if request.model.is_calibrated else self._exported(attempt)
-        if self._keys.compile:
-            inputs = [entry.record.files, request.profiles]
-            entry = self._steps.run("compile", self._keys.compile, inputs, functools.partial(compile_, entry))
+        exported = self._calibrated(attempt) if request.model.is_calibrated else self._exported(attempt)
+        entry = self._compiled(request, exported) if self._keys.compile else exported
         log.info("%s: checking (%s)", self._name, attempt.name)
         runners = served = form.load(request, entry.record, entry.folder / ARTIFACT)
         if survey.reference.samples:
             runners = form.load_with_fixed_noise(request, exported.record, exported.folder / ARTIFACT)
-        checked = survey.check(runners)
+        verdict = self._check(runners)
         for runner in served:
             runner.require_servable()
-        passed = Passed(attempt, entry, checked, runners, survey.frozen.settle(request.example, attempt.route.freezes))
-        random = survey.random_outputs
-        if random and not any(finding.kind == "noise" for finding in passed.open):  # which is refused with its line
-            require_fresh_noise(served, survey.example, random, survey.tolerance)
+        if "data" in attempt.route.freezes:
+            survey.frozen.require_seen()
+        frozen = survey.frozen.settle(request.example, attempt.route.freezes)
+        passed = Passed(attempt, entry, runners, verdict, survey.why_unbatchable(runners, verdict), frozen)
+        froze_noise = any(finding.kind == "noise" for finding in passed.doubts)  # which is refused with its line
+        if survey.random_outputs and not froze_noise:
+            require_fresh_noise(served, survey.example, survey.random_outputs, survey.standard)
         return passed
 
     def require_right_in_fp32(self, attempt: Attempt, case: Case) -> None:
         """Raises WrongAnswer if the route is at fault for this case, and not the precision."""
-        # A calibrated model's fp32 export has been checked in full, and a special case may be a tie.
-        if not (attempt.request.model.is_calibrated or case.is_special):
-            with _blaming_the_route():
-                check_cases(self._fp32_runners(attempt), [case], self.survey.in_fp32.tolerance)
+        if attempt.request.model.is_calibrated:
+            return  # its fp32 export has been checked in full
+        with _blaming_the_route():
+            check(self._fp32_runners(attempt), [Suite([case])], self.survey.in_fp32.standard)
+
+    def _check(self, runners: Sequence[Runner]) -> Verdict:
+        """Starts with the cases that earlier attempts failed, since this one most likely fails there if at all."""
+        check(runners, [Suite(self._hard_cases)], self.survey.standard)
+        try:
+            return self.survey.check(runners)
+        except WrongAnswer as wrong:
+            self._hard_cases.insert(0, wrong.case)
+            raise
+
+    def _compiled(self, request: ExportRequest, exported: Entry[Artifact]) -> Entry[Artifact]:
+        def compile_(folder: Path) -> Artifact:
+            log.info("%s: compiling for %s", self._name, self.format.name)
+            return self.format.compile(request, exported.folder / ARTIFACT, exported.record, folder)
+
+        return self._steps.run("compile", str(self._keys.compile), [exported.record.files, request.profiles], compile_)
 
     def _exported(self, attempt: Attempt) -> Entry[Artifact]:
         def export(folder: Path) -> Artifact:
@@ -122,7 +144,8 @@ class Attempts:
 
     def _fp32_runners(self, attempt: Attempt) -> Sequence[Runner]:
         """A plan's graph is run as it is, since compiling it would tell nothing more about the route."""
-        form, entry = EXPORT_FORMATS["onnx"] if self.format.builds_plans else self.format, self._fp32_export(attempt)
+        form = EXPORT_FORMATS["onnx"] if self.format.builds_plans else self.format
+        entry = self._fp32_export(attempt)
         load = form.load_with_fixed_noise if self.survey.reference.samples else form.load
         return load(attempt.in_fp32.request, entry.record, entry.folder / ARTIFACT)
 

@@ -26,11 +26,11 @@ from triton_builder.formats.request import ExportRequest, Target
 from triton_builder.pipeline.tasks import Outcome
 from triton_builder.pipeline.worker.artifacts import ArtifactSteps
 from triton_builder.pipeline.worker.attempts import Attempts, Passed
-from triton_builder.pipeline.worker.calibration_data import with_calibration
 from triton_builder.pipeline.worker.hints import Hint, hint_file, read_hint, write_hint
 from triton_builder.pipeline.worker.job import WorkerJob
-from triton_builder.pipeline.worker.lowering import kept_modules
-from triton_builder.pipeline.worker.precision_evidence import cases_to_record, precision_evidence
+from triton_builder.pipeline.worker.precision.calibration_data import with_calibration
+from triton_builder.pipeline.worker.precision.evidence import cases_to_record, leeway_of, lowering, precision_details
+from triton_builder.pipeline.worker.precision.search import kept_modules
 from triton_builder.pipeline.worker.provenance import notes_on, weights_of
 from triton_builder.pipeline.worker.routes import RouteSearch
 from triton_builder.pipeline.worker.task_cases import task_cases
@@ -46,21 +46,21 @@ from triton_builder.system.case_files import read_cases, write_cases
 from triton_builder.system.files import files_under, link_files
 from triton_builder.system.hardware import find_gpu
 from triton_builder.system.large_arrays import spilling_into
-from triton_builder.verification.artifact import BeyondIslands, WrongAnswer
-from triton_builder.verification.compare import usual_scales
-from triton_builder.verification.coverage import usual_runs
-from triton_builder.verification.discovery import discover_contract
-from triton_builder.verification.explain import Unproven, explain, locate_operator
-from triton_builder.verification.failures import INPUT, Failure, read_failure, save_failure
+from triton_builder.verification.behaviour.discovery import discover_contract
+from triton_builder.verification.behaviour.sampling import random_outputs
+from triton_builder.verification.cases.coverage import usual_runs
+from triton_builder.verification.checking import NoFp32SetFound, WrongAnswer
+from triton_builder.verification.explanations.explain import Unproven, explain, locate_operator
+from triton_builder.verification.explanations.failures import INPUT, Failure, read_failure, save_failure
+from triton_builder.verification.measures.whole import usual_scales
 from triton_builder.verification.profiles import profile_shapes, usual_case
-from triton_builder.verification.sampling import random_outputs
 from triton_builder.verification.survey import Survey, survey_model
 
 log = logging.getLogger(__name__)
 
 CHECKED_ON_CPU = "ONNX Runtime could not use the GPU here, so it was checked on the CPU. Build with --in-container."
 # The failure that came closest to passing is the one to report.
-_RANKS = {Unproven: 0, BeyondIslands: 0, WrongAnswer: 1}
+_RANKS = {Unproven: 0, NoFp32SetFound: 0, WrongAnswer: 1}
 
 
 class ModelBuilder:
@@ -76,10 +76,8 @@ class ModelBuilder:
         self._reference = Reference(job.project, job.sources, self._target.device, self._load_code)
 
     def build(self, name: str) -> Outcome:
-        reference, folder = (
-            ModelReference(self._project, self._reference, name),
-            Path(tempfile.mkdtemp(dir=self._job.scratch), "entry"),
-        )
+        reference = ModelReference(self._project, self._reference, name)
+        folder = Path(tempfile.mkdtemp(dir=self._job.scratch), "entry")
         (folder / ARTIFACT).mkdir(parents=True)
         steps = ArtifactSteps(
             self._cache.artifacts, self._state() if self._job.policy.reuse else None, self._job.scratch
@@ -90,8 +88,10 @@ class ModelBuilder:
                     evidence = self._exported(form, reference, steps, folder)
                 elif name in self._project.spec.tasks:
                     evidence = self._task(name, folder)
+                elif self._project.steps(name):
+                    evidence = self._ensemble(reference, folder)
                 else:
-                    evidence = (self._ensemble if self._project.steps(name) else self._own_code)(reference, folder)
+                    evidence = self._own_code(reference, folder)
                 if name in self._project.spec.models:
                     self._record_labels(reference, evidence, folder)
         except BuilderError:
@@ -103,7 +103,8 @@ class ModelBuilder:
 
     def _store_artifacts(self, steps: ArtifactSteps) -> Mapping[str, str | None]:
         """Stores the new artifacts, and returns the dependencies that were recorded with them."""
-        steps.store(facts := steps.inherited_facts | dict(self._watcher.facts(self._state())))
+        facts = steps.inherited_facts | dict(self._watcher.facts(self._state()))
+        steps.store(facts)
         return facts
 
     def _state(self) -> MachineState:
@@ -121,20 +122,27 @@ class ModelBuilder:
         _require_precision(model, form, self._target.gpu, is_program=reference.is_program)
         profiles = form.profiles(model, reference.dims)
         survey = survey_model(reference, profiles, _replayed(self._job.replay))
-        survey = dataclasses.replace(survey, further=task_cases(reference, survey.contract))
+        survey = dataclasses.replace(survey, task_samples=task_cases(reference, survey.contract))
         survey, calibration = with_calibration(survey) if model.is_calibrated else (survey, [])
         usual = [usual_case(survey, profile) for profile in profiles]
         shapes = [profile_shapes(survey, profile, case) for profile, case in zip(profiles, usual, strict=True)]
-        request = ExportRequest(model, survey.call, survey.contract, survey.example, shapes, self._target, from_onnx)
+        tables = None if from_onnx else survey.tables
+        request = ExportRequest(
+            model, survey.call, survey.contract, survey.example, shapes, self._target, from_onnx, tables
+        )
         attempts = Attempts(form, survey, self._job.keys[reference.name], steps, calibration)
         passed = self._first_that_passes(attempts, request)
-        artifact, checked, provenance = passed.entry.record, passed.checked, self._provenance()
-        link_files({file: passed.entry.path(file) for file in artifact.files}, folder)
+        link_files({file: passed.entry.path(file) for file in passed.entry.record.files}, folder)
         warmup = [] if model.state else usual  # with state, a warm-up never loads
         _record_cases(folder, cases_to_record(survey, passed), warmup)
         _record_initial_state(folder, reference.initial_state)
+        return self._evidence(survey, passed)
+
+    def _evidence(self, survey: Survey, passed: Passed) -> Evidence:
+        model, artifact, verdict = survey.reference.model, passed.entry.record, passed.verdict
+        provenance, lowered = self._provenance(), lowering(survey, passed)
         loaded = self._reference.sources[str(model.source)]
-        fields, notes = precision_evidence(survey, passed)
+        notes = notes_on(self._project, survey, loaded, passed.frozen, self._watcher) + verdict.notes
         gpu = None if any(runner.keeps_to_cpu for runner in passed.runners) else self._target.gpu
         if self._target.gpu and not gpu and model.precision != "int8":  # int8 is served on the CPU too
             notes.append(CHECKED_ON_CPU)
@@ -145,23 +153,25 @@ class ModelBuilder:
             platform=artifact.platform,
             level="checked",
             contract=survey.contract,
-            unbatchable=checked.unbatchable,
+            unbatchable=passed.unbatchable,
             largest_request=largest_request(survey.cases),
-            tolerance=survey.tolerance.limit,
-            scales=dict(survey.tolerance.scales),
+            tolerance=survey.standard.limit,
+            leeway=leeway_of(survey, passed),
+            lowering=lowered,
+            scales=dict(survey.standard.scales),
             route=passed.attempt.name,
-            checks=[check.model_copy(update={"gpu_type": _type_of(artifact)}) for check in checked.checks],
-            left_out=checked.left_out,
+            checks=[check.model_copy(update={"gpu_type": _type_of(artifact)}) for check in verdict.checks],
+            left_out=list(verdict.left_out),
+            measures=list(verdict.measures),
             frozen=list(dict.fromkeys(finding.as_record() for finding in passed.frozen)),
             random_outputs=survey.random_outputs,
             plans=[artifact.plan] if artifact.plan else [],
             weights=provenance["weights"],
-            notes=notes_on(self._project, survey, loaded, passed.frozen, self._watcher) + notes,
-            details=[*fields.pop("details"), *artifact.notes],
+            notes=notes,
+            details=[*precision_details(survey, passed, lowered), *artifact.notes],
             tools=provenance["tools"] | artifact.tools,
             gpu=gpu,
             files=artifact.files,
-            **fields,
         )
 
     def _first_that_passes(self, attempts: Attempts, request: ExportRequest) -> Passed:
@@ -170,12 +180,8 @@ class ModelBuilder:
         if (passed := search.first_that_passes(request)) is None:
             raise self._explained(attempts.survey, search.failures) from next(iter(search.failures.values()))
         kept = kept_modules(passed) if request.model.searches_fp32 else []
-        write_hint(
-            file,
-            Hint(
-                route=passed.attempt.name, keep_fp32=kept, wide_results=passed.attempt.request.wide_results or not kept
-            ),
-        )
+        wide_results = passed.attempt.request.wide_results or not kept
+        write_hint(file, Hint(route=passed.attempt.name, keep_fp32=kept, wide_results=wide_results))
         return passed
 
     def _explained(self, survey: Survey, failures: Mapping[str, CheckError]) -> CheckError:
@@ -207,10 +213,11 @@ class ModelBuilder:
 
     def _record_labels(self, reference: ModelReference, evidence: Evidence, folder: Path) -> None:
         source = self._project.spec.sources.get(reference.model.source or "")
-        own = (
-            self._reference.sources[str(reference.model.source)].module.model if source and source.huggingface else None
-        )
-        require_fitting(labels := labels_of(self._project, reference.name, own), evidence.contract)
+        from_hub = None
+        if source and source.huggingface:
+            from_hub = self._reference.sources[str(reference.model.source)].module.model
+        labels = labels_of(self._project, reference.name, from_hub)
+        require_fitting(labels, evidence.contract)
         write_labels(folder, labels)
 
     def _task(self, name: str, folder: Path) -> Evidence:

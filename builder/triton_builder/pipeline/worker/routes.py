@@ -4,15 +4,16 @@ import dataclasses
 import logging
 from collections.abc import Iterator
 
+from triton_builder.core.cases import OTHER_VALUES
 from triton_builder.core.contract import corners, describe
 from triton_builder.core.errors import CheckError
 from triton_builder.formats.request import ExportRequest
 from triton_builder.pipeline.worker.attempts import Attempt, Attempts, Passed
 from triton_builder.pipeline.worker.hints import Hint
-from triton_builder.pipeline.worker.lowering import run_lowered
-from triton_builder.verification.artifact import WrongAnswer
-from triton_builder.verification.coverage import with_values_of
-from triton_builder.verification.explain import Unproven, is_too_coarse
+from triton_builder.pipeline.worker.precision.search import run_lowered
+from triton_builder.verification.cases.stretching import with_values_of
+from triton_builder.verification.checking import WrongAnswer
+from triton_builder.verification.explanations.explain import Unproven, is_too_coarse
 
 log = logging.getLogger(__name__)
 
@@ -22,24 +23,27 @@ GUARD_ERROR = "this input takes another path at {} than the one that was exporte
 
 class RouteSearch:
     def __init__(self, attempts: Attempts, hint: Hint) -> None:
-        self._maker, self._survey, self._hint = attempts, attempts.survey, hint
+        self._attempts = attempts
+        self._survey = attempts.survey
+        self._hint = hint
         self.failures: dict[str, CheckError] = {}  # by route
 
     def first_that_passes(self, request: ExportRequest) -> Passed | None:
         """Returns the first artifact that passes and froze nothing in doubt, or else the first that can guard it."""
         guardable = None
-        for attempt in self._known_failures_last(self._attempts(request)):
+        for attempt in self._known_failures_last(self._candidates(request)):
             try:
-                if not (passed := self._try(attempt)).open:
+                passed = self._try(attempt)
+                if not passed.doubts:
                     return passed
-                if attempt.route.can_guard and all(finding.guardable for finding in passed.open):
+                if attempt.route.can_guard and all(finding.guardable for finding in passed.doubts):
                     guardable = guardable or attempt
-                self.failures[attempt.name] = Unproven(passed.open)
+                self.failures[attempt.name] = Unproven(passed.doubts)
             except CheckError as error:
                 log.debug("route %s: %s", attempt.name, error)
                 is_last = is_too_coarse(self._survey, error)
                 if attempt.name != "trace" and not is_last and self._wrong_answer():
-                    error = CheckError(error.message, error.fix)  # frees the loaded artifact
+                    error = CheckError(error.message, error.fix, code=error.code)  # frees the loaded artifact
                 self.failures[attempt.name] = error
                 if is_last:
                     break
@@ -54,51 +58,65 @@ class RouteSearch:
                 break
             guards = {key: GUARD_ERROR.format(one.site.lines[0]) for one in doubts for key in one.guardable}
             try:
-                passed = self._try(
-                    dataclasses.replace(attempt, request=dataclasses.replace(attempt.request, guards=guards))
-                )
+                passed = self._try(attempt.with_request(dataclasses.replace(attempt.request, guards=guards)))
             except WrongAnswer as wrong:
                 frozen.add(wrong.case)  # it passed without the guard that it set off, so it shows another outcome
             except CheckError as error:
                 log.debug("route %s with guards: %s", attempt.name, error)
                 break
             else:
-                lines = [finding.site.line for finding in passed.open if finding.kind == "data"]
-                shared = lines and f"a request that fails the guard at {lines[0]} would fail those merged with it"
-                checked = dataclasses.replace(passed.checked, unbatchable=passed.checked.unbatchable or shared or None)
-                return dataclasses.replace(passed, checked=checked)
+                return dataclasses.replace(passed, unbatchable=passed.unbatchable or _why_guards_forbid_batches(passed))
         return None
 
     def _try(self, attempt: Attempt) -> Passed:
-        return run_lowered(self._maker, attempt, self._hint)
+        return run_lowered(self._attempts, attempt, self._hint)
 
-    def _attempts(self, request: ExportRequest) -> Iterator[Attempt]:
-        routes = self._maker.format.routes(request)
-        # Unlike a trace, the other routes keep a Python branch or refuse it.
-        in_doubt = self._survey.frozen.may_hide_a_branch()
-        for name in sorted(
-            routes, key=lambda name: (in_doubt and "data" in routes[name].freezes, name != self._hint.route)
-        ):
+    def _candidates(self, request: ExportRequest) -> Iterator[Attempt]:
+        """Yields each route, and then the first one again with examples that the failures so far suggest."""
+        routes = self._attempts.format.routes(request)
+        may_branch = self._survey.frozen.may_hide_a_branch()
+
+        def order(name: str) -> tuple[bool, bool]:
+            # Unlike a trace, the other routes keep a Python branch or refuse it.
+            return may_branch and "data" in routes[name].freezes, name != self._hint.route
+
+        for name in sorted(routes, key=order):
             yield Attempt(name, routes[name], request)
-        # Code that skips a step for some inputs, or grows a table, is often right for all when traced on others.
-        wrong, usual = self._wrong_answer(), request.example.sizes
-        name, tried = next(iter(routes)), [usual]
-        if wrong and in_doubt and (example := with_values_of(self._survey.reference, wrong.case, request.example)):
-            yield Attempt(f"{name} on other values", routes[name], dataclasses.replace(request, example=example))
-        if wrong and wrong.case.sizes != usual and not request.from_onnx:
-            for sizes in (wrong.case.sizes, corners(request.contract.dims)[2]):
-                # Keep the usual size where a dim is 1: tracing at size 1 would bake in a special case.
-                sizes = usual | {dim: size for dim, size in sizes.items() if size > 1}
-                if sizes not in tried:
-                    tried.append(sizes)
-                    other = dataclasses.replace(request, example=self._survey.reference.example_at(sizes))
-                    yield Attempt(f"{name} at {describe(other.example.sizes)}", routes[name], other)
+        if wrong := self._wrong_answer():
+            name, route = next(iter(routes.items()))
+            if may_branch:
+                yield from self._on_other_values(Attempt(name, route, request), wrong)
+            if not request.from_onnx:
+                yield from self._at_other_sizes(Attempt(name, route, request), wrong)
+
+    def _on_other_values(self, first: Attempt, wrong: WrongAnswer) -> Iterator[Attempt]:
+        """Code that skips a step for ordinary inputs is often right for all when it is traced on the others."""
+        if not (wrong.case.is_special or wrong.case.why == OTHER_VALUES):
+            return
+        if example := with_values_of(self._survey.reference, wrong.case, first.request.example):
+            request = dataclasses.replace(first.request, example=example)
+            yield Attempt(f"{first.name} on other values", first.route, request)
+
+    def _at_other_sizes(self, first: Attempt, wrong: WrongAnswer) -> Iterator[Attempt]:
+        """Code that grows a table is often right for all sizes when it is traced on large ones."""
+        usual = first.request.example.sizes
+        if wrong.case.sizes == usual:
+            return
+        tried = [usual]
+        largest = corners(first.request.contract.dims)[2]
+        for wanted in (wrong.case.sizes, largest):
+            # Keep the usual size where a dim is 1: tracing at size 1 would bake in a special case.
+            sizes = usual | {dim: size for dim, size in wanted.items() if size > 1}
+            if sizes not in tried:
+                tried.append(sizes)
+                request = dataclasses.replace(first.request, example=self._survey.reference.example_at(sizes))
+                yield Attempt(f"{first.name} at {describe(request.example.sizes)}", first.route, request)
 
     def _known_failures_last(self, attempts: Iterator[Attempt]) -> Iterator[Attempt]:
         """An export that failed in an earlier build is run again only if no other route holds."""
         later = []
         for attempt in attempts:
-            if self._maker.has_failed_before(attempt):
+            if self._attempts.has_failed_before(attempt):
                 later.append(attempt)
             else:
                 yield attempt
@@ -106,3 +124,10 @@ class RouteSearch:
 
     def _wrong_answer(self) -> WrongAnswer | None:
         return next((error for error in self.failures.values() if isinstance(error, WrongAnswer)), None)
+
+
+def _why_guards_forbid_batches(passed: Passed) -> str | None:
+    for finding in passed.doubts:
+        if finding.kind == "data":
+            return f"a request that fails the guard at {finding.site.line} would fail those merged with it"
+    return None

@@ -6,7 +6,7 @@ from triton_builder.core.cases import SAMPLE, Arrays, Case
 from triton_builder.core.contract import Contract
 from triton_builder.core.errors import needs_extra
 from triton_builder.sources.reference import ModelReference
-from triton_builder.verification.recorded import sizes_of
+from triton_builder.verification.cases.recorded import sizes_of
 
 Rows = Mapping[str, Mapping[str, bytes]]  # by name, each with the task's inputs
 

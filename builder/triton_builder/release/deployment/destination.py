@@ -6,7 +6,6 @@ changes anything.
 
 import logging
 import posixpath
-import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -18,15 +17,14 @@ from tritonclient.grpc import model_config_pb2 as pb
 from triton_builder.core.errors import BuilderError, InputError
 from triton_builder.core.manifest import HISTORY, Manifest
 from triton_builder.release.deployment.history import History
-from triton_builder.release.deployment.versions import CONFIG, WARMUP, Version, manifest_path
-from triton_builder.serving.repository.manifest_file import parse_manifest
+from triton_builder.release.deployment.stored_versions import read_version, version_numbers
+from triton_builder.release.deployment.versions import CONFIG, WARMUP, Version
 from triton_builder.system.storage.remote import Remote
 
 log = logging.getLogger(__name__)
 
 LOCK = "deploy.lock"
 HEADER = b"# Deployed by triton-builder. Change it with deploy or rollback; edits here are overwritten.\n"
-NUMBER = re.compile(r"^\d+$|(?<=^manifest\.)\d+(?=\.json$)")
 # Triton passes over a model whose config does not parse. With no config at all, it might make one up.
 PLACEHOLDER = HEADER + b"The files of this model are still being uploaded.\n"
 
@@ -88,13 +86,7 @@ class Destination:
         return live
 
     def find(self, name: str, number: int) -> Version | None:
-        for old_layout in (False, True):
-            path = manifest_path(name, number, old_layout=old_layout)
-            if (content := self.remote.read(path)) is not None:
-                if (manifest := parse_manifest(content, f"{self.remote}/{path}")) is None:
-                    raise InputError(f"{self.remote}/{path} is not a manifest")
-                return Version(manifest, number, old_layout)
-        return None
+        return read_version(self.remote, name, number)
 
     def version(self, name: str, number: int) -> Version:
         if (found := self.find(name, number)) is None:
@@ -106,8 +98,7 @@ class Destination:
 
     def versions(self, name: str) -> list[Version]:
         """Returns every version of a model that this tool has uploaded, whole or in part."""
-        numbers = {int(found[0]) for entry in self.remote.names(name) if (found := NUMBER.search(entry))}
-        return [version for number in sorted(numbers) if (version := self.find(name, number))]
+        return [version for number in version_numbers(self.remote, name) if (version := self.find(name, number))]
 
     def lost_files(self, version: Version) -> list[str]:
         return [path for path in version.paths.values() if self.remote.size(path) is None]
@@ -121,7 +112,7 @@ class Destination:
         if is_first:
             self._unfinished.add(name)
             self.remote.write(f"{name}/{CONFIG}", PLACEHOLDER)
-        new = Version(manifest, max(self._next_version(name), manifest.version))
+        new = Version.of(manifest, max(self._next_version(name), manifest.version))
         log.info("%s: uploading version %d", name, new.number)
         for file, path in self._begin(new).items():
             self.remote.upload(folder / file, path)
@@ -130,7 +121,7 @@ class Destination:
     def renumber(self, name: str, number: int) -> int:
         """Copies a version to the next free number, and returns that number."""
         old = self.version(name, number)
-        new = Version(old.manifest, self._next_version(name))
+        new = Version.of(old.manifest, self._next_version(name))
         log.info("%s: copying version %d to %d", name, number, new.number)
         for file, path in self._begin(new).items():
             self.remote.copy(old.paths[file], path)

@@ -1,6 +1,7 @@
 """config.pbtxt, as Triton's own ModelConfig message."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import PurePosixPath
 
 from google.protobuf import json_format
 from tritonclient.grpc import model_config_pb2 as pb
@@ -30,8 +31,9 @@ def model_config(name: str, record: Evidence, model: Model, serving: Serving) ->
         batcher.SetInParent()
         batcher.max_queue_delay_microseconds = model.batching.max_queue_delay_us
         batcher.preferred_batch_size.extend(model.batching.preferred_sizes)
-        for tensor in [tensor for tensor in config.input if model.batching.ragged and -1 in tensor.dims]:
-            tensor.allow_ragged_batch = True
+        for tensor in config.input:
+            if model.batching.ragged and -1 in tensor.dims:
+                tensor.allow_ragged_batch = True
     return _completed(config, record, model, serving)
 
 
@@ -64,10 +66,11 @@ def _completed(config: pb.ModelConfig, record: Evidence, section: Model | Task, 
     kind = "gpu" if instances.gpus else instances.kind
     group = {"count": instances.count, "kind": f"KIND_{kind.upper()}", "gpus": instances.gpus}
     json_format.ParseDict(serving.config | {"instance_group": [group | serving.instances]}, config)
-    labels = {file.split(".")[1]: file for file in record.files if file.startswith(LABELS)}
+    labels = {file.split(".")[1]: file for file in record.files if file.startswith(LABELS)}  # labels.OUTPUT.*
     labels = {serving.names.get(output, output): file for output, file in labels.items()}
-    for output in [output for output in config.output if output.name in labels]:
-        output.label_filename = labels[output.name]
+    for output in config.output:
+        if output.name in labels:
+            output.label_filename = labels[output.name]
     if record.decoupled:
         config.model_transaction_policy.decoupled = True
     config.MergeFrom(parse_passthrough(section.config))
@@ -86,9 +89,11 @@ def _add_sequence_batching(config: pb.ModelConfig, record: Evidence, model: Mode
     batcher = config.sequence_batching
     batcher.max_sequence_idle_microseconds = round(model.sequences.idle_timeout * 1e6)
     batcher.oldest.max_candidate_sequences = model.sequences.max_live
-    folders_and_files = (file.partition("/")[::2] for file in record.files)
-    files = {file.partition(".")[0]: file for folder, file in folders_and_files if folder == INITIAL_STATE}
-    files = {serving.names.get(name, name): file for name, file in files.items()}
+    files = {}  # by state; each is named STATE.DIGEST.bin
+    for path in map(PurePosixPath, record.files):
+        if str(path.parent) == INITIAL_STATE:
+            name = path.name.partition(".")[0]
+            files[serving.names.get(name, name)] = path.name
     for tensor in [tensor for tensor in record.contract.inputs if tensor.name in record.contract.state]:
         dims, data_type = _dims(tensor, config.max_batch_size), triton_type(tensor.dtype)
         state = batcher.state.add(

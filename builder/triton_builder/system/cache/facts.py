@@ -20,9 +20,9 @@ import site
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from triton_builder.core.errors import BuilderError
+from triton_builder.core.errors import InputError, MachineError
 from triton_builder.system.digests import Digests, digest_of
-from triton_builder.system.network import is_offline
+from triton_builder.system.network import USE_LAST_DOWNLOAD, is_offline
 
 log = logging.getLogger(__name__)
 
@@ -151,13 +151,15 @@ def _hub_commit(name: str) -> str | None:
     kinds, _, rest = name.partition("/")
     repository, _, revision = rest.partition("@")
     client = HubClient(repository, kinds.removesuffix("s"))
-    if is_offline():
+    if is_offline() or client.is_offline:
         return client.downloaded_commit(revision)
     try:
         return client.look_up(revision)[0]
-    except BuilderError as error:
+    except MachineError as error:
+        raise MachineError(f"{error.message}, so {repository} may have changed", USE_LAST_DOWNLOAD) from error
+    except InputError as error:  # as for a private model, whose token only the factory has
         log.debug("%s", error.message)
-        return client.downloaded_commit(revision)  # which is what the factory would load
+        return client.downloaded_commit(revision)
 
 
 def variable_digests() -> dict[str, str]:

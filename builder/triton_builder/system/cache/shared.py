@@ -12,7 +12,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
@@ -88,18 +88,14 @@ class SharedCache:
             else:
                 self._failure = error
 
-    def restore(
-        self, key: str, state: MachineState, fits: Callable[[Evidence], bool], *, download: bool = True
-    ) -> Entry[Evidence] | str | None:
-        """Copies the newest entry that fits and is valid here into the local cache, and returns it.
+    def restore(self, key: str, state: MachineState, *, download: bool = True) -> Entry[Evidence] | str | None:
+        """Copies the newest entry that is valid here into the local cache, and returns it.
 
         Otherwise it returns why the nearest entry is not valid, or None if there is none.
         """
         changes = []
         for path, listing in self._listings(key):
             with self._skipping_damaged(path):
-                if not fits(listing.record):
-                    continue
                 if changed := state.first_change(listing.own_facts):
                     changes.append(changed)
                 elif changed := state.first_change(self._facts(path, listing)):

@@ -64,7 +64,9 @@ class EntryStore(Generic[Record]):
     def read(self, folder: Path) -> Entry[Record]:
         return Entry(folder, self._kind.model_validate_json((folder / "record.json").read_bytes()))
 
-    def find(self, key: str, state: MachineState, fits: Callable[[Record], bool]) -> Entry[Record] | str | None:
+    def find(
+        self, key: str, state: MachineState, fits: Callable[[Record], bool] = lambda _: True
+    ) -> Entry[Record] | str | None:
         """Returns the newest entry that fits and is still valid, or else why the nearest is not, or else None."""
         reasons = []
         for folder in sorted((self.folder / key).glob("*"), key=os.path.getmtime, reverse=True):

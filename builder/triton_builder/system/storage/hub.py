@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from triton_builder.core.errors import InputError, MachineError, needs_extra
 from triton_builder.system.digests import digest_of
 from triton_builder.system.files import write_atomically
-from triton_builder.system.network import FETCH_FIRST
+from triton_builder.system.network import FETCH_FIRST, USE_LAST_DOWNLOAD
 from triton_builder.system.storage.store import Downloads, Store, names_in
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 URL = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@(refs/(?:pr|convert)/\w+|[^/]+))?(?:/(.*))?")
+COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 def open_hub(url: str, downloads: Downloads) -> tuple[Store, str]:
@@ -62,7 +63,9 @@ class Hub(Store):
             try:
                 commit, names = client.look_up(self._revision)
             except MachineError as error:
-                if self._freshness == "refresh":
+                is_pinned = COMMIT.fullmatch(self._revision) and self._freshness != "refresh"
+                if not is_pinned:
+                    error.fix = error.fix or USE_LAST_DOWNLOAD
                     raise
                 reason = error.message
             else:
@@ -74,8 +77,6 @@ class Hub(Store):
             raise MachineError(
                 f"{self._repository}@{self._revision} has not been downloaded, and {reason}", FETCH_FIRST
             )
-        if self._freshness != "offline":
-            log.warning("%s. Using %s as it was last downloaded.", reason, self._repository)
         self._freshness = "offline"
         return downloaded, files
 

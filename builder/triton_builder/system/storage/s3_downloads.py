@@ -16,6 +16,7 @@ from triton_builder.core.errors import MachineError
 from triton_builder.core.s3_settings import S3
 from triton_builder.system.digests import digest_of
 from triton_builder.system.files import flush, write_atomically
+from triton_builder.system.network import USE_LAST_DOWNLOAD
 from triton_builder.system.storage.s3 import CHUNK, S3Remote
 from triton_builder.system.storage.s3_client import Unreachable, bucket_and_key
 from triton_builder.system.storage.store import Downloads, Store
@@ -65,7 +66,7 @@ class Bucket(Store):
         return self._downloads.folder / digest_of([self._s3.endpoint, self._s3.url.removeprefix("s3://"), path])[:32]
 
     def _ask(self, path: str, memory: str, question: Callable[[], Any]) -> Any:
-        """Returns the server's answer and saves it. Offline or with no server in reach, returns the saved answer."""
+        """Returns the server's answer and saves it. Offline, returns the saved answer."""
         kept = self._folder(path) / memory
         if not self._offline:
             try:
@@ -73,10 +74,9 @@ class Bucket(Store):
                 write_atomically(kept, json.dumps(answer).encode())
                 return answer
             except Unreachable as error:
-                if self._freshness == "refresh" or not kept.exists():
-                    raise
-                log.warning("%s. Using what was last downloaded.", error.message)
-                self._freshness = "offline"
+                if kept.exists():
+                    error.fix = USE_LAST_DOWNLOAD
+                raise
         if not kept.exists():
             raise MachineError(f"{self.origin(path)} has not been downloaded, and the build is offline")
         os.utime(kept)  # for `cache prune`

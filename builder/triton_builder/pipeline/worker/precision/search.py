@@ -1,0 +1,116 @@
+"""Finds what must stay in fp32 for an attempt to pass at a lower precision."""
+
+import dataclasses
+import fnmatch
+import glob
+import logging
+import math
+from collections.abc import Sequence
+
+from triton_builder.core.cases import Case
+from triton_builder.core.errors import CheckError
+from triton_builder.core.evidence import Lowering
+from triton_builder.formats.request import ExportRequest
+from triton_builder.pipeline.worker.attempts import Attempt, Attempts, Passed
+from triton_builder.pipeline.worker.hints import Hint
+from triton_builder.pipeline.worker.precision import islands
+from triton_builder.pipeline.worker.precision.sensitivity import Sensitivity, sensitivity_of
+from triton_builder.sources.eager.precision import sub_modules
+from triton_builder.sources.eager.user_code import reported_as
+from triton_builder.verification.checking import NoFp32SetFound, Rejected, WrongAnswer
+from triton_builder.verification.explanations.divergence import eager_taps, sudden_divergence
+from triton_builder.verification.judging import NOISE
+from triton_builder.verification.survey import Survey
+from triton_builder.verification.verdict import Result
+
+log = logging.getLogger(__name__)
+
+MOST_ROUNDS = 12
+WIDE_MARGIN, NARROW_MARGIN = 0.85, 0.97  # a round aims at this share of the limit
+UNEXPLAINED = 5  # an error so many times the estimate does not come from the rounding of products
+
+
+def run_lowered(attempts: Attempts, attempt: Attempt, hint: Hint) -> Passed:
+    model = attempt.request.model
+    if model.searches_fp32:
+        return _searched(attempts, attempt, hint)
+    try:
+        return attempts.run(attempt)
+    except Rejected as rejected:
+        if not (model.kept and model.precision in ("fp16", "bf16") and rejected.result.excess):
+            raise
+        try:  # a result that does not fit the lower precision must not be cast down
+            return attempts.run(attempt.with_request(dataclasses.replace(attempt.request, wide_results=True)))
+        except CheckError:
+            raise rejected from rejected.__cause__
+
+
+def _searched(attempts: Attempts, attempt: Attempt, hint: Hint) -> Passed:
+    """Each failure adds the sub-modules that should mend it, until the artifact passes."""
+    survey, kept, rounds = attempts.survey, hint.keep_fp32, 0
+    wide_results = hint.wide_results and not attempt.request.model.is_quantized
+    while True:
+        request = attempt.request.with_settings(keep_fp32=[glob.escape(name) for name in kept])
+        request = dataclasses.replace(request, wide_results=wide_results and bool(kept), is_searched=True)
+        try:
+            return attempts.run(attempt.with_request(request))
+        except CheckError as error:
+            if isinstance(error, WrongAnswer) and error.of_route:
+                raise
+            failure = error.result if isinstance(error, Rejected) else None
+            if failure is None or failure.excess is None:
+                if not request.wide_results:
+                    raise
+                wide_results = False  # some operation refuses mixed dtypes
+                continue
+            log.debug("with %s in fp32: %s", kept, error)
+            runners = error.runners if isinstance(error, WrongAnswer) else []
+            case = error.case if isinstance(error, WrongAnswer) else survey.example  # a drift has no single case
+        attempts.require_right_in_fp32(attempt, case)
+        log.info("%s: ranking its layers", survey.reference.name)
+        rounds += 1
+        more = _with_more(survey, request, kept, case, failure) if rounds < MOST_ROUNDS else None
+        if more is None:
+            raise NoFp32SetFound(runners, dataclasses.replace(failure, case=case))
+        kept = more
+
+
+def _with_more(
+    survey: Survey, request: ExportRequest, kept: Sequence[str], case: Case, failure: Result
+) -> list[str] | None:
+    """Returns a larger set of sub-modules to keep in fp32, or None if there is none that leaves anything lowered."""
+    found = _sensitivity(survey, case)
+    # A calibrated round needs no export, so it may take small steps, unless a share of rows is all that it measures.
+    margin = NARROW_MARGIN if survey.calibration and failure.code != "top_k" else WIDE_MARGIN
+    ranked = islands.with_more(kept, found, failure.excess or 1, margin)
+    error = math.inf if failure.code == "finite" else failure.value
+    is_explained = failure.measure is not None or error <= UNEXPLAINED * islands.estimated_error(kept, found)
+    if request.model.is_quantized or (ranked and is_explained):
+        return ranked
+    culprit = _where_it_breaks(survey, request, case)
+    return (islands.with_culprit(kept, found, culprit) if culprit else None) or ranked
+
+
+def _where_it_breaks(survey: Survey, request: ExportRequest, case: Case) -> str | None:
+    """Runs the module in its precision, which shows code without weights and branches that fp32 does not take."""
+    device = survey.reference.device
+    with reported_as(CheckError, f"it fails in {request.model.precision}"):
+        narrow = eager_taps(request.call_in_precision, case.inputs, device)
+    return sudden_divergence(narrow, eager_taps(survey.call, case.inputs, device), NOISE[request.model.precision])
+
+
+def _sensitivity(survey: Survey, case: Case) -> Sensitivity:
+    return sensitivity_of(survey.call, survey.reference.model, case.inputs, survey.reference.device)
+
+
+def kept_modules(passed: Passed) -> list[str]:
+    request = passed.attempt.request
+    names = sub_modules(request.call.module)
+    return [name for pattern in request.model.kept for name in fnmatch.filter(names, pattern)]
+
+
+def lowering_of(survey: Survey, kept: Sequence[str]) -> Lowering:
+    real = survey.calibration.held_out if survey.calibration else []
+    found = _sensitivity(survey, next(iter(real), survey.example))
+    share = round(islands.fp32_share(kept, found), 4)
+    return Lowering(keep_fp32=list(kept), fp32_share=share, layer_errors=islands.layer_errors(found))

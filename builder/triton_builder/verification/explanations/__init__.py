@@ -1,0 +1,1 @@
+"""Finds out why an artifact is wrong, and keeps the input that shows it."""

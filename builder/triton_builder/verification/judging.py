@@ -1,0 +1,221 @@
+"""Judges an answer: each output of a case gets a result for each measure that applies to it."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from triton_builder.core.cases import OPEN_END, Array, Arrays, Case
+from triton_builder.core.evidence import Measure
+from triton_builder.system.large_arrays import pieces
+from triton_builder.verification.measures.parts import SLACK, Parts
+from triton_builder.verification.measures.whole import FEW_ELEMENTS, relative_error
+from triton_builder.verification.verdict import Code, Result, Status, decide
+
+if TYPE_CHECKING:  # they import torch, which a client must not
+    from triton_builder.verification.measures.criteria import Criterion
+    from triton_builder.verification.measures.rounding import Rounding
+
+# The relative error that one operation adds in each precision. For fp32 it is that of a long sum.
+NOISE = {"fp32": 2e-6, "tf32": 1e-3, "fp16": 1e-3, "bf16": 8e-3, "int8": 1e-2, "fp8": 4e-2}
+NOISE_FACTOR = 5  # an error may be so many times what noise shows, which is only a sample
+LAST_BIT, LAST_BIT_FACTOR = 2**-23, 10  # the same two, for an excuse
+
+
+@dataclass(frozen=True)
+class Standard:
+    """What a model's answers are held to."""
+
+    limit: float
+    # The least magnitude that an error is relative to: for an output with few elements, and for special values.
+    scales: Mapping[str, float] = field(default_factory=dict)
+    magnitudes: Mapping[str, float] = field(default_factory=dict)
+    criteria: Mapping[str, "Criterion"] = field(default_factory=dict)  # by output, in place of the limit
+    random: Collection[str] = ()  # outputs that follow other noise than the expected ones did
+    # Parts and ties need the original at hand. Without it, the limit also bounds the share of integers that differ.
+    rounding: "Rounding | None" = None
+    parts: Mapping[str, Parts] = field(default_factory=dict)
+    precision: str = "fp32"
+    accepted: float | None = None  # the error that the user accepts on special values
+
+    def for_wholes(self) -> "Standard":
+        return dataclasses.replace(self, rounding=None, parts={})
+
+
+class Mismatch(Exception):
+    """An output is not the expected one."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result.message)
+        self.result = result
+
+
+def compare(got: Arrays, expected: Arrays | Case, standard: Standard) -> dict[str, float]:
+    """Returns the error of each output that passed, or raises Mismatch."""
+    case = expected if isinstance(expected, Case) else Case({}, {}, expected)
+    verdict = decide(judge(case, got, standard))
+    if verdict.failure:
+        raise Mismatch(verdict.failure)
+    return {name: error for check in verdict.checks for name, error in check.errors.items()}
+
+
+def judge(case: Case, got: Arrays, standard: Standard) -> Iterator[Result]:
+    for name, want in case.outputs.items():
+        if name in got:
+            yield from _Output(case, name, np.atleast_1d(got[name]), np.atleast_1d(want), standard).results()
+        else:
+            yield Result(case, name, "shape", "failed", message=f"output '{name}' is missing")
+
+
+@dataclass(frozen=True)
+class _Output:
+    case: Case
+    name: str
+    have: Array
+    want: Array
+    standard: Standard
+
+    def results(self) -> list[Result]:
+        have, want = self.have, self.want
+        if self.name in self.standard.random:
+            return [self._random()]
+        if (have.dtype, have.shape) != (want.dtype, want.shape):
+            return [self._failed("shape", f"is {have.dtype} {list(have.shape)}, not {want.dtype} {list(want.shape)}")]
+        if want.dtype.kind == "O":
+            return [self._texts()]
+        results = self._floats() if want.dtype.kind == "f" else [self._integers()]
+        if all(result.status != "failed" for result in results):
+            return results
+        return self._excused(results[0]) or results
+
+    def _random(self) -> Result:
+        """Other noise may decide its length too, so it need only be of the same kind."""
+        have, want = self.have, self.want
+        if (have.dtype, have.ndim) != (want.dtype, want.ndim):
+            return self._failed(
+                "shape", f"is {have.dtype} {list(have.shape)}, not like {want.dtype} {list(want.shape)}"
+            )
+        if want.dtype.kind == "f" and (np.isnan(have).any() or (np.isinf(have).any() and not np.isinf(want).any())):
+            return self._failed("finite", "has NaN or infinite values")
+        return Result(self.case, self.name, "error", "not compared")
+
+    def _texts(self) -> Result:
+        for text, wanted in zip(self.have.flat, self.want.flat, strict=True):
+            start = wanted.removesuffix(OPEN_END)
+            if text != wanted and not (start != wanted and text.startswith(start)):
+                return self._failed("text", f"has {text!r:.200}, not {start!r:.200}")
+        return Result(self.case, self.name, "text", "passed")
+
+    def _floats(self) -> list[Result]:
+        """The first result is always that of the whole output."""
+        error = self._error_of(self.have)
+        if error == math.inf:
+            return [self._failed("finite", "has NaN or infinite values")]
+        criterion = self.standard.criteria.get(self.name)
+        limit = criterion.error_limit if criterion else self.standard.limit
+        whole = self._bounded("error", error, limit, f"is off by {error:.2g}, and the tolerance is {limit:.2g}")
+        if criterion is None:
+            return [whole, *(self._wrong_part() if whole.status == "passed" else ())]
+        if not self.want.size:
+            return [whole]
+        whole = dataclasses.replace(whole, measure=criterion.of_error(error))
+        return [whole, *map(self._by_criterion, criterion.measures(self.have, self.want))]
+
+    def _by_criterion(self, measure: Measure) -> Result:
+        holds = measure.kind == "top_k" or measure.excess <= 1  # a share of rows is decided over all cases
+        message = f"for output '{self.name}', {measure}"
+        status: Status = "passed" if holds else "failed"
+        return Result(
+            self.case, self.name, measure.kind, status, measure.value, measure.limit, message, measure=measure
+        )
+
+    def _wrong_part(self) -> list[Result]:
+        """Returns a result if some part is off by more than its tolerance, and more than rounding moves it."""
+        parts, limit = self.standard.parts.get(self.name), SLACK * self.standard.limit
+        if parts is None or (worst := parts.worst(self.have, self.want)).error <= limit:
+            return []
+        for rounding in self._rounding_errors():
+            if (worst := parts.worst(self.have, self.want, rounding)).error <= limit:
+                return []
+        fault = f"is off by {worst.error:.2g} {worst.place}, and the tolerance for a part is {limit:.2g}"
+        return [self._bounded("part", worst.error, limit, fault)]
+
+    def _rounding_errors(self) -> Iterator[Array]:
+        """Yields ever better estimates of how far the model's precision may move each element."""
+        rounding, noise = self.standard.rounding, NOISE[self.standard.precision]
+        if rounding and not rounding.sees_inside:
+            peak = np.abs(self.want).max(initial=0, where=np.isfinite(self.want))
+            yield np.broadcast_to(NOISE_FACTOR * noise * peak, self.want.shape)
+        for moved in self._movements(noise):
+            # Noise cannot show what happens just below a ReLU's zero, which is as much as to the values above it.
+            usual = np.median(moved[moved > 0]) if moved.any() else 0
+            yield NOISE_FACTOR * np.where(self.want == 0, np.maximum(moved, usual), moved)
+
+    def _integers(self) -> Result:
+        """Integers and bools are exact, except that up to the limit's share of them may be decided by ties."""
+        count = sum(int(np.count_nonzero(got != wanted)) for got, wanted in pieces(self.have, self.want))
+        criterion, rounding = self.standard.criteria.get(self.name), self.standard.rounding
+        share, limit = count / max(self.want.size, 1), criterion.error_limit if criterion else self.standard.limit
+        fault = f"differs in {count} of {self.want.size} elements"
+        result = self._bounded("elements", share, limit, f"{fault}, and the tolerance is a share of {limit:.2g}")
+        can_find_ties = rounding and (rounding.sees_inside or self.standard.precision == "fp32")
+        if criterion:
+            return self._integers_by_criterion(result, criterion)
+        if count and result.status == "passed" and can_find_ties and not self._are_ties(self.standard.precision):
+            return self._bounded("elements", share, 0, f"{fault}, and no tie decides them")
+        return result
+
+    def _integers_by_criterion(self, result: Result, criterion: "Criterion") -> Result:
+        own = [self._by_criterion(measure) for measure in criterion.measures(self.have, self.want)]
+        measured = dataclasses.replace(result, measure=own[0].measure if own else criterion.of_error(result.value))
+        return next((one for one in own if one.status == "failed"), measured)
+
+    def _are_ties(self, precision: str) -> bool:
+        """Whether rounding in this precision changes every element that differs."""
+        differs = self.have != self.want
+        return any(moved[differs].all() for moved in self._movements(NOISE_FACTOR * NOISE[precision]))
+
+    def _excused(self, whole: Result) -> list[Result]:
+        """Returns an excuse in place of this output's results, if it has one. No precision gets more than fp32 does."""
+        if not whole.is_numeric:
+            return []
+        if (bound := self._bound_by_rounding(whole)) is not None:
+            message = f"rounding decides output '{self.name}' in the original itself"
+            return [dataclasses.replace(whole, status="excused", excuse="rounding", limit=bound, message=message)]
+        accepted = self.standard.accepted
+        if accepted and self.case.is_special and whole.value <= accepted:
+            return [dataclasses.replace(whole, status="excused", excuse="accepted", limit=accepted)]
+        return []
+
+    def _bound_by_rounding(self, whole: Result) -> float | None:
+        """Returns the error that noise in fp32's last bits accounts for, if that covers the output's."""
+        if whole.code == "elements":
+            return whole.value if self._are_ties("fp32") else None
+        if whole.code != "error" or not (self.case.is_special or self.case.is_recorded):
+            return None
+        for moved in self._movements(LAST_BIT):
+            bound = LAST_BIT_FACTOR * self._error_of(self.want + moved)
+            if whole.value <= bound < math.inf:
+                return None if self._wrong_part() else bound
+        return None
+
+    def _movements(self, noise: float) -> Iterator[Array]:
+        if self.standard.rounding:
+            casts_inputs = noise >= NOISE["fp16"]
+            yield from self.standard.rounding.movements(self.case, self.name, noise, in_inputs=casts_inputs)
+
+    def _error_of(self, values: Array) -> float:
+        if self.case.is_special and self.name in self.standard.magnitudes:  # silence may give almost zero
+            return relative_error(values, self.want, self.standard.magnitudes[self.name])
+        has_few = self.want.size < FEW_ELEMENTS
+        return relative_error(values, self.want, self.standard.scales.get(self.name, 0) if has_few else 0)
+
+    def _bounded(self, code: Code, value: float, limit: float, fault: str) -> Result:
+        status: Status = "passed" if value <= limit else "failed"
+        return Result(self.case, self.name, code, status, value, limit, f"output '{self.name}' {fault}")
+
+    def _failed(self, code: Code, fault: str) -> Result:
+        return Result(self.case, self.name, code, "failed", message=f"output '{self.name}' {fault}")

@@ -1,0 +1,1 @@
+"""Studies traces of a model, to find the Python values that an export would freeze."""

@@ -1,0 +1,119 @@
+"""Requests outside the contract, sent to the artifact itself, as a native back end would."""
+
+import pytest
+import torch
+
+import triton_builder
+from helpers import load
+from inline_models import build
+
+DIMS = {"batch": {"max": 4}, "seq": {"min": 4, "opt": 8, "max": 12, "step": 2}}
+IDS = {"dtype": "int64", "shape": ["batch", "seq"], "range": [0, 3]}
+INPUTS = {"ids": IDS, "picks": IDS, "slots": IDS}
+LINES = (
+    "y = self.embed(ids) + self.fc.weight[slots]",
+    "return y.gather(2, picks[..., None]) + torch.nn.functional.one_hot(picks // 2, 2)",
+)
+
+
+def request(seq=6, **changes):
+    tensors = {name: torch.arange(2 * seq).reshape(2, seq) % 4 for name in INPUTS}
+    for name, value in changes.items():
+        tensors[name][1, 2] = value
+    return list(tensors.values())
+
+
+def loaded(entry):
+    package = entry.folder / "artifact" / "model.pt2"
+    if not package.exists():
+        return load(entry)
+    loader = torch._C._aoti.AOTIModelPackageLoader(str(package), "model", False, 1, -1)
+    return lambda *tensors: loader.run(list(tensors))
+
+
+def built(folder, form, without=()):
+    """`without` names the ways of exporting that are made to fail."""
+
+    def fail(*_):
+        raise triton_builder.CheckError("not this route")
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in without:
+            patch.setattr(f"triton_builder.formats.{form}.export.{name}", fail)
+        entry, net = build(folder, INPUTS, *LINES, dims=DIMS, format=form)
+    return loaded(entry), net, entry.record.route
+
+
+ROUTES = {
+    "onnx trace": (),
+    "onnx dynamo": ("_export_by_tracing", "_export_scripted"),
+    "torchscript trace": (),
+    "torchscript script": ("_trace",),
+    "aoti export": (),
+}
+
+
+@pytest.fixture(scope="module", params=ROUTES)
+def model(request, tmp_path_factory):
+    form, route = request.param.split()
+    artifact, net, taken = built(tmp_path_factory.mktemp(form), form, ROUTES[request.param])
+    assert taken == route
+    return artifact, net
+
+
+@pytest.mark.parametrize("seq", [0, 2, 7, 14])
+def test_a_size_outside_the_dims_is_refused_by_name(model, seq):
+    with pytest.raises(Exception, match=r"'seq' \(axis 1 of input 'ids'\) must be from 4 to 12, in steps of 2"):
+        model[0](*request(seq))
+
+
+def test_inputs_must_agree_on_a_dim(model):
+    with pytest.raises(Exception, match=r"'seq' \(axis 1 of input 'slots'\) must equal axis 1 of 'ids'"):
+        model[0](*request(6)[:2], request(8)[2])
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("ids", -1), ("ids", 200000), ("ids", 2**62), ("picks", 4), ("picks", -1), ("slots", 4), ("slots", -5)],
+)
+def test_an_index_outside_its_table_is_refused_by_name(model, name, value):
+    with pytest.raises(Exception, match=f"input '{name}' gives an index outside"):
+        model[0](*request(**{name: value}))
+
+
+def test_what_pytorch_takes_is_answered_whatever_the_range(model):
+    artifact, net = model
+    tensors = request(ids=199999, slots=-4)
+    torch.testing.assert_close(artifact(*tensors)[0], net(*tensors))
+
+
+@pytest.fixture(scope="module")
+def plan(tmp_path_factory):
+    """The stand-in, which is the plan's graph behind checks of the sizes."""
+    entry, net = build(tmp_path_factory.mktemp("plan"), INPUTS, *LINES, dims=DIMS, format="tensorrt")
+    return load(entry), net
+
+
+@pytest.mark.parametrize(("name", "value"), [("ids", -1), ("ids", 200000), ("slots", 4)])
+def test_a_plan_gives_nan_for_the_row_with_a_bad_index(plan, name, value):
+    artifact, net = plan
+    (answer,) = artifact(*request(**{name: value}))
+    assert answer[1].isnan().all()
+    torch.testing.assert_close(answer[0], net(*request())[0])
+
+
+def test_a_plan_gives_nan_for_all_if_the_row_is_unknown(plan):
+    assert plan[0](*request(picks=4))[0].isnan().all()
+
+
+def test_a_stand_in_refuses_the_sizes_that_its_plan_would(plan):
+    with pytest.raises(Exception, match="'seq'"):
+        plan[0](*request(14))
+
+
+def test_a_plan_gives_nan_between_the_steps_of_a_dim(tmp_path, monkeypatch):
+    monkeypatch.setattr("triton_builder.formats.tensorrt.plan.enforce_sizes", lambda *_: None)
+    entry, _ = build(tmp_path, {"ids": IDS}, "return ids.float(), ids + 1", dims=DIMS, format="tensorrt")
+    floats, integers = load(entry)(request(7)[0])
+    assert floats.isnan().all()
+    assert (integers == torch.iinfo(torch.int64).min).all()
