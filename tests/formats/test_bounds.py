@@ -117,3 +117,11 @@ def test_a_plan_gives_nan_between_the_steps_of_a_dim(tmp_path, monkeypatch):
     floats, integers = load(entry)(request(7)[0])
     assert floats.isnan().all()
     assert (integers == torch.iinfo(torch.int64).min).all()
+
+
+@pytest.mark.parametrize("form", ["torchscript", "aoti"])
+def test_a_mask_takes_up_as_many_axes_as_it_has(tmp_path, form):
+    lines = "table = self.fc.weight.reshape(2, 1, 8)", "return table[table[..., 0] == table[0, 0, 0], ids]"
+    entry, net = build(tmp_path, {"ids": IDS}, *lines, dims=DIMS, format=form)
+    ids = torch.full([1, 4], 7)
+    torch.testing.assert_close(loaded(entry)(ids)[0], net(ids))

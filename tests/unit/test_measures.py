@@ -124,10 +124,22 @@ def test_an_integer_is_exact_unless_a_tie_decides_that_very_element():
     assert outcomes({"y": got}, {"y": want}, rounding=Moves(y=want == 0)) == {"y": ("failed", "elements")}
 
 
+def test_a_tie_excuses_no_value_that_it_could_not_give():
+    want = np.array([0, 3, 2, 1])
+    got = changed(want, 0, lambda _: 999999)
+    assert outcomes({"y": got}, {"y": want}, rounding=Moves(y=want == 0)) == {"y": ("failed", "elements")}
+
+
+def test_an_accepted_error_bounds_each_part_too():
+    got = changed(PIXELS_AND_SCORES, np.s_[:, 7], np.negative)
+    found = outcomes({"y": got}, {"y": PIXELS_AND_SCORES}, SPECIAL + "zeros", precision="fp16", accepted=0.03)
+    assert found == {"y": ("failed", "part")}
+
+
 def test_an_excuse_covers_one_output():
     want = {"best": np.arange(4), "scores": normal(4, 20)}
     got = {"best": want["best"][::-1], "scores": -want["scores"]}
-    found = outcomes(got, want, why=SPECIAL + "zeros", rounding=Moves(best=1))
+    found = outcomes(got, want, why=SPECIAL + "zeros", rounding=Moves(best=3))
     assert found == {"best": ("excused", "elements"), "scores": ("failed", "error")}
 
 

@@ -56,9 +56,12 @@ class Net(torch.nn.Module):
         torch.manual_seed(0)
         kind = transformers.{kind}
         self.net = kind(kind.config_class(**{config}))
+        for weight in self.parameters():
+            if weight.dim() > 1 and not weight.any():  # or all of a detector's queries would give one answer
+                torch.nn.init.normal_(weight)
 
     def forward(self, {input}):
-        out = self.net({input})
+        out = self.net({input}{more})
         return {result}
 """
 
@@ -138,7 +141,9 @@ def caught_in(folder, kind, precision):
     """Builds a model, and checks its artifact again with each fault. Returns whether each was caught."""
     config, inputs, result = ARCHITECTURES[kind]
     folder.mkdir()
-    (folder / "model.py").write_text(MODEL.format(kind=kind, config=config, input=next(iter(inputs)), result=result))
+    more = ", attention_mask=torch.ones_like(input_ids)" if inputs is IDS else ""
+    code = MODEL.format(kind=kind, config=config, input=next(iter(inputs)), more=more, result=result)
+    (folder / "model.py").write_text(code)
     model = {"source": "net", "inputs": inputs} | SETTINGS[precision]
     dims = {"batch": DIMS["batch"]} if inputs is PIXELS else DIMS
     spec = {"sources": {"net": {"factory": "model.py:Net"}}, "dims": dims, "models": {"m": model}}

@@ -11,6 +11,15 @@ from dataclasses import dataclass
 from triton_builder.core.axes import dims_in, is_known, size_of
 from triton_builder.core.contract import BATCH, Contract, corners
 
+# PyTorch's operators, by their names without the underscore of an in-place form.
+ALONG_A_DIM = {"gather", "index_select", "index_add", "index_copy", "index_fill"}  # these take (table, dim, index)
+ALONG_A_DIM |= {"scatter", "scatter_add", "scatter_reduce"}
+# Whatever the values that go in, only the sizes bound what comes out.
+BOUNDED_BY_SIZES = {"size", "sym_size", "numel", "sym_numel", "dim", "len", "device", "dtype"}
+BOUNDED_BY_SIZES |= {"argmax", "argmin", "argsort", "nonzero", "multinomial", "bucketize", "searchsorted"}
+BOUNDED_BY_SIZES |= {"eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "zeros_like", "ones_like", "empty_like"}
+SECOND_IS_AN_INDEX = {"topk", "sort", "max", "min"}
+
 SAMPLED_SIZES = 8  # enough to find the step of a polynomial
 
 

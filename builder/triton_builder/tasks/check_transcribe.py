@@ -54,7 +54,7 @@ def _compared(
         theirs = {"text": as_bytes([[_transcript(original, features, language)]])}
         text = outputs["text"].item().decode()
         in_fp32 = _text_before(original, local, [choice.is_tie_in_fp32 for choice in local.choices])
-        require_same_texts(theirs, {"text": as_bytes([[up_to_tie(text, in_fp32)]])})
+        require_same_texts(theirs, {"text": as_bytes([[up_to_tie(text, in_fp32)]])}, whose="transformers'")
     on_a_server = _text_before(original, local, [choice.is_tie for choice in local.choices])
     expected = {"text": as_bytes([[up_to_tie(text, on_a_server)]])}
     return Compared(Case({BATCH: 1}, inputs, expected, why), errors, is_private=is_private)

@@ -48,12 +48,13 @@ def up_to_tie(text: str, before_tie: str | None) -> bytes:
     return shared.rstrip().encode() + OPEN_END
 
 
-def require_same_texts(got: Arrays, expected: Arrays) -> None:
+def require_same_texts(got: Arrays, expected: Arrays, whose: str = "the task's") -> None:
+    """`whose` says where `got` is from."""
     try:
         compare(got, expected, Standard(limit=0))
     except Mismatch as mismatch:
         raise CheckError(
-            f"the texts of the task and of transformers differ: {mismatch}",
+            f"the texts of the task and of transformers differ: {whose} {mismatch}",
             "No tie explains it, so the model's own generate does something that a task does not. Remove the task.",
             code=mismatch.result.code,
         ) from None

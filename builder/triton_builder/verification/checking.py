@@ -80,9 +80,9 @@ def results_of(runners: Sequence[Runner], suite: Suite, standard: Standard) -> I
         if not accepting:
             yield Result(case, "", "run", "failed", message="no profile covers these shapes")
         for runner in accepting:
-            results = _results_of_case(runner, case, standard if suite.binds else standard.for_wholes())
-            if not suite.binds:
-                results = _unbound(results)
+            results = _results_of_case(runner, case, standard if suite.holds_tolerance else standard.for_wholes())
+            if not suite.holds_tolerance:
+                results = _without_tolerance(results)
             for result in results:
                 if result.code != "top_k" or suite.counts_rows:
                     yield dataclasses.replace(result, profile=runner.profile)
@@ -97,7 +97,7 @@ def _results_of_case(runner: Runner, case: Case, standard: Standard) -> list[Res
     return list(judge(case, outputs, standard))
 
 
-def _unbound(results: Sequence[Result]) -> list[Result]:
+def _without_tolerance(results: Sequence[Result]) -> list[Result]:
     """Turns the results of each output that has only missed its tolerance into one that was not compared."""
     missed = {result.output for result in results if result.status == "failed" and result.is_numeric}
     kept = [dataclasses.replace(result, measure=None) for result in results if result.output not in missed]

@@ -1,6 +1,7 @@
 """Judges an answer: each output of a case gets a result for each measure that applies to it."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -22,7 +23,8 @@ if TYPE_CHECKING:  # they import torch, which a client must not
 # The relative error that one operation adds in each precision. For fp32 it is that of a long sum.
 NOISE = {"fp32": 2e-6, "tf32": 1e-3, "fp16": 1e-3, "bf16": 8e-3, "int8": 1e-2, "fp8": 4e-2}
 NOISE_FACTOR = 5  # an error may be so many times what noise shows, which is only a sample
-LAST_BIT, LAST_BIT_FACTOR = 2**-23, 10  # the same two, for an excuse
+LAST_BIT, LAST_BIT_FACTOR = 2**-23, 10  # the same two, for the excuse of a float output
+TIE_REACH = 2  # a few noisy runs do not show the furthest answer that a tie allows
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,9 @@ class Standard:
     """What a model's answers are held to."""
 
     limit: float
-    # The least magnitude that an error is relative to: for an output with few elements, and for special values.
-    scales: Mapping[str, float] = field(default_factory=dict)
-    magnitudes: Mapping[str, float] = field(default_factory=dict)
+    # By output, the least magnitude that its error is relative to.
+    scales: Mapping[str, float] = field(default_factory=dict)  # if it has few elements
+    magnitudes: Mapping[str, float] = field(default_factory=dict)  # on special values
     criteria: Mapping[str, "Criterion"] = field(default_factory=dict)  # by output, in place of the limit
     random: Collection[str] = ()  # outputs that follow other noise than the expected ones did
     # Parts and ties need the original at hand. Without it, the limit also bounds the share of integers that differ.
@@ -86,10 +88,11 @@ class _Output:
             return [self._failed("shape", f"is {have.dtype} {list(have.shape)}, not {want.dtype} {list(want.shape)}")]
         if want.dtype.kind == "O":
             return [self._texts()]
-        results = self._floats() if want.dtype.kind == "f" else [self._integers()]
+        results = self._floats() if want.dtype.kind == "f" else self._integers()
         if all(result.status != "failed" for result in results):
             return results
-        return self._excused(results[0]) or results
+        excuse = self._excuse(whole=results[0])
+        return [excuse] if excuse else results
 
     def _random(self) -> Result:
         """Other noise may decide its length too, so it need only be of the same kind."""
@@ -105,12 +108,13 @@ class _Output:
     def _texts(self) -> Result:
         for text, wanted in zip(self.have.flat, self.want.flat, strict=True):
             start = wanted.removesuffix(OPEN_END)
-            if text != wanted and not (start != wanted and text.startswith(start)):
+            matches = text.startswith(start) if wanted.endswith(OPEN_END) else text == wanted
+            if not matches:
                 return self._failed("text", f"has {text!r:.200}, not {start!r:.200}")
         return Result(self.case, self.name, "text", "passed")
 
     def _floats(self) -> list[Result]:
-        """The first result is always that of the whole output."""
+        """Returns the result of the whole output first, as `_integers` does."""
         error = self._error_of(self.have)
         if error == math.inf:
             return [self._failed("finite", "has NaN or infinite values")]
@@ -119,10 +123,13 @@ class _Output:
         whole = self._bounded("error", error, limit, f"is off by {error:.2g}, and the tolerance is {limit:.2g}")
         if criterion is None:
             return [whole, *(self._wrong_part() if whole.status == "passed" else ())]
+        return self._with_criterion(whole, criterion)
+
+    def _with_criterion(self, whole: Result, criterion: "Criterion") -> list[Result]:
         if not self.want.size:
             return [whole]
-        whole = dataclasses.replace(whole, measure=criterion.of_error(error))
-        return [whole, *map(self._by_criterion, criterion.measures(self.have, self.want))]
+        measured = dataclasses.replace(whole, measure=criterion.of_error(whole.value))
+        return [measured, *map(self._by_criterion, criterion.measures(self.have, self.want))]
 
     def _by_criterion(self, measure: Measure) -> Result:
         holds = measure.kind == "top_k" or measure.excess <= 1  # a share of rows is decided over all cases
@@ -135,16 +142,17 @@ class _Output:
     def _wrong_part(self) -> list[Result]:
         """Returns a result if some part is off by more than its tolerance, and more than rounding moves it."""
         parts, limit = self.standard.parts.get(self.name), SLACK * self.standard.limit
-        if parts is None or (worst := parts.worst(self.have, self.want)).error <= limit:
+        if parts is None:
             return []
-        for rounding in self._rounding_errors():
-            if (worst := parts.worst(self.have, self.want, rounding)).error <= limit:
+        for allowance in itertools.chain([None], self._allowances()):
+            worst = parts.worst(self.have, self.want, allowance)
+            if worst.error <= limit:
                 return []
         fault = f"is off by {worst.error:.2g} {worst.place}, and the tolerance for a part is {limit:.2g}"
         return [self._bounded("part", worst.error, limit, fault)]
 
-    def _rounding_errors(self) -> Iterator[Array]:
-        """Yields ever better estimates of how far the model's precision may move each element."""
+    def _allowances(self) -> Iterator[Array]:
+        """Yields how far the model's precision may move each element, after each noisy run. It only grows."""
         rounding, noise = self.standard.rounding, NOISE[self.standard.precision]
         if rounding and not rounding.sees_inside:
             peak = np.abs(self.want).max(initial=0, where=np.isfinite(self.want))
@@ -154,41 +162,45 @@ class _Output:
             usual = np.median(moved[moved > 0]) if moved.any() else 0
             yield NOISE_FACTOR * np.where(self.want == 0, np.maximum(moved, usual), moved)
 
-    def _integers(self) -> Result:
+    def _integers(self) -> list[Result]:
         """Integers and bools are exact, except that up to the limit's share of them may be decided by ties."""
         count = sum(int(np.count_nonzero(got != wanted)) for got, wanted in pieces(self.have, self.want))
         criterion, rounding = self.standard.criteria.get(self.name), self.standard.rounding
-        share, limit = count / max(self.want.size, 1), criterion.error_limit if criterion else self.standard.limit
+        share = count / max(self.want.size, 1)
+        limit = criterion.error_limit if criterion else self.standard.limit
         fault = f"differs in {count} of {self.want.size} elements"
-        result = self._bounded("elements", share, limit, f"{fault}, and the tolerance is a share of {limit:.2g}")
-        can_find_ties = rounding and (rounding.sees_inside or self.standard.precision == "fp32")
+        whole = self._bounded("elements", share, limit, f"{fault}, and the tolerance is a share of {limit:.2g}")
         if criterion:
-            return self._integers_by_criterion(result, criterion)
-        if count and result.status == "passed" and can_find_ties and not self._are_ties(self.standard.precision):
-            return self._bounded("elements", share, 0, f"{fault}, and no tie decides them")
-        return result
-
-    def _integers_by_criterion(self, result: Result, criterion: "Criterion") -> Result:
-        own = [self._by_criterion(measure) for measure in criterion.measures(self.have, self.want)]
-        measured = dataclasses.replace(result, measure=own[0].measure if own else criterion.of_error(result.value))
-        return next((one for one in own if one.status == "failed"), measured)
+            return self._with_criterion(whole, criterion)
+        can_find_ties = rounding and (rounding.sees_inside or self.standard.precision == "fp32")
+        if count and whole.status == "passed" and can_find_ties and not self._are_ties(self.standard.precision):
+            return [self._bounded("elements", share, 0, f"{fault}, and no tie decides them")]
+        return [whole]
 
     def _are_ties(self, precision: str) -> bool:
-        """Whether rounding in this precision changes every element that differs."""
+        """Whether rounding in this precision changes every element that differs, and reaches about as far."""
         differs = self.have != self.want
-        return any(moved[differs].all() for moved in self._movements(NOISE_FACTOR * NOISE[precision]))
+        furthest = np.abs(self.have[differs].astype(np.float64) - self.want[differs]).max(initial=0)
+        return any(
+            moved[differs].all() and furthest <= TIE_REACH * moved.max()
+            for moved in self._movements(NOISE_FACTOR * NOISE[precision])
+        )
 
-    def _excused(self, whole: Result) -> list[Result]:
-        """Returns an excuse in place of this output's results, if it has one. No precision gets more than fp32 does."""
+    def _excuse(self, whole: Result) -> Result | None:
+        """Returns what stands in place of this output's failure, if anything does."""
         if not whole.is_numeric:
-            return []
-        if (bound := self._bound_by_rounding(whole)) is not None:
+            return None
+        if (bound := self._bound_by_rounding(whole)) is not None:  # always fp32's, whatever the precision
             message = f"rounding decides output '{self.name}' in the original itself"
-            return [dataclasses.replace(whole, status="excused", excuse="rounding", limit=bound, message=message)]
+            return dataclasses.replace(whole, status="excused", excuse="rounding", limit=bound, message=message)
         accepted = self.standard.accepted
-        if accepted and self.case.is_special and whole.value <= accepted:
-            return [dataclasses.replace(whole, status="excused", excuse="accepted", limit=accepted)]
-        return []
+        if accepted and self.case.is_special and self._holds_within(accepted, whole):
+            return dataclasses.replace(whole, status="excused", excuse="accepted", limit=accepted)
+        return None
+
+    def _holds_within(self, limit: float, whole: Result) -> bool:
+        looser = dataclasses.replace(self, standard=dataclasses.replace(self.standard, limit=limit))
+        return whole.value <= limit and not looser._wrong_part()
 
     def _bound_by_rounding(self, whole: Result) -> float | None:
         """Returns the error that noise in fp32's last bits accounts for, if that covers the output's."""

@@ -93,7 +93,7 @@ class Survey:
         return [
             Suite([*self.recorded, *self.calibration.held_out], counts_rows=True),
             Suite([*self.task_samples, *self.calibration.stretched]),
-            Suite([*generated, *self.special], binds=False),  # fixed scales clip what is unlike their data
+            Suite([*generated, *self.special], holds_tolerance=False),  # fixed scales clip what is unlike their data
         ]
 
     @property

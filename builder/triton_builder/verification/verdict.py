@@ -126,11 +126,13 @@ def are_alike(cases: Iterable[Case], output: str) -> bool:
     for case in cases:
         answer = np.atleast_1d(case.outputs[output])
         input_shapes = tuple(array.shape for array in case.inputs.values())
-        if answer_shapes.setdefault(input_shapes, answer.shape) != answer.shape:
+        first_shape = answer_shapes.setdefault(input_shapes, answer.shape)
+        if answer.shape != first_shape:  # its shape follows the data
             return False
         has_rows = len(answer) == case.sizes.get(BATCH)
         for row in map(np.atleast_1d, answer if has_rows else [answer]):
-            if _differ(first_rows.setdefault(row.shape, row), row):
+            first_row = first_rows.setdefault(row.shape, row)
+            if _differ(first_row, row):
                 return False
     return True
 

@@ -12,15 +12,9 @@ from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch.fx import Node
 
 from triton_builder.core.contract import Contract
-from triton_builder.formats.bounds import index_message, size_rules
+from triton_builder.formats.bounds import ALONG_A_DIM, BOUNDED_BY_SIZES, SECOND_IS_AN_INDEX, index_message, size_rules
 
 aten = torch.ops.aten
-
-# Whatever the values that go in, only the sizes bound what comes out.
-BOUNDED_BY_SIZES = {"sym_size", "sym_numel", "argmax", "argmin", "argsort", "nonzero", "multinomial", "bucketize"}
-BOUNDED_BY_SIZES |= {"eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "zeros_like", "ones_like", "empty_like"}
-SECOND_IS_AN_INDEX = {"topk", "sort", "max", "min"}
-ALONG_A_DIM = {"gather", "index_select", "index_add", "index_copy", "scatter", "scatter_add", "scatter_reduce"}
 
 # The entry point calls Inductor's own check of the inputs. The macro puts ours before that.
 SIZE_CHECKS = """
@@ -95,11 +89,16 @@ def _lookups(node: Node) -> Iterator[tuple[Node, Any, Any, bool]]:
     if name in ("embedding", "embedding_bag"):
         yield operands[1], operands[0], 0, False
     elif name in ALONG_A_DIM:
-        yield operands[2], operands[0], operands[1], False
+        yield operands[2], operands[0], operands[1], name == "index_fill"
     elif name == "one_hot" and operands[1:] and isinstance(operands[1], int):
         yield operands[0], operands[1], 0, False
     elif name in ("index", "index_put"):
-        yield from ((index, operands[0], axis, True) for axis, index in enumerate(operands[1]) if index is not None)
+        axis = 0
+        for index in operands[1]:
+            is_mask = index is not None and index.meta["val"].dtype in (torch.bool, torch.uint8)
+            if index is not None:
+                yield index, operands[0], axis, True
+            axis += index.meta["val"].dim() if is_mask else 1
 
 
 def _is_bounded_by_sizes(node: Node) -> bool:

@@ -36,7 +36,7 @@ class _Known:
 
     sources: dict[str, frozenset[str]]  # the inputs whose values each one follows
     origins: dict[str, str]  # what each one is a copy or a cast of
-    shapes: dict[str, list[int]]  # of the weights
+    shapes: dict[str, tuple[int, ...]]  # of the weights
 
     def origin(self, name: str) -> str:
         return self.origins.get(name, name)
@@ -52,16 +52,18 @@ def replace_indices(
     inputs = {value.name for value in graph.input}
 
     def visit(current: onnx.GraphProto, known: _Known) -> None:
-        known.shapes.update({tensor.name: list(tensor.dims) for tensor in current.initializer})
+        known.shapes.update({tensor.name: tuple(tensor.dims) for tensor in current.initializer})
         rewritten = []
         for node in current.node:
             position = _index_position(node, tables)
             if position is not None and (sources := known.sources.get(node.input[position])):
-                length = _length(node, known)
+                shape = known.shapes.get(known.origin(node.input[0])) if node.op_type in ALONG_AN_AXIS else None
+                length = shape[_attributes(node).get("axis", 0)] if shape else None
+                is_strict = tables is not None and tables.refuses_negative(shape)
                 origin = known.origin(node.input[position])
                 lookup = Lookup(
                     nodes.cast(node.input[position], TensorProto.INT64),
-                    *_bounds(node, nodes, length, tables),
+                    *_bounds(node, nodes, length, is_strict=is_strict),
                     message=index_message(sources, length),
                     input=origin if origin in inputs else None,
                     is_nested=current is not graph,
@@ -87,7 +89,7 @@ def _learn(node: onnx.NodeProto, known: _Known) -> None:
     if node.op_type in SAME_SHAPE:
         known.origins[node.output[0]] = known.origin(node.input[0])
     if node.op_type == "Constant" and node.attribute[0].HasField("t"):
-        known.shapes[node.output[0]] = list(node.attribute[0].t.dims)
+        known.shapes[node.output[0]] = tuple(node.attribute[0].t.dims)
     if node.op_type not in BOUNDED_BY_SIZES:
         _spread(node, known, _sources(node, known))
     if node.op_type == "TopK":
@@ -109,15 +111,8 @@ def _index_position(node: onnx.NodeProto, tables: Tables | None) -> int | None:
     return 0 if node.op_type == "OneHot" and tables else None
 
 
-def _length(node: onnx.NodeProto, known: _Known) -> int | None:
-    """Returns the length of the table, if that is a weight."""
-    shape = known.shapes.get(known.origin(node.input[0])) if node.op_type in ALONG_AN_AXIS else None
-    return shape[_attributes(node).get("axis", 0)] if shape else None
-
-
-def _bounds(node: onnx.NodeProto, nodes: Nodes, length: int | None, tables: Tables | None) -> tuple[str, str]:
+def _bounds(node: onnx.NodeProto, nodes: Nodes, length: int | None, *, is_strict: bool) -> tuple[str, str]:
     """Returns the lowest and the highest valid index. For coordinates, both have an entry for each axis."""
-    is_strict = tables is not None and tables.refuses_negative(length)
     if length is not None:
         return nodes.constant(0 if is_strict else -length), nodes.constant(length - 1)
     if node.op_type == "OneHot":

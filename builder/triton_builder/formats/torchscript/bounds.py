@@ -1,6 +1,5 @@
 """Makes a TorchScript graph fail a request that is outside its contract, before a kernel runs on it."""
 
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,16 +7,7 @@ import torch
 from torch import Tensor
 
 from triton_builder.core.contract import Contract
-from triton_builder.formats.bounds import index_message, size_rules
-
-# Whatever the values that go in, only the sizes bound what comes out.
-BOUNDED_BY_SIZES = re.compile(
-    r"(aten|prim)::(size|numel|dim|len|device|dtype|argmax|argmin|argsort|nonzero|multinomial|bucketize|searchsorted"
-    r"|eq|ne|lt|le|gt|ge|isnan|isinf|(zeros|ones|empty)_like)"
-)
-SECOND_IS_AN_INDEX = re.compile(r"aten::(topk|sort|max|min)")
-ALONG_A_DIM = re.compile(r"aten::(gather|index_(select|add|copy|fill)|scatter(_add|_reduce)?)_?")
-SUBSCRIPT = re.compile(r"aten::index(_put_?)?")
+from triton_builder.formats.bounds import ALONG_A_DIM, BOUNDED_BY_SIZES, SECOND_IS_AN_INDEX, index_message, size_rules
 
 Sources = dict[int, frozenset[str]]  # by a value's number: the inputs whose values it follows
 Check = tuple[Callable[..., None], list[Any]]  # a function below, and its arguments
@@ -67,24 +57,41 @@ def _checks_in(block: Any, sources: Sources) -> Iterator[tuple[Any, Check]]:
             sources.update({value.unique(): followed for value in inner.inputs()})
             yield from _checks_in(inner, sources)
             followed |= of(inner.outputs())
-        if not BOUNDED_BY_SIZES.fullmatch(node.kind()):
-            outputs = list(node.outputs())[: 1 if SECOND_IS_AN_INDEX.fullmatch(node.kind()) else None]
+        if _operator(node) not in BOUNDED_BY_SIZES:
+            outputs = list(node.outputs())[: 1 if _operator(node) in SECOND_IS_AN_INDEX else None]
             sources.update({value.unique(): followed for value in outputs})
 
 
 def _lookups(node: Any) -> Iterator[tuple[Callable[..., None], Any, list[Any]]]:
     """Yields a function that checks an index of the node, the index, and the function's further arguments."""
-    kind, operands = node.kind(), list(node.inputs())
-    if kind in ("aten::embedding", "aten::embedding_bag"):
+    name, operands = _operator(node), list(node.inputs())
+    if name in ("embedding", "embedding_bag"):
         yield _require_index, operands[1], [operands[0], 0, False]
-    elif ALONG_A_DIM.fullmatch(kind):
-        yield _require_index, operands[2], [operands[0], operands[1], "index_fill" in kind]
-    elif kind == "aten::one_hot":
+    elif name in ALONG_A_DIM:
+        yield _require_index, operands[2], [operands[0], operands[1], name == "index_fill"]
+    elif name == "one_hot":
         yield _require_class, operands[0], [operands[1]]
-    elif SUBSCRIPT.fullmatch(kind) and _is_tensor(operands[0]) and operands[1].node().kind() == "prim::ListConstruct":
-        for axis, index in enumerate(operands[1].node().inputs()):
-            if _is_tensor(index):
-                yield _require_index, index, [operands[0], axis, True]
+    elif name in ("index", "index_put") and _is_tensor(operands[0]):
+        for axis, index in _subscripts(operands[1].node()):
+            yield _require_index, index, [operands[0], axis, True]
+
+
+def _subscripts(listing: Any) -> Iterator[tuple[int, Any]]:
+    """Yields each tensor in a list of indices, with its axis. A mask takes up as many axes as it has."""
+    axis = 0
+    for index in listing.inputs() if listing.kind() == "prim::ListConstruct" else ():
+        if not _is_tensor(index):
+            axis += 1
+            continue
+        yield axis, index
+        dtype = index.type().scalarType()
+        if dtype is None:  # in scripted code, so the axes of those that follow are unknown
+            return
+        axis += index.type().dim() if dtype in ("Bool", "Byte") else 1
+
+
+def _operator(node: Any) -> str:
+    return str(node.kind().partition("::")[2].removesuffix("_"))
 
 
 def _is_tensor(value: Any) -> bool:

@@ -120,7 +120,9 @@ class Attempts:
         try:
             return self.survey.check(runners)
         except WrongAnswer as wrong:
-            self._hard_cases.insert(0, wrong.case)
+            # A calibrated model must only run on generated cases, and a hard case has to meet the tolerance.
+            if wrong.result.is_numeric or self.survey.calibration is None:
+                self._hard_cases.insert(0, wrong.case)
             raise
 
     def _compiled(self, request: ExportRequest, exported: Entry[Artifact]) -> Entry[Artifact]:

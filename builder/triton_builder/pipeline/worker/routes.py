@@ -41,13 +41,17 @@ class RouteSearch:
                 self.failures[attempt.name] = Unproven(passed.doubts)
             except CheckError as error:
                 log.debug("route %s: %s", attempt.name, error)
-                is_last = is_too_coarse(self._survey, error)
-                if attempt.name != "trace" and not is_last and self._wrong_answer():
-                    error = CheckError(error.message, error.fix, code=error.code)  # frees the loaded artifact
-                self.failures[attempt.name] = error
-                if is_last:
+                if is_too_coarse(self._survey, error):  # which no other route mends
+                    self.failures[attempt.name] = error
                     break
+                self.failures[attempt.name] = self._to_keep(attempt, error)
         return self._guarded(guardable) if guardable else None
+
+    def _to_keep(self, attempt: Attempt, error: CheckError) -> CheckError:
+        """A wrong answer holds its loaded artifact. Only the first and the plain trace's may be needed to explain."""
+        if attempt.name == "trace" or not self._wrong_answer():
+            return error
+        return CheckError(error.message, error.fix, code=error.code)
 
     def _guarded(self, attempt: Attempt) -> Passed | None:
         """Exports again, with a run-time check of each frozen value in doubt."""

@@ -11,7 +11,7 @@ from triton_builder.core.contract import Sizes
 class Suite:
     cases: Sequence[Case]
     counts_rows: bool = False  # towards a top-k agreement, which edge cases and repeats would distort
-    binds: bool = True  # if not, each must only run and give finite answers
+    holds_tolerance: bool = True  # if not, each must only run and give finite answers
 
 
 @dataclass(frozen=True)

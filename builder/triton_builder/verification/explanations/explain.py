@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,10 +15,11 @@ from triton_builder.verification.cases.special_values import RULE_OUT
 from triton_builder.verification.cases.suites import Suite
 from triton_builder.verification.checking import NoFp32SetFound, WrongAnswer, check, results_of
 from triton_builder.verification.explanations.divergence import eager_taps, first_divergence, traced_taps
-from triton_builder.verification.judging import Mismatch, Standard, compare
+from triton_builder.verification.judging import Mismatch, compare
 from triton_builder.verification.survey import Survey
 from triton_builder.verification.traces.frozen import Finding
 from triton_builder.verification.traces.observer import first_call, observe, observe_trace
+from triton_builder.verification.verdict import decide
 
 log = logging.getLogger(__name__)
 
@@ -93,12 +93,16 @@ def _too_coarse(survey: Survey, wrong: WrongAnswer, precision: str) -> _Cause:
 
 def _how_to_accept(survey: Survey, wrong: WrongAnswer) -> str:
     """Names the key that accepts the artifact's largest error on special values, unless some are not even finite."""
-    results = list(
-        results_of(wrong.runners, Suite(survey.special), Standard(math.inf, magnitudes=survey.standard.magnitudes))
-    )
-    if any(result.status == "failed" for result in results):
-        return ""
-    bound = float(f"{1.1 * max(result.value for result in results):.2g}")
+    bound = survey.standard.limit
+    for case in survey.special:
+        while True:
+            standard = dataclasses.replace(survey.standard, limit=bound, criteria={}, accepted=None)
+            failure = decide(results_of(wrong.runners, Suite([case]), standard)).failure
+            if failure is None:
+                break
+            if not (failure.is_numeric and failure.limit):
+                return ""
+            bound = float(f"{1.1 * bound * failure.value / failure.limit:.2g}")
     return f"\nTo accept such errors on special values only, set accept_special_error: {bound:g}."
 
 

@@ -46,7 +46,7 @@ class Parts:
         edges = _band_edges(studied)
         usual: Peaks = {}
         for answer in studied:
-            for (band, axis), peaks in _peaks(answer, answer, 0, edges).items():
+            for (band, axis), peaks in _peaks(answer, edges, banded_by=answer).items():
                 if axis is None or isinstance(shape[axis], int):
                     usual[band, axis] = np.maximum(usual.get((band, axis), 0), peaks)
         return cls(edges, usual)
@@ -59,15 +59,16 @@ class Parts:
         worst = PartError(0, "")
         if not want.size:
             return worst
-        magnitudes = _peaks(want, want, 0, self.edges)
-        differences = _peaks(want, have, want, self.edges)
-        allowed = None if rounding is None else _peaks(want, rounding, 0, self.edges)
-        negligible = FUNCTION_ERROR * min(1, max(float(peaks.max()) for peaks in magnitudes.values()) or 1)
+        magnitudes = _peaks(want, self.edges, banded_by=want)
+        differences = _peaks(have, self.edges, banded_by=want, minus=want)
+        allowed = None if rounding is None else _peaks(rounding, self.edges, banded_by=want)
+        largest = max(float(peaks.max()) for peaks in magnitudes.values())
+        negligible = FUNCTION_ERROR * (largest if 0 < largest < 1 else 1)  # an output may be tiny throughout
         for key, difference in differences.items():
             if key not in self.usual and want.size < FEWEST_ELEMENTS * len(difference):
                 continue
             scale = np.maximum(magnitudes[key], self.usual.get(key, 0))
-            errors = difference / np.maximum(scale, difference / LARGEST_ERROR + 1e-300)
+            errors = np.minimum(difference / np.maximum(scale, 1e-100), LARGEST_ERROR)
             errors[difference <= (negligible if allowed is None else np.maximum(allowed[key], negligible))] = 0
             index = int(errors.argmax())
             if errors[index] > worst.error:
@@ -111,19 +112,19 @@ def _band_edges(answers: Sequence[Array]) -> list[float]:
     return sorted(edges[: MOST_BANDS - 1])
 
 
-def _peaks(want: Array, values: Array, offset: Array | int, edges: Sequence[float]) -> Peaks:
-    """Returns the peaks of `values - offset` in each part. The magnitudes of `want` decide each element's band."""
-    axes = [axis for axis, length in enumerate(want.shape) if length > 1]
+def _peaks(values: Array, edges: Sequence[float], *, banded_by: Array, minus: Array | None = None) -> Peaks:
+    """Returns the peaks of `values - minus` in each part. The magnitudes of `banded_by` decide each element's band."""
+    axes = [axis for axis, length in enumerate(values.shape) if length > 1]
     peaks: Peaks = {}
-    for block in blocks(want.shape):
+    for block in blocks(values.shape):
         with np.errstate(invalid="ignore"):  # where both are infinite
-            magnitudes = _magnitudes(values[block] if isinstance(offset, int) else values[block] - offset[block])
-        for band, inside in enumerate(_by_band(magnitudes, want[block], edges)):
+            magnitudes = _magnitudes(values[block] if minus is None else values[block] - minus[block])
+        for band, inside in enumerate(_by_band(magnitudes, banded_by[block], edges)):
             whole = peaks.setdefault((band, None), np.zeros(1))
             whole[0] = max(whole[0], inside.max())
             for axis in axes:
-                along = peaks.setdefault((band, axis), np.zeros(want.shape[axis]))[block[axis]]
-                np.maximum(along, inside.max(tuple(other for other in range(want.ndim) if other != axis)), out=along)
+                along = peaks.setdefault((band, axis), np.zeros(values.shape[axis]))[block[axis]]
+                np.maximum(along, inside.max(tuple(other for other in range(values.ndim) if other != axis)), out=along)
         release_pages()
     return peaks
 

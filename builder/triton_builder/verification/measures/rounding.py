@@ -50,10 +50,7 @@ class Rounding:
         return not self._reference.is_program
 
     def movements(self, case: Case, output: str, size: float, *, in_inputs: bool) -> Iterator[Array]:
-        """Yields how far noise of this relative size has moved each element so far, after each further run.
-
-        An element that is no float has moved by 1 if it has changed.
-        """
+        """Yields how far noise of this relative size has moved each element so far, after each further run."""
         if case is not self._case:
             self._case, self._draws = case, {}
         try:
@@ -78,13 +75,19 @@ class Rounding:
             if noisy[name].shape != exact.shape:
                 continue
             with np.errstate(invalid="ignore"):  # where both are infinite
-                distance = np.abs(noisy[name] - exact) if exact.dtype.kind == "f" else noisy[name] != exact
+                distance = _distance(noisy[name], exact)
             np.maximum(moved, np.nan_to_num(distance.astype(np.float32), nan=0, posinf=0), out=moved)
         draws.count += 1
 
     def _run(self, case: Case, inputs: Arrays, noise: "_Noise") -> Arrays:
         with noise:
             return at_least_1d(self._reference.run(inputs, case.sizes))
+
+
+def _distance(one: Array, other: Array) -> Array:
+    if one.dtype.kind == "O":
+        return np.asarray(one != other)
+    return np.asarray(np.abs(np.subtract(one, other, dtype=np.result_type(one, np.float32))))
 
 
 class _Noise(TorchFunctionMode):

@@ -42,15 +42,18 @@ class Mark:
     is_float: bool  # whether that data is
 
 
+TableShape = tuple[int, ...] | None  # None stands for any table that is no weight
+
+
 @dataclass
 class Tables:
-    """The lengths of the axes that a model indexes by its data. None stands for one that is no weight."""
+    """The shapes of the tables that a model indexes by its data."""
 
-    strict: set[int | None] = field(default_factory=set)  # a negative index is an error, as for an embedding
-    wrapping: set[int | None] = field(default_factory=set)  # it counts from the end, as in table[index]
+    strict: set[TableShape] = field(default_factory=set)  # a negative index is an error, as for an embedding
+    wrapping: set[TableShape] = field(default_factory=set)  # it counts from the end, as in table[index]
 
-    def refuses_negative(self, length: int | None) -> bool:
-        return length in self.strict and length not in self.wrapping
+    def refuses_negative(self, shape: TableShape) -> bool:
+        return shape in self.strict and shape not in self.wrapping
 
 
 @dataclass

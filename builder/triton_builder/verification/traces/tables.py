@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from triton_builder.verification.traces.observation import Tables
+from triton_builder.verification.traces.observation import Tables, TableShape
 from triton_builder.verification.traces.taint import Taint, Taints, leaves
 
 ALONG_A_DIM = {"gather", "index_select", "scatter", "scatter_add", "scatter_reduce"}  # take (table, dim, index)
@@ -16,25 +16,25 @@ def note_lookup(tables: Tables, name: str, args: Sequence[Any], kwargs: Mapping[
     """Takes an operation on data."""
     if name in ("embedding", "embedding_bag"):
         weight = args[1] if len(args) > 1 else kwargs["weight"]
-        tables.strict |= _lengths(weight, [0], taints)
+        tables.strict |= _shapes(weight, taints)
     elif name in ALONG_A_DIM and args:
-        tables.strict |= _lengths(args[0], range(args[0].dim()), taints)
+        tables.strict |= _shapes(args[0], taints)
     elif name in SUBSCRIPTS and args:
         indices = [index for index in leaves([args[1:2], kwargs], torch.Tensor) if index.dtype != torch.bool]
         if any(Taint.DATA in taints[index] for index in indices):
-            tables.wrapping |= _lengths(args[0], range(args[0].dim()), taints)
+            tables.wrapping |= _shapes(args[0], taints)
 
 
 def note_embeddings(tables: Tables, module: torch.nn.Module) -> None:
     """Adds those inside TorchScript, whose operations are not seen."""
     for layer in module.modules():
         if getattr(layer, "original_name", None) in ("Embedding", "EmbeddingBag"):
-            tables.strict.add(len(layer.weight))  # type: ignore[arg-type]
+            tables.strict.add(tuple(layer.weight.shape))  # type: ignore[arg-type]
 
 
-def _lengths(table: torch.Tensor, axes: Sequence[int], taints: Taints) -> set[int | None]:
+def _shapes(table: torch.Tensor, taints: Taints) -> set[TableShape]:
     if taints[table]:
         return {None}
-    lengths: set[int | None] = {table.shape[axis] for axis in axes}
+    shape = tuple(map(int, table.shape))
     # An exporter may or may not fold a table that is computed from weights into a constant.
-    return lengths if isinstance(table, torch.nn.Parameter) else {None, *lengths}
+    return {shape} if isinstance(table, torch.nn.Parameter) else {None, shape}

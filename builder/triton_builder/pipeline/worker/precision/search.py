@@ -6,6 +6,7 @@ import glob
 import logging
 import math
 from collections.abc import Sequence
+from typing import TypeGuard
 
 from triton_builder.core.cases import Case
 from triton_builder.core.errors import CheckError
@@ -37,7 +38,7 @@ def run_lowered(attempts: Attempts, attempt: Attempt, hint: Hint) -> Passed:
     try:
         return attempts.run(attempt)
     except Rejected as rejected:
-        if not (model.kept and model.precision in ("fp16", "bf16") and rejected.result.excess):
+        if not (model.kept and model.precision in ("fp16", "bf16") and _precision_may_mend(rejected)):
             raise
         try:  # a result that does not fit the lower precision must not be cast down
             return attempts.run(attempt.with_request(dataclasses.replace(attempt.request, wide_results=True)))
@@ -47,32 +48,42 @@ def run_lowered(attempts: Attempts, attempt: Attempt, hint: Hint) -> Passed:
 
 def _searched(attempts: Attempts, attempt: Attempt, hint: Hint) -> Passed:
     """Each failure adds the sub-modules that should mend it, until the artifact passes."""
-    survey, kept, rounds = attempts.survey, hint.keep_fp32, 0
+    kept = hint.keep_fp32
     wide_results = hint.wide_results and not attempt.request.model.is_quantized
+    rounds = 0
     while True:
+        rounds += 1
         request = attempt.request.with_settings(keep_fp32=[glob.escape(name) for name in kept])
         request = dataclasses.replace(request, wide_results=wide_results and bool(kept), is_searched=True)
         try:
             return attempts.run(attempt.with_request(request))
         except CheckError as error:
-            if isinstance(error, WrongAnswer) and error.of_route:
-                raise
-            failure = error.result if isinstance(error, Rejected) else None
-            if failure is None or failure.excess is None:
-                if not request.wide_results:
-                    raise
-                wide_results = False  # some operation refuses mixed dtypes
-                continue
             log.debug("with %s in fp32: %s", kept, error)
-            runners = error.runners if isinstance(error, WrongAnswer) else []
-            case = error.case if isinstance(error, WrongAnswer) else survey.example  # a drift has no single case
-        attempts.require_right_in_fp32(attempt, case)
-        log.info("%s: ranking its layers", survey.reference.name)
-        rounds += 1
-        more = _with_more(survey, request, kept, case, failure) if rounds < MOST_ROUNDS else None
-        if more is None:
-            raise NoFp32SetFound(runners, dataclasses.replace(failure, case=case))
-        kept = more
+            is_of_route = isinstance(error, WrongAnswer) and error.of_route
+            if _precision_may_mend(error) and not is_of_route:
+                kept = _next_set(attempts, attempt.with_request(request), kept, error, is_last=rounds >= MOST_ROUNDS)
+            elif request.wide_results and not is_of_route:
+                wide_results = False  # some operation refuses mixed dtypes
+            else:
+                raise
+
+
+def _precision_may_mend(error: CheckError) -> TypeGuard[Rejected]:
+    return isinstance(error, Rejected) and error.result.excess is not None
+
+
+def _next_set(
+    attempts: Attempts, attempt: Attempt, kept: Sequence[str], error: Rejected, *, is_last: bool
+) -> list[str]:
+    """Returns what to keep in fp32 after this failure. Raises if the route is at fault, or if there is no more."""
+    survey = attempts.survey
+    runners, case = (error.runners, error.case) if isinstance(error, WrongAnswer) else ([], survey.example)  # a drift
+    attempts.require_right_in_fp32(attempt, case)
+    log.info("%s: ranking its layers", survey.reference.name)
+    more = None if is_last else _with_more(survey, attempt.request, kept, case, error.result)
+    if more is None:
+        raise NoFp32SetFound(runners, dataclasses.replace(error.result, case=case)) from None
+    return more
 
 
 def _with_more(

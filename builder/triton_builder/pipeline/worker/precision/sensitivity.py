@@ -127,12 +127,12 @@ class _Probes(TorchFunctionMode):
             peak = size.amax(-1, keepdim=True)
         else:  # smoothing moves half of each channel's peak into the weights
             peak = size.max() if "conv" in name else (size.flatten(0, -2).amax(0) * size.max()).sqrt()
-        step = peak.clamp(min=1e-30) / (448 if self._model.precision == "fp8" else 127)
-        return step * (
-            (tensor / step).clamp(-448, 448).to(torch.float8_e4m3fn).to(tensor)
-            if self._model.precision == "fp8"
-            else (tensor / step).round()
-        )
+        if self._model.precision == "int8":
+            step = peak.clamp(min=1e-30) / torch.iinfo(torch.int8).max
+            return step * (tensor / step).round()
+        largest = torch.finfo(torch.float8_e4m3fn).max
+        step = peak.clamp(min=1e-30) / largest
+        return step * (tensor / step).clamp(-largest, largest).to(torch.float8_e4m3fn).to(tensor)
 
     def _rounded(self, tensor: Tensor) -> Tensor:
         if self._overflows(tensor):
@@ -173,8 +173,10 @@ def _multiply_adds(name: str, operands: list[Tensor], result: Tensor) -> int:
     if name == "scaled_dot_product_attention":
         return (operands[0].numel() + result.numel()) * operands[1].shape[-2]
     if re.search("linear|mm|matmul", name):
-        return result.numel() * operands["add" in name].shape[-1]
-    rows = math.prod(operands[0].shape[:-1])
-    return rows * sum(one.numel() for one in operands if _is_weight(one)) or max(
-        one.numel() for one in (*operands, result)
-    )
+        left = operands[1 if "add" in name else 0]  # addmm takes its bias first
+        return result.numel() * left.shape[-1]
+    # A recurrent or an attention layer applies each weight to each row.
+    weights = sum(one.numel() for one in operands if _is_weight(one))
+    if weights:
+        return math.prod(operands[0].shape[:-1]) * weights
+    return max(one.numel() for one in (*operands, result))
