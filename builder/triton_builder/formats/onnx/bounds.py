@@ -9,11 +9,11 @@ from triton_builder.core.contract import Contract
 from triton_builder.formats.bounds import Place, SizeRule, size_rules
 from triton_builder.formats.onnx.lookups import Lookup, replace_indices
 from triton_builder.formats.onnx.nodes import Nodes, rename, set_nodes
-from triton_builder.formats.request import ExportRequest
 from triton_builder.sources.checkpoints.onnx_file import opset_of
+from triton_builder.verification.traces.observation import Tables
 
 
-def enforce_bounds(model: onnx.ModelProto, request: ExportRequest) -> None:
+def enforce_bounds(model: onnx.ModelProto, contract: Contract, tables: Tables | None) -> None:
     nodes = Nodes("indices", opset_of(model))
 
     def checked(lookup: Lookup) -> str:
@@ -21,8 +21,8 @@ def enforce_bounds(model: onnx.ModelProto, request: ExportRequest) -> None:
         zero = nodes.add("Squeeze", nodes.fail_unless_zero(count, lookup.message))
         return nodes.add("Add", lookup.index, zero)  # so that the lookup waits for the check
 
-    replace_indices(model.graph, nodes, request.tables, checked)
-    enforce_sizes(model, request.contract)
+    replace_indices(model.graph, nodes, tables, checked)
+    enforce_sizes(model, contract)
 
 
 def enforce_sizes(model: onnx.ModelProto, contract: Contract) -> None:

@@ -25,13 +25,14 @@ from triton_builder.sources.checkpoints.onnx_file import opset_of
 from triton_builder.sources.eager.call import has_compiled_parts
 from triton_builder.sources.eager.onnx_noise import fix_noise
 from triton_builder.system.processes import trim_heap
+from triton_builder.verification.traces.observation import Tables
 
 LAST_TRACING_OPSET = 20
 FIRST_DYNAMO_OPSET = 18
 LARGEST_SINGLE_FILE = 2**30  # protobuf stops at 2 GiB, and checking in half precision makes a graph larger
 
 Exporter = Callable[[ExportRequest, Path], None]
-Bounds = Callable[[onnx.ModelProto, ExportRequest], None]  # makes a graph turn away what is outside its contract
+Bounds = Callable[[onnx.ModelProto, Contract, Tables | None], None]  # makes a graph turn away what is outside them
 
 
 def routes(request: ExportRequest, bounds: Bounds) -> dict[str, Route]:
@@ -69,7 +70,7 @@ def _write_graph(exporter: Exporter, bounds: Bounds, request: ExportRequest, fol
         raise CheckError(f"the exporter wrote opset {opset}, not {request.model.opset}", f"Set opset: {opset}.")
     model.ir_version = min(model.ir_version, request.target.release.onnx_ir)
     _declare(model.graph, request.contract)
-    bounds(model, request)
+    bounds(model, request.contract, request.tables)
     save_graph(model, folder, external_data=request.model.external_data or size > LARGEST_SINGLE_FILE)
     return Artifact(
         platform="onnxruntime_onnx", tools={"onnx": onnx.__version__, "onnxruntime": onnxruntime.__version__}

@@ -14,12 +14,12 @@ from triton_builder.formats.bounds import size_rules
 from triton_builder.formats.onnx.bounds import broken_rules
 from triton_builder.formats.onnx.lookups import Lookup, replace_indices
 from triton_builder.formats.onnx.nodes import Nodes, rename
-from triton_builder.formats.request import ExportRequest
 from triton_builder.sources.checkpoints.onnx_file import opset_of
+from triton_builder.verification.traces.observation import Tables
 
 
-def blank_bad_rows(model: onnx.ModelProto, request: ExportRequest) -> None:
-    graph, contract = model.graph, request.contract
+def blank_bad_rows(model: onnx.ModelProto, contract: Contract, tables: Tables | None) -> None:
+    graph = model.graph
     nodes = Nodes("bounds", opset_of(model))
     faults: list[str] = []  # each is a count for the whole batch, or one for each row
     row_axes = _row_axes(contract)
@@ -31,7 +31,7 @@ def blank_bad_rows(model: onnx.ModelProto, request: ExportRequest) -> None:
         faults.append(nodes.count(is_bad, row_axes.get(lookup.input or "")))
         return nodes.add("Where", is_bad, nodes.constant(0), lookup.index)
 
-    replace_indices(graph, nodes, request.tables, clamped)
+    replace_indices(graph, nodes, tables, clamped)
     if stepped := [rule for rule in size_rules(contract) if rule.sizes.step > 1]:
         faults.append(nodes.count(broken_rules(nodes, contract, stepped)))
     if not faults:
