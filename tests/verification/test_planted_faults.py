@@ -16,6 +16,7 @@ pytestmark = pytest.mark.planted
 
 LAYERS = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 TEXT = LAYERS | {"vocab_size": 200, "initializer_range": 0.1}
+VISION = LAYERS | {"patch_size": 8, "initializer_range": 0.1}
 IDS = {"input_ids": {"dtype": "int64", "shape": ["batch", "seq"], "range": [0, 199]}}
 PIXELS = {"pixel_values": {"dtype": "float32", "shape": ["batch", 3, 32, 32], "range": [-2, 2]}}
 WAVE = {"input_values": {"dtype": "float32", "shape": ["batch", "40 * seq"], "range": [-1, 1]}}
@@ -30,14 +31,11 @@ ARCHITECTURES = {
     "BertForQuestionAnswering": (TEXT, IDS, "out.start_logits - 10000 * (input_ids % 3 == 0)"),
     "LlamaForCausalLM": (TEXT | {"use_cache": False}, IDS, "out.logits"),
     "GPT2LMHeadModel": (TEXT | {"use_cache": False}, IDS, "out.logits.log_softmax(-1)"),
-    "ViTForImageClassification": (
-        LAYERS | {"image_size": 32, "patch_size": 8, "num_labels": 10, "initializer_range": 0.1},
-        PIXELS,
-        "out.logits",
-    ),
+    "ViTForImageClassification": (VISION | {"image_size": 32, "num_labels": 10}, PIXELS, "out.logits"),
     "ResNetModel": ({"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [1, 1]}, PIXELS, "out.last_hidden_state"),
     "YolosForObjectDetection": (
-        LAYERS | {"image_size": [32, 32], "patch_size": 8, "num_labels": 5, "initializer_range": 0.1},
+        # 100 queries would outweigh the 16 patches, so that swapping two images' answers is within the tolerance.
+        VISION | {"image_size": [32, 32], "num_labels": 5, "num_detection_tokens": 6},
         PIXELS,
         "torch.cat([1920 * out.pred_boxes, out.logits.softmax(-1)], -1)",
     ),
