@@ -121,7 +121,10 @@ def test_a_plan_gives_nan_between_the_steps_of_a_dim(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("form", ["torchscript", "aoti"])
 def test_a_mask_takes_up_as_many_axes_as_it_has(tmp_path, form):
-    lines = "table = self.fc.weight.reshape(2, 1, 8)", "return table[table[..., 0] == table[0, 0, 0], ids]"
+    lines = (
+        "table = self.fc.weight.reshape(2, 1, 8)",
+        "return ids * table[table[..., 0] == table[0, 0, 0], ids[:1, 0]].sum()",
+    )
     entry, net = build(tmp_path, {"ids": IDS}, *lines, dims=DIMS, format=form)
     ids = torch.full([1, 4], 7)
     torch.testing.assert_close(loaded(entry)(ids)[0], net(ids))

@@ -12,7 +12,7 @@ from helpers import contents, export, run, statuses, write_spec
 from triton_builder import CheckError, InputError
 from triton_builder.core.errors import Bug
 from triton_builder.pipeline.executors import local
-from triton_builder.pipeline.keys import CHECK_CODE
+from triton_builder.pipeline.keys import CHECK_CODE, TASK_CODE
 
 EVERY_STEP = ["export", "compile", "check", "publish"]
 
@@ -158,8 +158,14 @@ def test_our_own_bug_is_not_taken_for_a_route_that_failed(tmp_path, monkeypatch,
 def test_the_key_of_a_check_covers_all_code_that_the_check_imports():
     graph = grimp.build_graph("triton_builder", exclude_type_checking_imports=True, cache_dir=None)
     packages = ("triton_builder.verification", "triton_builder.formats", "triton_builder.pipeline.worker.precision")
-    imported = {module for package in packages for module in graph.find_upstream_modules(package, as_package=True)}
-    paths = {module.removeprefix("triton_builder.").replace(".", "/") + "/" for module in imported}
     orchestration = ("triton_builder/", "api/", "pipeline/", "serving/")  # which runs steps, and decides no result
-    assert "system/large_arrays/" in paths
-    assert [path for path in paths if not path.startswith((*CHECK_CODE, *orchestration))] == []
+
+    def imported_outside(code):
+        modules = {module for package in packages for module in graph.find_upstream_modules(package, as_package=True)}
+        paths = {module.removeprefix("triton_builder.").replace(".", "/") + "/" for module in modules}
+        return [path for path in paths if not path.startswith((*code, *orchestration))]
+
+    assert "system/large_arrays/" in imported_outside([])
+    assert imported_outside(TASK_CODE) == []
+    graph.remove_module("triton_builder.pipeline.worker.task_cases")  # runs only for a model whose key has its task's
+    assert imported_outside(CHECK_CODE) == []

@@ -26,6 +26,7 @@ NOT_EXPORTED |= {"labels", "calibration", "accept_special_error"}
 # The parts of this package that each step runs.
 EXPORT_CODE = ("core/", "spec/", "sources/", "formats/", "system/", "pipeline/worker/", "verification/traces/")
 CHECK_CODE = (*EXPORT_CODE, "verification/")
+TASK_CODE = (*CHECK_CODE, "tasks/", "serving/repository/gatherer.py")
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ def _task(project: Project, name: str, cache: Cache) -> dict[str, object]:
         "labels": project.spec.models[task.model].labels,
         "example files": _data(project, name, cache),
         "a model that it calls": {one: [_eager(project, one, cache), project.dims(one), models[one]] for one in models},
-        "triton-builder": cache.code_digest(*CHECK_CODE, "tasks/", "serving/repository/gatherer.py"),
+        "triton-builder": cache.code_digest(*TASK_CODE),
     }
 
 

@@ -14,6 +14,7 @@ from triton_builder.verification.traces.observation import Observation
 RULE_OUT = "If clients never send such values, rule them out with the input's 'range'."
 SMALL_SIZE = 16
 MOST_INTEGER_MARKS, MOST_FLOAT_MARKS = 32, 4  # a float that an inner layer is compared with says little of the input
+LARGEST_FLOAT_MARK = float(np.finfo(np.float16).max)  # a larger one stands for infinity
 MOST_SINGLE_CHANGES = 32
 SCALES = {"small values": 1e-3, "large values": 10}
 LOW, HIGH = "the low end of the range", "the high end of the range"
@@ -79,7 +80,7 @@ def _patterns(model: Model, name: str, array: Array, sizes: Sizes, observed: Obs
     marks = (mark for mark in observed.marks if mark.is_float == is_float)
     values = dict.fromkeys(mark.value for mark in marks if low <= mark.value <= high)
     for value in itertools.islice(values, MOST_FLOAT_MARKS if is_float else MOST_INTEGER_MARKS):
-        if not is_float or abs(value) <= np.finfo(np.float16).max:  # a larger one stands for infinity
+        if not is_float or abs(value) <= LARGEST_FLOAT_MARK:
             patterns[f"the value {value:.10g}"] = _sprinkled(array, value)
     return {kind: np.asarray(values, array.dtype) for kind, values in patterns.items()}
 
