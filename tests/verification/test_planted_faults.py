@@ -34,8 +34,8 @@ ARCHITECTURES = {
     "ViTForImageClassification": (VISION | {"image_size": 32, "num_labels": 10}, PIXELS, "out.logits"),
     "ResNetModel": ({"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [1, 1]}, PIXELS, "out.last_hidden_state"),
     "YolosForObjectDetection": (
-        # 100 queries would outweigh the 16 patches, so that swapping two images' answers is within the tolerance.
-        VISION | {"image_size": [32, 32], "num_labels": 5, "num_detection_tokens": 6},
+        # With smaller weights its answers to all images lie within 2%, and swapping them is within the tolerance.
+        VISION | {"image_size": [32, 32], "num_labels": 5, "initializer_range": 0.25},
         PIXELS,
         "torch.cat([1920 * out.pred_boxes, out.logits.softmax(-1)], -1)",
     ),
