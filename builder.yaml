@@ -35,7 +35,7 @@ models:
     <<: *encoder
     format: tensorrt
     precision: fp16
-    keep_fp32: auto  # finds the few layers that fp16 hurts
+    keep_fp32: auto  # finds the layers that fp16 hurts
 
   whisper_cross:  # the cross-attention's keys and values, once for each 30 s
     source: whisper

@@ -6,6 +6,7 @@ import torch
 import triton_builder
 from helpers import load
 from inline_models import build
+from triton_builder.formats.bounds import refusal_in
 
 DIMS = {"batch": {"max": 4}, "seq": {"min": 4, "opt": 8, "max": 12, "step": 2}}
 IDS = {"dtype": "int64", "shape": ["batch", "seq"], "range": [0, 3]}
@@ -61,15 +62,21 @@ def model(request, tmp_path_factory):
     return artifact, net
 
 
+def refusal_of(model, tensors):
+    with pytest.raises(Exception, match="input") as raised:
+        model[0](*tensors)
+    return refusal_in(str(raised.value))
+
+
 @pytest.mark.parametrize("seq", [0, 2, 7, 14])
 def test_a_size_outside_the_dims_is_refused_by_name(model, seq):
-    with pytest.raises(Exception, match=r"'seq' \(axis 1 of input 'ids'\) must be from 4 to 12, in steps of 2"):
-        model[0](*request(seq))
+    refusal = refusal_of(model, request(seq))
+    assert refusal == "the size of 'seq' (axis 1 of input 'ids') must be from 4 to 12, in steps of 2"
 
 
 def test_inputs_must_agree_on_a_dim(model):
-    with pytest.raises(Exception, match=r"'seq' \(axis 1 of input 'slots'\) must equal axis 1 of 'ids'"):
-        model[0](*request(6)[:2], request(8)[2])
+    refusal = refusal_of(model, [*request(6)[:2], request(8)[2]])
+    assert refusal == "the size of 'seq' (axis 1 of input 'slots') must equal axis 1 of 'ids'"
 
 
 @pytest.mark.parametrize(
@@ -77,8 +84,7 @@ def test_inputs_must_agree_on_a_dim(model):
     [("ids", -1), ("ids", 200000), ("ids", 2**62), ("picks", 4), ("picks", -1), ("slots", 4), ("slots", -5)],
 )
 def test_an_index_outside_its_table_is_refused_by_name(model, name, value):
-    with pytest.raises(Exception, match=f"input '{name}' gives an index outside"):
-        model[0](*request(**{name: value}))
+    assert refusal_of(model, request(**{name: value})).startswith(f"input '{name}' gives an index outside")
 
 
 def test_what_pytorch_takes_is_answered_whatever_the_range(model):

@@ -8,6 +8,7 @@ import torch
 
 import triton_builder
 from helpers import run, save_weights
+from inline_models import IDS, build
 from triton_builder import InputError
 
 
@@ -50,3 +51,18 @@ def test_a_wrong_input_is_refused_before_a_server_starts(repository, changes, sa
     inputs = {"x": np.zeros([4, 8]), "t": 1, "mask": [True] * 4} | changes
     with pytest.raises(InputError, match=said):
         triton_builder.infer(repository, "m", {name: value for name, value in inputs.items() if value is not None})
+
+
+def test_a_size_outside_the_dims_is_refused_in_one_sentence(repository):
+    inputs = {"x": np.zeros([999, 8]), "t": 1, "mask": [True] * 999}
+    said = r"refuses it: the size of 'seq' \(axis 1 of input 'x'\) must be from 4 to 64, in steps of 2$"
+    with pytest.raises(InputError, match=said):
+        triton_builder.infer(repository, "m", inputs, server="embedded")
+
+
+def test_the_nan_of_a_plan_is_explained(tmp_path):
+    build(tmp_path, IDS, "return self.embed(ids).mean(1)", format="tensorrt")
+    run("build", tmp_path / "builder.yaml", "--server=none")
+    done = run("infer", tmp_path / "model_repository", "m", "ids=[5,6,7,-1]", "--server=embedded")
+    assert "nan" in done.stdout
+    assert "an index outside its table" in done.stderr

@@ -5,6 +5,7 @@ Triton knows only that an axis varies, so each format builds these rules into it
 
 import itertools
 import math
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -21,6 +22,12 @@ BOUNDED_BY_SIZES |= {"eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "zero
 SECOND_IS_AN_INDEX = {"topk", "sort", "max", "min"}
 
 SAMPLED_SIZES = 8  # enough to find the step of a polynomial
+# The messages of `size_rules` and `index_message`.
+REFUSAL = re.compile(
+    r"the size of '[^']+' \(axis \d+ of input '[^']+'\) must "
+    r"(be from \d+ to \d+(, in steps of \d+)?|equal axis \d+ of '[^']+')"
+    r"|input '[^']+'( or '[^']+')* gives an index outside the model's table( of \d+ entries)?"
+)
 
 
 @dataclass(frozen=True)
@@ -72,6 +79,12 @@ def index_message(inputs: Collection[str], length: int | None = None) -> str:
     names = " or ".join(f"'{name}'" for name in sorted(inputs))
     rows = f" of {length} entries" if length else ""
     return f"input {names} gives an index outside the model's table{rows}"
+
+
+def refusal_in(error: str) -> str | None:
+    """Returns the rule that a request broke, without the runtime's words around it. A traceback may quote others."""
+    found = [match[0] for match in REFUSAL.finditer(error)]
+    return found[-1] if found else None
 
 
 def _sizes_of(axis: str, contract: Contract) -> range:

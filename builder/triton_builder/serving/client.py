@@ -16,6 +16,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from triton_builder.core.cases import Arrays, joined
 from triton_builder.core.errors import CheckError, InputError, MachineError, at
+from triton_builder.formats.bounds import refusal_in
 from triton_builder.serving.launchers.base import Protocol
 from triton_builder.system.event_loop import wait_for
 
@@ -176,6 +177,8 @@ def _as_failed_request() -> Iterator[None]:
     try:
         yield
     except InferenceServerException as error:
+        if refusal := refusal_in(error.message()):  # Triton gives any error of a model the status 500
+            raise RequestRefused(refusal) from error
         status = f"{error.status()} " if str(error.status()).isdecimal() else ""
         kind = RequestRefused if error.status() in ("400", "StatusCode.INVALID_ARGUMENT", None) else RequestFailed
         raise kind(f"{status}{error.message()[:2000]}") from error

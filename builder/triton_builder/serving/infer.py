@@ -24,6 +24,7 @@ from triton_builder.serving.repository.safeguards import whole_models, with_need
 from triton_builder.serving.typed_inputs import request_of
 from triton_builder.system.cache.store import Cache, cache_folder
 from triton_builder.system.event_loop import wait_for
+from triton_builder.system.large_arrays import has_nan
 
 log = logging.getLogger(__name__)
 
@@ -80,9 +81,12 @@ def infer(
     with reached() as client, at(model):
         served = as_served(manifest, client)
         try:
-            return _answer(model, wait_for(_responses(client, served, arrays, on_response)))
+            outputs = wait_for(_responses(client, served, arrays, on_response))
         except RequestRefused as refusal:
             raise InputError(f"the server refuses it: {refusal.message.removeprefix('400 ')}") from refusal
+    if manifest.plans and any(map(has_nan, outputs.values())):
+        log.warning("%s: NaN is how a plan answers an index outside its table, or a size between a dim's steps", model)
+    return _answer(model, outputs)
 
 
 async def _responses(

@@ -65,7 +65,7 @@ def replay(folder: Path, manifest: Manifest, clients: Sequence[Client], server: 
     clients = [one for one in clients if one.protocol == "grpc" or not manifest.decoupled] or clients
     protocols = [client.protocol for client in clients]
     cases = recorded_cases(folder, manifest)
-    log.info("%s: replaying %d cases over %s", manifest.name, len(cases), " and ".join(protocols))
+    log.info("%s: replaying its cases over %s", manifest.name, " and ".join(protocols))
     errors, merged = [], None
     with at(manifest.name):
         for client in clients:

@@ -34,7 +34,7 @@ def install_apart(requirement: str, folder: Path) -> Path:
 
 def _run_pip(arguments: list[str], requirement: str, folder: Path) -> None:
     if not is_offline():
-        log.info("downloading %s, once", requirement)
+        log.info("downloading %s into the cache", requirement)
     command = [sys.executable, "-m", "pip", *arguments, "--no-deps", "--only-binary=:all:", requirement]
     # The user's constraints are for their own environment.
     environment = os.environ | offline_variables() | {"PIP_CONSTRAINT": os.devnull}

@@ -40,7 +40,8 @@ class TensorRt(Onnx):
     def wrong_settings(self, model: Model, release: Release) -> Iterator[tuple[str, str]]:
         yield from super().wrong_settings(model, release)
         if model.is_quantized and not model.calibration:
-            yield "calibration", f"a plan in {model.precision} needs a few hundred real samples to find its scales on"
+            samples = "a few hundred real samples: .npz or .safetensors files, or a task's texts, images or audio"
+            yield "calibration", f"a plan in {model.precision} finds its scales on data. Give the path of {samples}"
         if model.instances.kind == "cpu":
             yield "instances", "kind 'cpu' does not go with a TensorRT plan"
 

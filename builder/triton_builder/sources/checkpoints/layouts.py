@@ -42,7 +42,7 @@ def locate(store: Store, path: str, digests: Digests, *, beside: Sequence[str] =
     folder, name = posixpath.split(main)
     origin = store.origin(folder if name == METADATA else main)
     if main != path:
-        log.info("taking %s", origin)
+        log.info("the checkpoint is %s", origin)
     files = {name: file} | _fetch_all(store, folder, _parts(store, folder, name, file))
     files |= {extra: found for extra in beside if (found := store.fetch(posixpath.join(folder, extra)))}
     sums = {}

@@ -181,7 +181,8 @@ class Coverage:
                 raise CheckError(
                     f"output '{output}' is the same in every case, and on {TRIES} further inputs, so a check could "
                     "not tell the model from one that ignores its inputs",
-                    "Give the model real 'examples' on which it varies, or leave that output out with 'outputs'.",
+                    "Check the checkpoint. If it is right, give the model real 'examples' on which it varies, or leave "
+                    "that output out with 'outputs'.",
                     code="variety",
                 )
             self.special += [dataclasses.replace(usual, why=SPECIAL + why), found]

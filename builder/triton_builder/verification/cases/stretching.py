@@ -26,7 +26,9 @@ def stretched_samples(reference: ModelReference, samples: Sequence[Case], like: 
         {name: _tiled(usable[row % len(usable)].inputs[name], shape) for name, shape in row_shapes.items()}
         for row in range(count)
     ]
-    return with_values_of(reference, Case(like.sizes, stacked(rows), {}, f"{SAMPLE}held out and stretched"), like)
+    return with_values_of(
+        reference, Case(like.sizes, stacked(rows), {}, f"{SAMPLE}held out, and cut or repeated to these sizes"), like
+    )
 
 
 def with_values_of(reference: ModelReference, values: Case, like: Case) -> Case | None:

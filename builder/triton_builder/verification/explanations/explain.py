@@ -85,6 +85,10 @@ def _cause(survey: Survey, wrong: WrongAnswer, precision: str) -> _Cause:
 
 def _too_coarse(survey: Survey, wrong: WrongAnswer, precision: str) -> _Cause:
     lines, fix = [f"likely cause: {precision} rounds too coarsely"], _more_precision(survey)
+    if survey.standard.criteria and wrong.code == "error":
+        lines.append("beside a criterion, the relative error has a limit too, which the tolerance's 'error' sets")
+    if survey.calibration and any(wrong.case is case for case in survey.calibration.stretched):
+        fix = f"Give 'calibration' samples of such sizes, or narrow the dims.\n{fix}"
     if survey.calibration and survey.calibration.count < ENOUGH_SAMPLES:
         lines.append(f"it was calibrated on only {survey.calibration.count} samples, so it may clip other values")
         fix = f"Give 'calibration' a few hundred real samples.\n{fix}"
@@ -147,7 +151,8 @@ def is_too_coarse(survey: Survey, error: CheckError) -> bool:
 def _more_precision(survey: Survey) -> str:
     model = survey.reference.model
     if model.searches_fp32:
-        return "No small set of sub-modules in fp32 mends it. Use a higher precision, or a tolerance in your own terms."
+        looser = "loosen 'tolerance'" if survey.standard.criteria else "a tolerance in your own terms"
+        return f"No small set of sub-modules in fp32 mends it. Use a higher precision, or {looser}."
     return (
         "Use keep_fp32 for the layers it hurts, or fp32."
         if survey.reference.is_program

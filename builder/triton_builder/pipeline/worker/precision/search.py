@@ -79,7 +79,7 @@ def _next_set(
     survey = attempts.survey
     runners, case = (error.runners, error.case) if isinstance(error, WrongAnswer) else ([], survey.example)  # a drift
     attempts.require_right_in_fp32(attempt, case)
-    log.info("%s: ranking its layers", survey.reference.name)
+    log.info("%s: too far off with %d sub-modules in fp32; looking for more", survey.reference.name, len(kept))
     more = None if is_last else _with_more(survey, attempt.request, kept, case, error.result)
     if more is None:
         raise NoFp32SetFound(runners, dataclasses.replace(error.result, case=case)) from None
