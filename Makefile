@@ -5,6 +5,8 @@ EXAMPLES_VENV ?= $(VENV)-examples
 # Extras of pyproject.toml: for building and serving, and in addition for the tests and the linters.
 EXTRAS ?= huggingface,s3
 DEV_EXTRAS := dev,huggingface,peft,ray,s3
+# No ray here: NeMo needs an older `packaging` than the pinned virtualenv, and pip would search for ever.
+EXAMPLES_EXTRAS := dev,examples,huggingface,nemo,peft,s3
 ARGS ?=
 # The image to build or publish, such as registry.example.com/speech:1
 export TAG ?= triton-builder-models:latest
@@ -76,7 +78,7 @@ test-operators: install-dev ## Run PyTorch's operator samples through each route
 	$(BIN)/pytest -m operators -n auto --maxprocesses 4 $(ARGS)
 
 test-examples: ## Build every example with its real libraries, in an environment of its own (NeMo takes 1 GB)
-	$(MAKE) VENV=$(EXAMPLES_VENV) EXTRAS=$(DEV_EXTRAS),examples,nemo install
+	$(MAKE) VENV=$(EXAMPLES_VENV) EXTRAS=$(EXAMPLES_EXTRAS) install
 	$(EXAMPLES_VENV)/bin/pytest -m examples -n 2 --dist loadfile $(ARGS)
 
 test-containers: install-dev ## Test on private Podman and Docker engines and a registry (root, Debian; installs them)
