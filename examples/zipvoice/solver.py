@@ -9,6 +9,17 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 
+def even_times(steps: int) -> np.ndarray:
+    """From 0 to 1, rounded as `torch.linspace` rounds: each half is counted from its own end.
+
+    Guidance changes above 0.5, and a time often falls right there, so the last bit decides the answer.
+    """
+    stride = float(np.float32(1 / steps))
+    index = np.arange(steps + 1)
+    is_first_half = index < len(index) // 2
+    return np.where(is_first_half, index * stride, 1 - (steps - index) * stride).astype(np.float32)
+
+
 class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
         parameters = json.loads(arguments["model_config"])["parameters"]
@@ -29,7 +40,7 @@ class TritonPythonModel:
         shift, scale = t_shift.item(), guidance_scale.item()
         if steps.item() < 1 or shift <= 0:
             raise pb_utils.TritonModelException("steps and t_shift must be above 0")
-        even = np.linspace(0, 1, steps.item() + 1, dtype=np.float32)
+        even = even_times(steps.item())
         x = noise
         for t, end in itertools.pairwise(shift * even / (1 + (shift - 1) * even)):
             x = x + (end - t) * self.velocity(x, text_condition, speech_condition, padding_mask, t, scale)

@@ -50,7 +50,8 @@ class ZipVoice(nn.Module):
         return self
 
     def sample(self, x, text, speech, mask, num_step, guidance_scale, t_shift):
-        times = [t_shift * step / (num_step + (t_shift - 1) * step) for step in range(num_step + 1)]
+        even = torch.linspace(0, 1, num_step + 1)  # in fp32, as upstream's: the rounding decides `late`
+        times = (t_shift * even / (1 + (t_shift - 1) * even)).tolist()
         for step in range(num_step):
             t, scale = (torch.full([len(x)], value) for value in (times[step], guidance_scale))
             velocity = self.fm_decoder(torch.cat([x, text, speech], 2), t, mask, scale)

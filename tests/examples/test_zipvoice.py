@@ -49,7 +49,7 @@ def test_both_variants_with_their_solvers(example, models):
     tensors = {"noise": noise, "text_condition": text, "speech_condition": speech, "padding_mask": mask}
     with triton_builder.serve(report.repository, server="embedded") as server:
         for solver, model in zip(names[2:], models.values(), strict=True):
-            for scale in (0.0, 1.0):
-                settings = {"steps": torch.tensor([16]).int(), "guidance_scale": torch.tensor([scale])}
+            for steps, scale in ((16, 0.0), (16, 1.0), (3, 1.0), (6, 1.0)):  # the last two have a time of 0.5
+                settings = {"steps": torch.tensor([steps]).int(), "guidance_scale": torch.tensor([scale])}
                 (got,) = ask(server, solver, "features", **tensors, **settings, t_shift=torch.tensor([0.5]))
-                assert torch.allclose(got, model.sample(*tensors.values(), 16, scale, 0.5), atol=0.01)
+                assert torch.allclose(got, model.sample(*tensors.values(), steps, scale, 0.5), atol=0.01)
