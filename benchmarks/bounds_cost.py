@@ -22,7 +22,9 @@ CONTRACT = Contract(
     outputs=(),
 )
 REQUEST = (torch.randint(30000, [1, 16]), torch.ones(1, 16, dtype=torch.int64))
-CALLS_PER_REPEAT = 200
+CALLS_PER_REPEAT = 50
+# Two copies of one graph differ by up to 5%, and the first that is loaded is the slowest. So each side has several.
+COPIES = (True, False, False, True) * 2  # whether each is checked
 
 
 class Encoder(torch.nn.Module):
@@ -72,9 +74,12 @@ def main() -> None:
     encoder = Encoder().eval()
     holds = []
     for name, make in (("ONNX", in_onnx), ("TorchScript", in_torchscript)):
-        runs = {"checked": timed(make(encoder, checked=True)), "plain": timed(make(encoder, checked=False))}
-        times = interleaved(runs, options.repeats * CALLS_PER_REPEAT)
-        holds.append(judge(f"{name}, 16 tokens", times["checked"], times["plain"], "ms", 0, 1.03))
+        runs = {str(index): timed(make(encoder, checked=checked)) for index, checked in enumerate(COPIES)}
+        by_copy = interleaved(runs, options.repeats * CALLS_PER_REPEAT)
+        times = {True: [], False: []}
+        for checked, measured in zip(COPIES, by_copy.values(), strict=True):
+            times[checked] += measured
+        holds.append(judge(f"{name}, 16 tokens", times[True], times[False], "ms", 0, 1.03))
     sys.exit(not all(holds))
 
 

@@ -1,5 +1,7 @@
 """Requests outside the contract, sent to the artifact itself, as a native back end would."""
 
+import onnx
+import onnxruntime
 import pytest
 import torch
 
@@ -91,6 +93,15 @@ def test_what_pytorch_takes_is_answered_whatever_the_range(model):
     artifact, net = model
     tensors = request(ids=199999, slots=-4)
     torch.testing.assert_close(artifact(*tensors)[0], net(*tensors))
+
+
+def test_onnx_runtime_still_fuses_what_follows_a_checked_index(tmp_path):
+    line = "return torch.nn.functional.gelu(self.fc(self.embed(ids)))"
+    entry, _ = build(tmp_path, {"ids": IDS}, line, dims=DIMS, format="onnx")
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
+    onnxruntime.InferenceSession(entry.folder / "artifact/model.onnx", options)
+    assert "BiasGelu" in {node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node}
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,8 @@ def enforce_bounds(model: onnx.ModelProto, contract: Contract, tables: Tables | 
 
     def checked(lookup: Lookup) -> str:
         count = nodes.count(nodes.outside(lookup.index, lookup.lowest, lookup.highest))
-        zero = nodes.add("Squeeze", nodes.fail_unless_zero(count, lookup.message))
+        # Squeeze would hide the index's rank, and ONNX Runtime would then fuse less of all that follows.
+        zero = nodes.add("Gather", nodes.fail_unless_zero(count, lookup.message), nodes.constant(0))
         return nodes.add("Add", lookup.index, zero)  # so that the lookup waits for the check
 
     replace_indices(model.graph, nodes, tables, checked)
