@@ -130,7 +130,7 @@ def test_it_is_checked_on_the_rows_that_it_was_not_calibrated_on(tmp_path):
     assert held == [f"sample: row {row}, held out" for row in range(2, 91, 3)]
     assert "Calibrated on 60 samples of data.npz, and checked on 30 others." in record.notes
     assert {one.excuse for one in record.left_out} == {"unlike the calibration"}
-    stretched = [check.sizes["batch"] for check in record.checks if "stretched" in check.why]
+    stretched = [check.sizes["batch"] for check in record.checks if "cut or repeated" in check.why]
     assert stretched == [1, 2, 4]
     x = dict(np.load(tmp_path / "data.npz"))["x"]
     x[1] = 2
@@ -150,7 +150,7 @@ def test_a_wrong_route_is_passed_over_although_the_real_data_passes(tmp_path):
 
 
 def test_a_plan_in_8_bits_needs_calibration_data(tmp_path):
-    with pytest.raises(InputError, match=r"models\.m\.calibration: a plan in int8 needs"):
+    with pytest.raises(InputError, match=r"models\.m\.calibration: a plan in int8 finds its scales on data"):
         load_project(spec_of(tmp_path, "Perceptron", format="tensorrt", precision="int8"))
 
 
