@@ -37,7 +37,8 @@ def report(tmp_path_factory):
 
 def test_its_models_are_validated_and_a_second_build_has_nothing_to_do(report):
     assert {model.name: model.level for model in report.models} == dict.fromkeys(MODELS, "served")
-    assert [model.name for model in report.models if model.notes] == ["whisper_encoder_fp16"]
+    assert [model.notes for model in report.models] == [[]] * len(MODELS)  # nothing to act on
+    assert [model.name for model in report.models if model.has_stand_in] == ["whisper_encoder_fp16"]
     assert 0 < report.models[2].lowering.fp32_share < 0.52  # the convolutions and two of the four layers
     assert statuses(build(report.repository)) == dict.fromkeys(MODELS, "unchanged")
 
