@@ -8,9 +8,12 @@ import math
 from collections.abc import Sequence
 from typing import TypeGuard
 
-from triton_builder.core.cases import Case
+import numpy as np
+
+from triton_builder.core.cases import Arrays, Case, at_least_1d
 from triton_builder.core.errors import CheckError
 from triton_builder.core.evidence import Lowering
+from triton_builder.core.runner import Runner
 from triton_builder.formats.request import ExportRequest
 from triton_builder.pipeline.worker.attempts import Attempt, Attempts, Passed
 from triton_builder.pipeline.worker.hints import Hint
@@ -18,7 +21,7 @@ from triton_builder.pipeline.worker.precision import islands
 from triton_builder.pipeline.worker.precision.sensitivity import Sensitivity, sensitivity_of
 from triton_builder.sources.eager.precision import sub_modules
 from triton_builder.sources.eager.user_code import reported_as
-from triton_builder.verification.checking import NoFp32SetFound, Rejected, WrongAnswer
+from triton_builder.verification.checking import NoFp32SetFound, Rejected, WrongAnswer, infer
 from triton_builder.verification.explanations.divergence import eager_taps, sudden_divergence
 from triton_builder.verification.judging import NOISE
 from triton_builder.verification.survey import Survey
@@ -80,14 +83,14 @@ def _next_set(
     runners, case = (error.runners, error.case) if isinstance(error, WrongAnswer) else ([], survey.example)  # a drift
     attempts.require_right_in_fp32(attempt, case)
     log.info("%s: too far off with %d sub-modules in fp32; looking for more", survey.reference.name, len(kept))
-    more = None if is_last else _with_more(survey, attempt.request, kept, case, error.result)
+    more = None if is_last else _with_more(survey, attempt.request, kept, case, error.result, runners)
     if more is None:
         raise NoFp32SetFound(runners, dataclasses.replace(error.result, case=case)) from None
     return more
 
 
 def _with_more(
-    survey: Survey, request: ExportRequest, kept: Sequence[str], case: Case, failure: Result
+    survey: Survey, request: ExportRequest, kept: Sequence[str], case: Case, failure: Result, runners: Sequence[Runner]
 ) -> list[str] | None:
     """Returns a larger set of sub-modules to keep in fp32, or None if there is none that leaves anything lowered."""
     found = _sensitivity(survey, case)
@@ -99,7 +102,20 @@ def _with_more(
     if request.model.is_quantized or (ranked and is_explained):
         return ranked
     culprit = _where_it_breaks(survey, request, case)
-    return (islands.with_culprit(kept, found, culprit) if culprit else None) or ranked
+    if culprit and (with_culprit := islands.with_culprit(kept, found, culprit)):
+        return with_culprit
+    if not runners or error == math.inf:
+        return ranked
+    # A few elements are far off, so the layers whose rounding moves those matter, and not those that blur them all.
+    aimed = _sensitivity(survey, case, along=_miss(runners, case, failure.output))
+    return islands.with_more(kept, aimed, failure.excess or 1, margin) or ranked
+
+
+def _miss(runners: Sequence[Runner], case: Case, output: str) -> Arrays:
+    """Returns the direction in which an output is off, with its largest errors stressed."""
+    got = infer(runners, at_least_1d(case.inputs))[output]
+    difference = np.nan_to_num(got.astype(np.float32) - case.outputs[output], posinf=0, neginf=0)
+    return {output: (difference / max(np.abs(difference).max(), 1e-30)) ** 3}
 
 
 def _where_it_breaks(survey: Survey, request: ExportRequest, case: Case) -> str | None:
@@ -110,8 +126,8 @@ def _where_it_breaks(survey: Survey, request: ExportRequest, case: Case) -> str 
     return sudden_divergence(narrow, eager_taps(survey.call, case.inputs, device), NOISE[request.model.precision])
 
 
-def _sensitivity(survey: Survey, case: Case) -> Sensitivity:
-    return sensitivity_of(survey.call, survey.reference.model, case.inputs, survey.reference.device)
+def _sensitivity(survey: Survey, case: Case, along: Arrays | None = None) -> Sensitivity:
+    return sensitivity_of(survey.call, survey.reference.model, case.inputs, survey.reference.device, along)
 
 
 def kept_modules(passed: Passed) -> list[str]:

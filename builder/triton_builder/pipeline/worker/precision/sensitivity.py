@@ -38,22 +38,34 @@ class Sensitivity:
     total_work: float = 0
 
 
-def sensitivity_of(call: Call, model: Model, inputs: Arrays, device: str) -> Sensitivity:
+def sensitivity_of(call: Call, model: Model, inputs: Arrays, device: str, along: Arrays | None = None) -> Sensitivity:
+    """With `along`, only the error in that direction of those outputs counts."""
     probes = _Probes(model, device)
     with reported_as(InputError, "keep_fp32: auto cannot run it with gradients"), torch.enable_grad():
         with probes.hooked(call.module), probes:
-            outputs = [one for one in call(to_tensors(inputs, device)).values() if one.requires_grad]
-        generator = torch.Generator().manual_seed(0)
+            outputs = {name: one for name, one in call(to_tensors(inputs, device)).items() if one.requires_grad}
         # An output such as an argmax has no gradient, and code that works in place may have spoilt it.
         with suppress(RuntimeError):
-            for _ in range(DIRECTIONS if outputs else 0):
-                directions = [torch.randn(one.shape, generator=generator).to(one) / _norm(one) for one in outputs]
-                torch.autograd.grad(outputs, probes.zero, directions, retain_graph=True)
+            for direction in _directions(outputs, along):
+                scaled = [step.to(outputs[name]) / _norm(outputs[name]) for name, step in direction.items()]
+                torch.autograd.grad([outputs[name] for name in direction], probes.zero, scaled, retain_graph=True)
     found = probes.found
     found.errors = (probes.propagated if any(probes.propagated.values()) else probes.local) | dict.fromkeys(
         probes.overflows, math.inf
     )
     return found
+
+
+def _directions(outputs: dict[str, Tensor], along: Arrays | None) -> list[dict[str, Tensor]]:
+    if not outputs:
+        return []
+    if along and along.keys() <= outputs.keys():
+        return [{name: torch.tensor(array).reshape(outputs[name].shape) for name, array in along.items()}]
+    generator = torch.Generator().manual_seed(0)
+    return [
+        {name: torch.randn(output.shape, generator=generator) for name, output in outputs.items()}
+        for _ in range(DIRECTIONS)
+    ]
 
 
 def _norm(tensor: Tensor) -> float:
