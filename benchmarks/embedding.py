@@ -1,8 +1,7 @@
-"""The task `embed` on Triton, against its own tensor model, transformers and, if installed, sentence-transformers."""
+"""The task `embed` on Triton, against its own tensor model, transformers and sentence-transformers."""
 
 import asyncio
 import contextlib
-import importlib.util
 import math
 import random
 import statistics
@@ -13,6 +12,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from sentence_transformers import SentenceTransformer
 
 import triton_builder
 from common import MINILM, interleaved, judge, parse_options, workspace
@@ -45,14 +45,8 @@ def in_process(texts: list[str], device: str) -> dict[str, Callable[[], object]]
     def embed(text: str) -> object:
         return torch.nn.functional.normalize(model(**tokenizer(text, return_tensors="pt").to(device))[0].mean(1)).cpu()
 
-    runs: dict[str, Callable[[], object]] = {"transformers": lambda: list(map(embed, texts))}
-    if not importlib.util.find_spec("sentence_transformers"):
-        print("     sentence-transformers was not run; pip install sentence-transformers adds it")
-        return runs
-    from sentence_transformers import SentenceTransformer
-
     peer = SentenceTransformer(MINILM, device=device)
-    return runs | {"ceiling": lambda: peer.encode(texts)}
+    return {"transformers": lambda: list(map(embed, texts)), "ceiling": lambda: peer.encode(texts)}
 
 
 def measure(folder: Path, target: str, repeats: int) -> list[bool]:
@@ -84,8 +78,7 @@ def measure(folder: Path, target: str, repeats: int) -> list[bool]:
         runs = {"many": many, "task": lambda: wait_for(send(raw, 1)), "tensors": lambda: wait_for(send(tensors, 1))}
         runs |= in_process(texts, "cuda" if target == "gpu" else "cpu")
         rates = interleaved({name: rate(run) for name, run in runs.items()}, repeats)
-    if "ceiling" in rates:
-        print(f"     sentence-transformers' batched encode: {statistics.median(rates['ceiling']):.4g} texts/s")
+    print(f"     sentence-transformers' batched encode: {statistics.median(rates['ceiling']):.4g} texts/s")
     task, tensor = ([1000 / one for one in rates[name]] for name in ("task", "tensors"))
     most = round(1 + max(MOST_ADDED_SHARE, MOST_ADDED_MS / statistics.median(tensor)), 2)
     return [

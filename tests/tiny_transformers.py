@@ -43,23 +43,25 @@ def save_model(folder, kind, *parts, **settings):
     return model
 
 
-def word_pieces():
+def word_pieces(**options):
     """BERT's kind of tokenizer, with a token for each letter."""
     letters = [*string.ascii_lowercase, *".,?"]
     tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{letter}" for letter in letters)]
-    return transformers.BertTokenizer({token: index for index, token in enumerate(tokens)}, model_max_length=200)
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    return transformers.BertTokenizer(vocabulary, **{"model_max_length": 200} | options)
 
 
 def save_sentence_encoder(folder):
     """With mean pooling, a limit of 120 tokens, and prompts. Returns the model and its tokenizer."""
     model = save_model(folder, "BertModel", tokenizer := word_pieces(), **BERT)
+    paths = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
     steps = [
-        {"type": f"models.{kind}", "path": f"{n}_{kind}"}
-        for n, kind in enumerate(["Transformer", "Pooling", "Normalize"])
+        {"name": str(number), "type": f"sentence_transformers.models.{kind}", "path": path}
+        for number, (kind, path) in enumerate(paths.items())
     ]
     files = {
         "modules.json": steps,
-        "1_Pooling/config.json": {"pooling_mode_mean_tokens": True},
+        "1_Pooling/config.json": {"word_embedding_dimension": 32, "pooling_mode_mean_tokens": True},
         "sentence_bert_config.json": {"max_seq_length": 120},
         "config_sentence_transformers.json": {"prompts": {"query": "ask, ", "document": ""}},
     }
@@ -67,6 +69,21 @@ def save_sentence_encoder(folder):
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content))
     return model, tokenizer
+
+
+def save_tagger(folder):
+    labels = dict(enumerate(["O", "B-PLACE", "I-PLACE", "B-TIME", "I-TIME"]))
+    return save_model(folder, "BertForTokenClassification", word_pieces(), **BERT, id2label=labels)
+
+
+def save_detector(folder):
+    """Its processor keeps the aspect ratio."""
+    processor = transformers.YolosImageProcessorPil(size={"shortest_edge": 64, "longest_edge": 96})
+    sizes = SIZES | {"image_size": [64, 96], "patch_size": 16, "num_detection_tokens": 6, "initializer_range": 0.3}
+    model = save_model(folder, "YolosForObjectDetection", processor, **sizes, num_labels=3)
+    model.vit.embeddings.detection_tokens.data.normal_()
+    model.save_pretrained(folder)
+    return model
 
 
 def greedy_text(model, tokenizer, prompt, count, **options):

@@ -154,7 +154,7 @@ def python_base():
     """Debian with Python, whose pip is offline and finds every wheel that the images ask for."""
     assert sys.version_info[:2] == (3, 11), "the wheels are collected for the Python of Debian 12"
     lists = [ROOT / "constraints.txt", ROOT / "docker/builder-requirements.txt"]
-    packages = ["torch", "tokenizers"]  # the second is for a task
+    packages = ["torch", "transformers"]  # the second is for a task
     digest = digest_of([REQUIREMENT, NUMPY_1, *packages, *(path.read_text() for path in lists)])[:12]
     archive = platformdirs.user_cache_path("triton-builder-tests", ensure_exists=True) / f"base-{digest}.tar"
     if archive.exists():

@@ -99,6 +99,7 @@ CASES = {
         lambda n: (torch.randn(2, n, 4, n + 1), integers(-3, 3, 3)),
     ),
     "narrow": (lambda x: x.narrow(0, -2, 2), lambda n: (edges(n, 9),)),
+    "repeat_interleave": (lambda x: x.repeat_interleave(2, dim=-1), lambda n: (edges(2, n, 3),)),
     "diagonal": (lambda x: x.diagonal(1, 2, 0), lambda n: (masked(n, 2, 5),)),
     "diagonal of integers": (lambda a: a.diagonal(-2), lambda n: (integers(0, 2**40, n, 5),)),
     "unique": (lambda x: x.unique(sorted=False), lambda n: (integers(-9, 9, n, 9),)),

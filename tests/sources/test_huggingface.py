@@ -11,6 +11,7 @@ import yaml
 
 import triton_builder
 from helpers import export, load, prefixed
+from tiny_transformers import word_pieces
 from triton_builder import InputError
 
 TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
@@ -42,15 +43,14 @@ def test_a_text_classifier_whose_first_positions_are_padding(tmp_path):
 
 def test_a_sentence_encoder_saved_with_a_pretraining_head(tmp_path):
     model = saved(tmp_path, "BertForMaskedLM", **TEXT, type_vocab_size=1)
-    steps = [{"type": f"sentence_transformers.models.{kind}", "path": kind} for kind in ("Transformer", "Pooling")]
+    word_pieces().save_pretrained(tmp_path / "net")
+    paths = {"Transformer": "", "Pooling": "Pooling"}
+    steps = [{"name": kind, "type": f"sentence_transformers.models.{kind}", "path": paths[kind]} for kind in paths]
     (tmp_path / "net/modules.json").write_text(json.dumps(steps))
     (tmp_path / "net/Pooling").mkdir()
-    (tmp_path / "net/Pooling/config.json").write_text('{"pooling_mode_mean_tokens": true}')
+    (tmp_path / "net/Pooling/config.json").write_text('{"word_embedding_dimension": 16, "pooling_mode": "mean"}')
     (got,) = built(tmp_path)(IDS, MASK)
     assert torch.allclose(got[1], model.bert(IDS[1:, :2]).last_hidden_state[0].mean(0), atol=1e-5)
-    (tmp_path / "net/modules.json").write_text(json.dumps([*steps, {"type": "models.Dense", "path": "Dense"}]))
-    with pytest.raises(InputError, match="has a Dense step"):
-        triton_builder.init(tmp_path / "net", tmp_path / "other.yaml")
 
 
 def test_an_image_classifier_with_fine_tuned_weights(tmp_path):
@@ -111,13 +111,6 @@ def test_a_language_model_with_left_padding(tmp_path, form):
     assert form != "onnx" or weights_in(entry) <= model.num_parameters()  # the tied head is stored once
 
 
-def test_a_cache_of_other_things_than_keys_and_values_gets_no_spec(tmp_path):
-    saved(tmp_path, "MambaForCausalLM", vocab_size=40, hidden_size=8, num_hidden_layers=1)
-    with pytest.raises(InputError, match="MambaForCausalLM cannot be given a key-value cache"):
-        built(tmp_path)
-    assert not (tmp_path / "builder.yaml").exists()
-
-
 def test_a_classifier_with_an_encoder_decoders_config_traces(tmp_path):
     settings = {"d_model": 12, "encoder_layers": 1, "max_source_positions": 8, "encoder_ffn_dim": 8}
     model, features = saved(tmp_path, "WhisperForAudioClassification", **settings), torch.randn(2, 80, 16)
@@ -128,8 +121,6 @@ def test_a_classifier_with_an_encoder_decoders_config_traces(tmp_path):
 @pytest.mark.parametrize(
     "name",
     [
-        "openai/whisper-tiny",
-        "google-t5/t5-small",
         "distilbert/distilgpt2",
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         "sentence-transformers/all-MiniLM-L6-v2",

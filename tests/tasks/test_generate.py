@@ -122,6 +122,25 @@ def test_a_chat_template_applies_on_request(server, original):
     assert generate(server, "{{ Hi }}", system_prompt="Be brief") == expected != generate(server, "{{ Hi }}")
 
 
+def test_messages_carry_a_history(server, original):
+    messages = [{"role": role, "content": text} for role, text in (("user", "a"), ("assistant", "b"), ("user", "c"))]
+    answer = post(server, messages=json.dumps(messages), max_tokens=9).json()
+    assert answer["text_output"] == greedy_text(*original, "<user>a</s><assistant>b</s><user>c</s><assistant>", 9)
+
+
+@pytest.mark.parametrize(
+    ("fields", "said"),
+    [
+        ({"messages": "Hello"}, "messages must be a JSON list"),
+        ({"messages": '[{"role": "user"}]'}, "message 1 needs a role and a content"),
+        ({"messages": "[]", "text_input": "a"}, "send either text_input or messages"),
+        ({"max_tokens": 3}, "send either text_input or messages"),
+    ],
+)
+def test_a_bad_chat_is_refused_with_its_cause(server, fields, said):
+    assert said in post(server, **fields).json()["error"]
+
+
 def test_a_text_ends_with_the_context(server):
     fields = {"max_tokens": 1000, "min_tokens": 1000, "return_num_output_tokens": True}
     assert post(server, text_input="x" * (CONTEXT - 3), **fields).json()["num_output_tokens"] == 3
@@ -219,12 +238,13 @@ def test_infer_prints_a_stream_as_one_text_and_rows_as_json(built, server, origi
     expected = [greedy_text(*original, prompt, 20) for prompt in ("@a=b", "c")]
     assert subprocess.check_output([*COMMAND, *command, "text_input=@@a=b"]).decode() == f"{expected[0]}\n"
     answer = json.loads(run(*command, "text_input=@@a=b", "text_input=c", "--json").stdout)
-    outputs = {"text_output": [[text] for text in expected]}
-    assert answer == {"model": "generate", "outputs": outputs, "shapes": {"text_output": [2, 1]}}
+    outputs = {"text_output": [[text] for text in expected], "finish_reason": [["length"]] * 2}
+    assert answer == {"model": "generate", "outputs": outputs, "shapes": {name: [2, 1] for name in outputs}}
 
 
-def test_the_curl_line_that_ends_a_build_works(built, server, original):
+def test_the_curl_line_that_ends_a_build_is_a_chat_that_works(built, server, original):
     command = list(ways_to_ask(built))[-1].partition(": ")[2].replace("localhost:8000", server.http_url)
     _, url, *_, body = shlex.split(command)
     answer = requests.post(f"http://{url}", body, timeout=60).json()
-    assert answer["text_output"] == greedy_text(*original, json.loads(body)["text_input"], 40)
+    (message,) = json.loads(json.loads(body)["messages"])
+    assert answer["text_output"] == greedy_text(*original, f"<user>{message['content']}</s><assistant>", 40)

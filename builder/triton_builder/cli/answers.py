@@ -9,22 +9,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from triton_builder.core.manifest import Manifest
 from triton_builder.serving.reports import Report
 from triton_builder.serving.repository.publish import Repository
 
 if TYPE_CHECKING:
     from triton_builder.serving.infer import Answer
 
-# By a task's input. A Path is a file.
-EXAMPLES: dict[str, str | Path | int] = {
-    "text_input": "The quickest way to the harbour is",
-    "max_tokens": 40,
-    "query": "a question",
-    "text": "a sentence",
-    "image": Path("your.jpg"),
-    "audio": Path("your.wav"),
-}
 PROGRAM = "triton-builder"
 MOST_NUMBERS = 24  # of an output that is printed whole
 
@@ -38,7 +28,8 @@ class AnswerPrinter:
     def show(self, answer: "Answer") -> None:
         import numpy as np  # slow to import
 
-        arrays = {name: np.array(values).reshape(answer.shapes[name]) for name, values in answer.outputs.items()}
+        shown = {name: values for name, values in answer.outputs.items() if name not in answer.asides}
+        arrays = {name: np.array(values).reshape(answer.shapes[name]) for name, values in shown.items()}
         if [(array.size, array.dtype.kind) for array in arrays.values()] == [(1, "U")]:
             print(next(iter(arrays.values())).item(), end="", flush=True)
             self._is_line_open = True
@@ -68,10 +59,8 @@ def ways_to_ask(report: Report) -> Iterator[str]:
         folder = (
             os.path.relpath(report.repository) if report.repository.is_relative_to(Path.cwd()) else report.repository
         )
-        values = _example(manifest)
-        pairs = (
-            f"{name}={shlex.quote(f'@{one}' if isinstance(one, Path) else str(one))}" for name, one in values.items()
-        )
+        values = manifest.example
+        pairs = (f"{name}={shlex.quote(str(value))}" for name, value in values.items())
         yield " ".join(["Try it:", shlex.join([_program(), "infer", str(folder), manifest.name]), *pairs])
         if values:
             yield f"Or, under triton-builder serve: {_curl(manifest.name, values)}"
@@ -83,15 +72,10 @@ def _program() -> str:
     return sys.argv[0] if is_hidden else PROGRAM
 
 
-def _example(manifest: Manifest) -> dict[str, str | Path | int]:
-    return {one.name: EXAMPLES[one.name] for one in manifest.contract.inputs if manifest.task and one.name in EXAMPLES}
-
-
-def _curl(model: str, values: dict[str, str | Path | int]) -> str:
+def _curl(model: str, values: dict[str, str | int]) -> str:
     command = f"curl localhost:8000/v2/models/{model}/generate -H 'Content-Type: application/json' -d"
-    body = shlex.quote(
-        json.dumps({name: "data:;base64,%s" if isinstance(one, Path) else one for name, one in values.items()})
-    )
-    if file := next((one for one in values.values() if isinstance(one, Path)), None):
-        return f'printf {body} "$(base64 -w0 {file})" | {command} @-'
+    files = {name: str(value)[1:] for name, value in values.items() if str(value).startswith("@")}
+    body = shlex.quote(json.dumps(values | dict.fromkeys(files, "data:;base64,%s")))
+    if files:
+        return f'printf {body} "$(base64 -w0 {next(iter(files.values()))})" | {command} @-'
     return f"{command} {body}"

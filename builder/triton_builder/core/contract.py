@@ -15,7 +15,6 @@ DType = Literal["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "
 ExportFormatName = Literal["torchscript", "onnx", "tensorrt", "aoti"]
 FormatName = Literal[ExportFormatName, "python"]
 Precision = Literal["fp32", "fp16", "bf16", "int8", "fp8"]
-TaskKind = Literal["embed", "rerank", "classify", "transcribe", "generate"]
 Sizes = dict[str, int]
 Profile = dict[str, list[list[int]]]  # a TensorRT profile: the min, opt and max shapes of each input
 
@@ -29,6 +28,7 @@ class Dim(Frozen):
     opt: int
     max: int
     step: int = 1
+    budget: int | None = None  # the most rows times this size that a check or a task puts into one batch
 
     @property
     def sizes(self) -> range:
@@ -39,7 +39,9 @@ class Tensor(Frozen):
     name: str
     dtype: DType | Literal["uint64"]
     shape: tuple[Axis, ...]  # text marks an axis that varies
-    optional: bool = False
+    optional: bool = False  # an input that a request may lack, or an output that only accompanies the answer
+    holds_json: bool = False
+    width_varies: bool = False  # a request may ask for another length of its last axis
 
     @property
     def served_shape(self) -> tuple[Axis, ...]:
@@ -62,6 +64,10 @@ class Contract(Frozen):
         return self.inputs + self.outputs
 
     @property
+    def json_outputs(self) -> list[str]:
+        return [tensor.name for tensor in self.outputs if tensor.holds_json]
+
+    @property
     def growing(self) -> list[str]:
         """The dims along which its state grows."""
         axes = (axis for tensor in self.inputs if tensor.name in self.state for axis in tensor.shape)
@@ -81,7 +87,7 @@ class Contract(Frozen):
 
     def most_elements(self, tensor: Tensor) -> int:
         """Returns a tensor's number of elements at the largest sizes. An axis that follows no dim counts as 1."""
-        largest = corners(self.dims)[2]
+        largest = fullest(self.dims)
         return math.prod(size_of(axis, largest) for axis in tensor.shape if is_known(axis, largest))
 
 
@@ -97,6 +103,21 @@ def corners(dims: Mapping[str, Dim]) -> tuple[Sizes, Sizes, Sizes]:
         {name: dim.opt for name, dim in dims.items()},
         {name: dim.max for name, dim in dims.items()},
     )
+
+
+def within_budget(sizes: Sizes, dims: Mapping[str, Dim]) -> Sizes:
+    """Returns the sizes with as many of their rows as the dims' budgets allow."""
+    if BATCH not in sizes or BATCH not in dims:
+        return sizes
+    allowed = [dim.budget // sizes[name] for name, dim in dims.items() if dim.budget and sizes.get(name)]
+    rows = min([sizes[BATCH], *allowed])
+    batch = dims[BATCH]
+    return sizes | {BATCH: max(rows - (rows - batch.min) % batch.step, batch.min)} if rows < sizes[BATCH] else sizes
+
+
+def fullest(dims: Mapping[str, Dim]) -> Sizes:
+    """Returns every dim at its max, except for a batch that a budget limits."""
+    return within_budget(corners(dims)[2], dims)
 
 
 def item_size(dtype: str) -> int:

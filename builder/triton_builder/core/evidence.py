@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Literal
 
-from triton_builder.core.contract import Contract, FormatName, Frozen, Precision, Profile, Sizes, TaskKind
+from triton_builder.core.contract import Contract, FormatName, Frozen, Precision, Profile, Sizes
 from triton_builder.core.gpu import Gpu
 
 PLAN_PLATFORM = "tensorrt_plan"
@@ -165,7 +165,8 @@ class Evidence(Frozen):
     random_outputs: list[str] = []  # those that follow noise which the model draws afresh for each request
     plans: list[Plan] = []  # one for each type of GPU
     steps: list[Step] = []
-    task: TaskKind | None = None
+    task: str | None = None  # its kind
+    example: dict[str, str | int] = {}  # a request to a task, as `infer` takes it
     usual_cases: int = 0  # so many of a task's recorded cases, from the first, are ordinary requests
     decoupled: bool = False  # it may send any number of responses to a request
     calls: list[str] = []  # the models that a Python model calls; a task's main one comes first

@@ -16,6 +16,7 @@ from triton_builder.serving.launchers import embedded_install
 from triton_builder.serving.launchers.base import Needs
 from triton_builder.serving.launchers.embedded import Embedded
 from triton_builder.sources.huggingface import HuggingFace
+from triton_builder.spec.task_kinds import SENTENCE_TRANSFORMERS
 from triton_builder.system.cache.shared import URL, SharedCache
 from triton_builder.system.cache.store import Cache, cache_folder
 from triton_builder.system.containers.engine import connect
@@ -23,11 +24,11 @@ from triton_builder.system.containers.gpu_support import require_gpu_runs
 from triton_builder.system.containers.images import find_image
 from triton_builder.system.hardware import driver_cuda_version, find_gpu
 from triton_builder.system.requirements import install_command, unmet
-from triton_builder.tasks.signatures import PACKAGES
+from triton_builder.tasks.packages import BY_MEDIUM
 
 OPTIONAL_PACKAGES = {
-    "Hugging Face models": [*HuggingFace.requirements, *PACKAGES["text"]],
-    "audio tasks": PACKAGES["audio"],
+    "Hugging Face models": [*HuggingFace.requirements, SENTENCE_TRANSFORMERS],
+    "audio tasks": BY_MEDIUM["audio"],
     "adapters": [PEFT],
 }
 

@@ -71,6 +71,10 @@ def _exists(spec: Path) -> InputError:
 
 def _draft(request: DraftRequest) -> Draft:
     draft = next(filter(None, (source.draft(request) for source in SOURCES.values())))
+    if draft.transformers:
+        from triton_builder.tasks.drafting import add_tasks  # it needs transformers
+
+        add_tasks(draft)
     if request.format and "checkpoint" in draft.source and request.located.is_onnx:
         require_takes_onnx(request.format)
     return draft

@@ -9,8 +9,9 @@ from triton_builder.serving.launchers.base import Needs
 from triton_builder.sources.huggingface import HuggingFace
 from triton_builder.sources.kinds import SOURCES
 from triton_builder.spec.project import Project
+from triton_builder.spec.task_kinds import SENTENCE_TRANSFORMERS
 from triton_builder.system.requirements import require_installed
-from triton_builder.tasks.signatures import server_packages
+from triton_builder.tasks.packages import reference_packages, server_packages
 
 PEFT = "peft>=0.15"
 
@@ -21,10 +22,12 @@ def packages_to_build(project: Project, name: str) -> list[str]:
     for source in project.sources(name):
         settings = project.spec.sources[source]
         packages += SOURCES[settings.kind].requirements
+        if settings.huggingface and settings.args.get("sentence_transformers"):
+            packages.append(SENTENCE_TRANSFORMERS)
         if settings.adapter:
             packages.append(PEFT)
     if task := name if name in project.spec.tasks else project.task_read_by(name):
-        packages += [*HuggingFace.requirements, *server_packages(project, task)]
+        packages += [*HuggingFace.requirements, *server_packages(project, task), *reference_packages(project, task)]
     for model in project.involved(name):
         packages += project.spec.models[model].requirements
     return list(dict.fromkeys(packages))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import Field
 
 from triton_builder.core.cases import Array, Arrays, joined
 from triton_builder.core.contract import Frozen
@@ -33,6 +34,7 @@ class Answer(Frozen):
     model: str
     outputs: dict[str, Any]  # nested lists
     shapes: dict[str, tuple[int, ...]]  # which lists cannot tell past an axis of length 0
+    asides: list[str] = Field([], exclude=True)  # the outputs that only accompany the answer
 
 
 @machine_errors()
@@ -62,7 +64,7 @@ def infer(
     arrays = request_of(manifest, inputs) if inputs else recorded_cases(published.root / model, manifest)[0].inputs
     if not inputs:
         log.info("%s: no inputs were given, so a recorded case is sent", model)
-    if on_response and manifest.task == "generate" and len(arrays["text_input"]) == 1:
+    if on_response and manifest.task and manifest.decoupled and all(len(array) == 1 for array in arrays.values()):
         arrays = {"stream": np.array([[True]])} | arrays
 
     @contextmanager
@@ -86,7 +88,7 @@ def infer(
             raise InputError(f"the server refuses it: {refusal.message.removeprefix('400 ')}") from refusal
     if manifest.plans and any(map(has_nan, outputs.values())):
         log.warning("%s: NaN is how a plan answers an index outside its table, or a size between a dim's steps", model)
-    return _answer(model, outputs)
+    return _answer(manifest, outputs)
 
 
 async def _responses(
@@ -101,16 +103,17 @@ async def _responses(
     async for response in client.responses(request):
         pieces.append(client.decode([response], names))
         if on_response:
-            on_response(_answer(manifest.name, pieces[-1]))
+            on_response(_answer(manifest, pieces[-1]))
     whole = joined(pieces)
     if manifest.task:  # a stream's texts and counts add up
         return {name: array.sum(-1, keepdims=True) if len(pieces) > 1 else array for name, array in whole.items()}
     return whole
 
 
-def _answer(model: str, outputs: Arrays) -> Answer:
+def _answer(manifest: Manifest, outputs: Arrays) -> Answer:
     return Answer(
-        model=model,
+        model=manifest.name,
+        asides=[tensor.name for tensor in manifest.contract.outputs if tensor.optional],
         outputs={name: _as_lists(array) for name, array in outputs.items()},
         shapes={name: array.shape for name, array in outputs.items()},
     )

@@ -26,7 +26,10 @@ class Source(Protocol):
     key: str  # selects it in a spec, and holds the place of its files or its code
     requirements: Sequence[str] = ()  # what it needs from pip
     runs_user_code: bool = False
-    beside: Sequence[str] = ()  # further files to take from the folder of its weights
+
+    def beside(self, store: Store, folder: str) -> dict[str, Path]:
+        """Fetches what else it needs from the folder of its weights."""
+        return {}
 
     def place(self, written: str, fetcher: Fetcher) -> str | None:
         """Returns the path or URL of the source's files, or None if its key names no files."""

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from triton_builder.core.errors import InputError, abridge, needs_extra
+from triton_builder.core.errors import InputError, needs_extra
 from triton_builder.core.s3_settings import S3
-from triton_builder.sources.checkpoints.layouts import WEIGHTS, locate, require_content
+from triton_builder.sources.checkpoints.layouts import WEIGHTS, Beside, locate, require_content
 from triton_builder.system.cache.store import Cache
 from triton_builder.system.digests import digest_of
 from triton_builder.system.storage.hub import open_hub
@@ -43,8 +43,8 @@ class Fetcher:
         path = os.path.expanduser(written)
         return Disk(self.base, path), path
 
-    def locate(self, written: str, beside: Sequence[str] = ()) -> Located:
-        return locate(*self.open(written), self.cache.digests, beside=beside)
+    def locate(self, written: str) -> Located:
+        return locate(*self.open(written), self.cache.digests)
 
     def collect(self, places: Sequence[str]) -> Located:
         """Fetches plain files from any mix of paths and URLs."""
@@ -62,12 +62,11 @@ class Fetcher:
             origin=", ".join(files), main=next(iter(files)), files=files, sha256=digest_of(sums), downloads=downloads
         )
 
-    def some_of(self, written: str, names: Sequence[str]) -> Located:
-        """Fetches those of these files that a folder or a Hub repository has."""
+    def some_of(self, written: str, fetch: Beside, what: str) -> Located:
+        """Fetches some files of a folder or a Hub repository. `what` says what they are, if there are none."""
         store, folder = self.open(self.hub_unless_local(written))
-        files = {name: file for name in names if (file := store.fetch(posixpath.join(folder, name)))}
-        if not files:
-            raise InputError(f"{written} is not a folder with any of {abridge(names)}")
+        if not (files := fetch(store, folder)):
+            raise InputError(f"{written} is not a folder with {what}")
         for name, file in files.items():
             require_content(store.origin(posixpath.join(folder, name)), file)
         return Located(

@@ -8,7 +8,7 @@ from triton_builder.core.s3_settings import S3
 from triton_builder.sources.base import Source
 from triton_builder.sources.checkpoints.layouts import locate
 from triton_builder.sources.fetcher import Fetcher
-from triton_builder.sources.huggingface import ADAPTER, HuggingFace
+from triton_builder.sources.huggingface.files import fetch_adapter, small_files
 from triton_builder.sources.kinds import SOURCES
 from triton_builder.spec.project import Project
 from triton_builder.system.cache.store import Cache
@@ -44,13 +44,13 @@ class SourceFiles:
                         self._locate(name, SOURCES[key], written, from_hub=from_hub)
             if settings.adapter and (name, "adapter") not in self._located:
                 with at(f"sources.{name}.adapter"):
-                    self._located[name, "adapter"] = self._fetcher(name).some_of(settings.adapter, ADAPTER)
+                    self._located[name, "adapter"] = fetch_adapter(self._fetcher(name), settings.adapter)
         tasks = {*names, *map(project.task_read_by, names)}
         for name, task in project.spec.tasks.items():
             if name in tasks and task.processor and (name, "processor") not in self._located:
                 with at(f"tasks.{name}.processor"):
                     fetcher = self._fetcher(project.spec.models[task.model].source)
-                    self._located[name, "processor"] = fetcher.some_of(task.processor, HuggingFace.beside)
+                    self._located[name, "processor"] = fetcher.some_of(task.processor, small_files, "a processor")
         for name in sorted({model for chosen in names for model in project.involved(chosen)}):
             model = project.spec.models[name]
             if model.files and (name, "files") not in self._located:

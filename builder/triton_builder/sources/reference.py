@@ -11,7 +11,7 @@ import torch
 
 from triton_builder.core.axes import is_derived
 from triton_builder.core.cases import Arrays, Case
-from triton_builder.core.contract import Dim, Sizes, corners, describe
+from triton_builder.core.contract import Dim, Sizes, corners, describe, within_budget
 from triton_builder.core.errors import InputError, at, suggest
 from triton_builder.core.runner import Runner
 from triton_builder.sources.eager.call import Call
@@ -115,7 +115,8 @@ class Reference:
         return case
 
     def nearest(self, name: str, sizes: Sizes) -> Sizes:
-        """Returns the closest sizes that the example files of a model and of its producers allow."""
+        """Returns the closest sizes that the budgets allow, and the example files of a model and of its producers."""
+        sizes = within_budget(sizes, self._project.dims(name))
         for model in self._project.lineage(name):
             sizes = self._examples(model).nearest(sizes)
         return sizes

@@ -57,5 +57,3 @@ def _by_output(value: object) -> object:
 ByOutput = Annotated[
     dict[str, Criteria], BeforeValidator(_by_output, json_schema_input_type=Criteria | dict[str, Criteria | float])
 ]
-# What a task asks of a model in 8 bits.
-TASK_CRITERIA = {"embed": Criteria(cosine=0.99), "classify": Criteria(top_k=1)}

@@ -3,21 +3,21 @@
 import graphlib
 import os
 import re
-import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from triton_builder.core.axes import Axis, dims_in
-from triton_builder.core.contract import Dim, TaskKind
+from triton_builder.core.contract import Dim
 from triton_builder.core.errors import InputError, suggest
 from triton_builder.core.gpu import Gpu
 from triton_builder.core.releases import Release, find_release
-from triton_builder.spec.criteria import EVERY_OUTPUT, TASK_CRITERIA, Criteria
+from triton_builder.spec.criteria import EVERY_OUTPUT, Criteria
 from triton_builder.spec.schema import OWN_LABELS, STEP, DimRange, Ensemble, Model, Spec, Task
 from triton_builder.spec.sources import file_of
 from triton_builder.spec.state import Carried, carried_by
+from triton_builder.spec.task_kinds import TASK_KINDS, Medium
 from triton_builder.system.storage.located import Located
 
 
@@ -77,26 +77,32 @@ class Project:
     def section(self, name: str) -> Model | Ensemble | Task:
         return self.spec.models.get(name) or self.spec.ensembles.get(name) or self.spec.tasks[name]
 
-    def kind_of_task(self, name: str) -> TaskKind:
-        return self.spec.tasks[name].kind or typing.cast(TaskKind, name)
+    def kind_of_task(self, name: str) -> str:
+        return self.spec.tasks[name].kind or name
 
     def decodes(self, task: str) -> bool:
         """Whether a task runs a decoding loop, and not its model once on each row."""
         return self.spec.models[self.spec.tasks[task].model].method == STEP
 
-    def modality_of(self, task: str) -> Literal["text", "image", "audio"]:
-        """Returns what a task takes. For `classify`, the inputs of its model tell."""
-        if (kind := self.kind_of_task(task)) != "classify":
-            return "audio" if kind == "transcribe" else "text"
+    def medium_of(self, task: str) -> Medium:
+        """Returns what a task takes. Where its kind allows several media, the inputs of its model tell."""
+        media = TASK_KINDS[self.kind_of_task(task)].media
         inputs = self.spec.models[self.spec.tasks[task].model].inputs.values()
-        if any(len(tensor.shape or ()) == 4 for tensor in inputs):
+        if "image" in media and any(len(tensor.shape or ()) == 4 for tensor in inputs):
             return "image"
-        return "audio" if any("float" in str(tensor.dtype) and not tensor.mask for tensor in inputs) else "text"
+        if "audio" in media and any("float" in str(tensor.dtype) and not tensor.mask for tensor in inputs):
+            return "audio"
+        return media[0]
+
+    def inputs_of_task(self, task: str) -> tuple[str, ...]:
+        """Returns the inputs that hold a request's texts or its file."""
+        medium = self.medium_of(task)
+        return TASK_KINDS[self.kind_of_task(task)].text_inputs if medium == "text" else (medium,)
 
     def data_files(self, name: str) -> list[str]:
         """Returns the files of a model's labels. For a task, those of its model and its example files."""
         if task := self.spec.tasks.get(name):
-            return self.data_files(task.model) + ([] if self.modality_of(name) == "text" else task.examples)
+            return self.data_files(task.model) + ([] if self.medium_of(name) == "text" else task.examples)
         labels = self.spec.models[name].labels.values() if name in self.spec.models else ()
         return [one for one in labels if isinstance(one, str) and one != OWN_LABELS]
 
@@ -110,7 +116,7 @@ class Project:
         return next((name for name in self.spec.tasks if model in self.needs(name)), None)
 
     def sampling_task(self, name: str) -> str | None:
-        """Returns the task whose samples a model is also checked on: a unary one, over a model of lower precision."""
+        """Returns the task whose samples a model is also checked on: one with no decoder, at a lower precision."""
         task = self.task_over(name) if self.spec.models[name].precision != "fp32" else None
         return task if task and not self.decodes(task) else None
 
@@ -125,7 +131,8 @@ class Project:
         model, task = self.spec.models[name], self.task_over(name)
         if isinstance(model.tolerance, dict):
             return model.tolerance
-        if model.is_quantized and not model.tolerance and task and (own := TASK_CRITERIA.get(self.kind_of_task(task))):
+        own = task and TASK_KINDS[self.kind_of_task(task)].criteria
+        if model.is_quantized and not model.tolerance and task and own:
             return {self.spec.tasks[task].output or EVERY_OUTPUT: own}
         return {}
 

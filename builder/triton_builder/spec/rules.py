@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Protocol
 
 from triton_builder.core.axes import dims_in, size_of
-from triton_builder.core.contract import BATCH, Dim, corners, describe
+from triton_builder.core.contract import BATCH, Dim, corners, describe, fullest
 from triton_builder.core.errors import suggest
 from triton_builder.core.gpu import Gpu
 from triton_builder.core.releases import Release
@@ -48,7 +48,7 @@ def wrong_sizes(project: Project, formats: Mapping[str, FormatRules]) -> Iterato
 def _misfits(model: Model, dims: dict[str, Dim]) -> Iterator[tuple[str, str]]:
     for dim in [dim for dim in model.dims if dim not in dims]:
         yield "dims", f"no input uses '{dim}'; {suggest(dim, dims)}"
-    smallest, _, largest = corners(dims)
+    smallest, largest = corners(dims)[0], fullest(dims)
     declared = [tensor for tensor in model.inputs.values() if not tensor.link]
     if (size := model.input_bytes(largest)) > MOST_EXAMPLE_BYTES:
         limit = f"the limit for one example is {MOST_EXAMPLE_BYTES // 2**30} GiB of memory"
@@ -59,6 +59,8 @@ def _misfits(model: Model, dims: dict[str, Dim]) -> Iterator[tuple[str, str]]:
     for axis in [axis for tensor in declared for axis in tensor.shape or ()]:
         if size_of(axis, smallest) < 0:
             yield "inputs", f"the axis '{axis}' is negative at {describe(smallest)}"
+    if BATCH in dims and dims[BATCH].budget:
+        yield "dims", f"a budget counts rows times a length, so it goes with that length and not with '{BATCH}'"
     if BATCH in dims and dims[BATCH].min == 0:
         yield "dims", f"Triton takes no empty batch, so '{BATCH}' starts at 1 or more"
     for tensor, axis in model.batch_axis.items():

@@ -17,12 +17,13 @@ from pydantic import (
 )
 
 from triton_builder.core.axes import Axis, normalized, shape_at, size_of
-from triton_builder.core.contract import Dim, DType, FormatName, Precision, Sizes, TaskKind, item_size
+from triton_builder.core.contract import Dim, DType, FormatName, Precision, Sizes, item_size
 from triton_builder.core.fields import Line, Location, Section, matching
 from triton_builder.core.gpu import Target
 from triton_builder.core.releases import DEFAULT_RELEASE
 from triton_builder.spec.criteria import ByOutput
 from triton_builder.spec.sources import SourceSpec
+from triton_builder.spec.task_kinds import TASK_KINDS
 from triton_builder.spec.values import (
     DTYPE_ALIASES,
     PRECISION_ALIASES,
@@ -50,6 +51,7 @@ AUTO = "auto"
 
 
 InputDType = Literal[DType, "bfloat16"]
+KindName = Literal[*TASK_KINDS]  # type: ignore[valid-type]
 Bound = int | FiniteFloat | NamedAxis
 
 
@@ -60,6 +62,7 @@ class DimRange(Section):
     opt: Size | None = Field(None, description="Usual size, for TensorRT and warm-up. Default: the middle.")
     max: Count | None = Field(None, description="Largest size.")
     step: Count | None = Field(None, description="Distance between sizes. Default: 1.")
+    budget: Count | None = Field(None, description="The most rows times this size in a batch of a check or a task.")
 
     def resolve(self, base: Dim | None = None) -> Dim:
         low = (base.min if base else 1) if self.min is None else self.min
@@ -76,7 +79,7 @@ class DimRange(Section):
             if size not in sizes:
                 steps = f" in steps of {step}" if step > 1 else ""
                 raise ValueError(f"{key} {size} is not among the sizes from {low} to {high}{steps}; set {key} to one")
-        return Dim(min=low, opt=opt, max=high, step=step)
+        return Dim(min=low, opt=opt, max=high, step=step, budget=self.budget or (base.budget if base else None))
 
 
 def _complete(dim: DimRange) -> DimRange:
@@ -420,7 +423,7 @@ class Task(Section):
     """A served model that takes texts or files, and calls a model of the spec."""
 
     model: str = Field(description="The model that it calls. A decoder's `from` links lead to its encoder.")
-    kind: Annotated[TaskKind, one_of(TaskKind)] | None = Field(None, description="Default: the task's name.")
+    kind: Annotated[KindName, one_of(KindName)] | None = Field(None, description="Default: the task's name.")
     processor: Location | None = Field(
         None, description="A Hub id, folder or URL with the tokenizer or processor. Default: the model's own."
     )
@@ -428,6 +431,9 @@ class Task(Section):
     activation: Literal["softmax", "sigmoid", "none"] | None = Field(
         None, description="What turns logits into scores. Default: what the model's files say."
     )
+    truncate: bool = Field(False, description="Cut a text that is beyond the model's dim, and do not refuse it.")
+    prompts: dict[str, str] = Field({}, description="By name: what goes before a text. Adds to the model's own.")
+    default_prompt_name: str | None = Field(None, description="The prompt of a request that names none.")
     generation: dict[str, Any] = Field({}, description="Changes to the model's generation config.")
     examples: list[str] = Field([], max_length=1000, description="Further texts or files to check it on.")
     tolerance: Tolerance | None = Field(None, description="Largest error. Default: the sum of its models'.")

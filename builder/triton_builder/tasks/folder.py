@@ -1,33 +1,34 @@
-"""Writes what every task's version folder has: the runtime's code, its entry point and its settings."""
+"""Saves transformers' own tokenizer or processor into a task's folder, where the server loads it without torch."""
 
-import json
-import shutil
 from pathlib import Path
 from typing import Any
 
-from triton_builder.tasks import runtime
-from triton_builder.tasks.runtime.interfaces import SETTINGS
-from triton_builder.tasks.runtime.unary import UnaryTask
+from triton_builder.core.errors import InputError
+from triton_builder.tasks.runtime.folder import PROCESSOR, REPLACED_EXTRACTOR, TOKENIZER
 
-PACKAGE = "task_runtime"
-ENTRY_POINT = """from {package}.{server}_server import Server
-from {package}.{module} import {task}
+SEND_TENSORS = "Clients can still send tensors to the model itself, or a Python model of your own can prepare them."
 
 
-class TritonPythonModel(Server):
-    kind = {task}
-"""
+def require_fast(tokenizer: Any) -> None:
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise InputError(f"its {type(tokenizer).__name__} does not run on the tokenizers library", SEND_TENSORS)
 
 
-def write_runtime(folder: Path, task: type) -> None:
-    (folder / PACKAGE).mkdir()
-    for file in Path(runtime.__file__).parent.glob("*.py"):
-        shutil.copyfile(file, folder / PACKAGE / file.name)
-    server, module = "unary" if issubclass(task, UnaryTask) else "decoding", task.__module__.rpartition(".")[2]
-    (folder / "model.py").write_text(
-        ENTRY_POINT.format(package=PACKAGE, server=server, module=module, task=task.__name__)
-    )
+def require_torch_free(processor: Any) -> None:
+    if type(processor).__name__ == REPLACED_EXTRACTOR:
+        return
+    backends = {backend for kind in type(processor).__mro__ for backend in vars(kind).get("__backends", ())}
+    if needed := sorted(backend for backend in backends if str(backend).startswith("torch")):
+        raise InputError(f"its {type(processor).__name__} needs {needed[0]}, and a task runs without", SEND_TENSORS)
 
 
-def write_settings(folder: Path, settings: dict[str, Any]) -> None:
-    (folder / SETTINGS).write_text(json.dumps(settings, indent=1, sort_keys=True))
+def save_tokenizer(tokenizer: Any, folder: Path) -> None:
+    # Only what it was made with is saved, and a library may have changed these since.
+    for key in ("padding_side", "truncation_side"):
+        tokenizer.init_kwargs[key] = getattr(tokenizer, key)
+    tokenizer.save_pretrained(folder / TOKENIZER)
+
+
+def save_processor(processor: Any, folder: Path) -> None:
+    require_torch_free(processor)
+    processor.save_pretrained(folder / PROCESSOR)

@@ -1,6 +1,7 @@
 """Runs a decoding task in this process, with eager PyTorch behind its calls."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,10 +14,10 @@ from triton_builder.core.errors import BuilderError, CheckError, InputError
 from triton_builder.serving.repository.gatherer import gatherer_graph
 from triton_builder.sources.eager.precision import COMPUTE_TYPE
 from triton_builder.spec.schema import DEFAULT_TOLERANCE
-from triton_builder.tasks.original import EagerModels, Original
+from triton_builder.tasks.reference import EagerModels, LibraryReference
+from triton_builder.tasks.runtime.decoding import Decoding
 from triton_builder.tasks.runtime.engine import Engine
 from triton_builder.tasks.runtime.interfaces import BadRequest
-from triton_builder.tasks.runtime.task import Task
 
 ULPS = 4
 
@@ -47,23 +48,24 @@ class _Collected:
 
 
 class LocalTask(EagerModels):
-    def __init__(self, original: Original, kind: type[Task], folder: Path) -> None:
-        super().__init__(original)
-        project = original.project
+    def __init__(self, reference: LibraryReference, kind: type[Decoding], folder: Path) -> None:
+        super().__init__(reference)
+        project = reference.project
         self.task = kind(folder, self._note_choice)
         self._gatherer = onnxruntime.InferenceSession(gatherer_graph(), providers=["CPUExecutionProvider"])
-        precisions = [project.spec.models[name].precision for name in project.needs(original.name)]
+        precisions = [project.spec.models[name].precision for name in project.needs(reference.name)]
         self._rounding = ULPS * max(torch.finfo(COMPUTE_TYPE[precision]).eps for precision in precisions)
-        self._tolerance = project.tolerance(original.name)
-        self.choices: list[Choice] = []  # of the last request
+        self._tolerance = project.tolerance(reference.name)
+        self._disturb: Callable[[Array], Array] | None = None
+        self.choices: list[Choice] = []  # of the last request; a beam search makes none
 
     def answer(self, inputs: Arrays) -> Arrays:
         """Returns a request's responses, joined."""
-        engine, reply = Engine(self, self.task.settings["decoding"]), _Collected()
+        engine, reply = Engine(self, self.task.decoder), _Collected()
         self.choices = []
         try:
-            for script in self.task.scripts(inputs, reply):
-                engine.add(script, reply)
+            for loop in self.task.loops(inputs, reply):
+                engine.add(loop, reply)
         except BadRequest as error:
             raise InputError(str(error)) from None
         while not engine.is_idle:
@@ -74,10 +76,36 @@ class LocalTask(EagerModels):
             raise CheckError(f"decoding fails: {type(reply.error).__name__}: {reply.error}") from reply.error
         return joined(reply.responses)
 
+    def beams_tie(self, inputs: Arrays, answer: Arrays) -> bool:
+        """Whether an error in the logits that the tolerance allows changes the answer of a beam search.
+
+        Beams draw level all the time, and mostly the same one wins all the same, so only a trial tells.
+        """
+        if self.task.generation.num_beams == 1:
+            return False
+        choices, texts = self.choices, [name for name, array in answer.items() if array.dtype.kind == "O"]
+        try:
+            for sign in (1, -1):
+                self._disturb = functools.partial(self._with_noise, np.random.default_rng(0), sign)
+                noisy = self.answer(inputs)
+                if any(not np.array_equal(noisy[name], answer[name]) for name in texts):
+                    return True
+            return False
+        finally:
+            self._disturb, self.choices = None, choices
+
     def call(self, model: str, inputs: Mapping[str, Array], outputs: Sequence[str]) -> list[Array]:
-        if model in self._original.project.spec.models:
-            return super().call(model, inputs, outputs)
-        return list(self._gatherer.run(outputs, inputs))
+        if model not in self._reference.project.spec.models:
+            return list(self._gatherer.run(outputs, inputs))
+        results = super().call(model, inputs, outputs)
+        if self._disturb and outputs[0] == "logits":
+            results[0] = self._disturb(results[0])
+        return results
+
+    def _with_noise(self, generator: np.random.Generator, sign: int, logits: Array) -> Array:
+        finite = logits[np.isfinite(logits)]
+        size = max(self._tolerance * finite.std(), self._rounding * np.abs(finite).max())
+        return np.asarray(logits + sign * size * generator.uniform(-0.5, 0.5, logits.shape), logits.dtype)
 
     def _note_choice(self, scores: Array) -> None:
         allowed = np.sort(scores[np.isfinite(scores)])
@@ -85,4 +113,4 @@ class LocalTask(EagerModels):
         spread, peak = allowed.std(), np.abs(allowed[-2:]).max()
         margin = max(self._tolerance * spread, self._rounding * peak)
         fp32_margin = min(margin, DEFAULT_TOLERANCE["fp32"] * spread)
-        self.choices.append(Choice(int(scores.argmax()), len(scores), gap < margin, gap < fp32_margin))
+        self.choices.append(Choice(int(scores.argmax()), len(scores), gap <= margin, gap <= fp32_margin))

@@ -1,15 +1,16 @@
-"""The result of comparing one request of a task with transformers."""
+"""The result of comparing one request of a task with its library."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from triton_builder.core.cases import OPEN_END, Arrays, Case, stacked
 from triton_builder.core.contract import BATCH
 from triton_builder.core.errors import CheckError, at
-from triton_builder.tasks.local_decoding import LocalTask
 from triton_builder.verification.judging import Mismatch, Standard, compare
 from triton_builder.verification.verdict import Result
+
+ROWS_MIX = "Each row is right alone, so the model's rows affect each other. Set the max of its batch to 1."
 
 
 @dataclass(frozen=True)
@@ -48,21 +49,18 @@ def up_to_tie(text: str, before_tie: str | None) -> bytes:
     return shared.rstrip().encode() + OPEN_END
 
 
-def require_same_texts(got: Arrays, expected: Arrays, whose: str = "the task's") -> None:
-    """`whose` says where `got` is from."""
+def errors_against(got: Arrays, expected: Arrays, standard: Standard, fix: Callable[[], str]) -> dict[str, float]:
+    """Returns the error of each output, or raises CheckError with what `fix` finds to say."""
     try:
-        compare(got, expected, Standard(limit=0))
+        return compare(got, expected, standard)
     except Mismatch as mismatch:
-        raise CheckError(
-            f"the texts of the task and of transformers differ: {whose} {mismatch}",
-            "No tie explains it, so the model's own generate does something that a task does not. Remove the task.",
-            code=mismatch.result.code,
-        ) from None
+        message = f"the task and its library give different answers: {mismatch}"
+        raise CheckError(message, fix(), code=mismatch.result.code) from None
 
 
-def merged_case(local: LocalTask, cases: Sequence[Case]) -> Compared:
-    """Sends the cases as the rows of one request. They then share decoding steps, which must change no text."""
+def merged_case(answer: Callable[[Arrays], Arrays], cases: Sequence[Case], standard: Standard) -> Compared:
+    """Sends the cases as the rows of one request, which must change no answer."""
     inputs, expected = stacked([case.inputs for case in cases]), stacked([case.outputs for case in cases])
     with at("in a shared batch"):
-        require_same_texts(local.answer(inputs), expected)
-    return Compared(Case({BATCH: len(cases)}, inputs, expected, "a shared batch"))
+        errors = errors_against(answer(inputs), expected, standard, lambda: ROWS_MIX)
+    return Compared(Case({BATCH: len(cases)}, inputs, expected, "a shared batch"), errors)

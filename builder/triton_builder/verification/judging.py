@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import json
 import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ import numpy as np
 from triton_builder.core.cases import OPEN_END, Array, Arrays, Case
 from triton_builder.core.evidence import Measure
 from triton_builder.system.large_arrays import pieces
+from triton_builder.verification.measures.findings import first_difference
 from triton_builder.verification.measures.parts import SLACK, Parts
 from triton_builder.verification.measures.whole import FEW_ELEMENTS, relative_error
 from triton_builder.verification.verdict import Code, Result, Status, decide
@@ -37,6 +39,7 @@ class Standard:
     magnitudes: Mapping[str, float] = field(default_factory=dict)  # on special values
     criteria: Mapping[str, "Criterion"] = field(default_factory=dict)  # by output, in place of the limit
     random: Collection[str] = ()  # outputs that follow other noise than the expected ones did
+    json: Collection[str] = ()  # outputs whose texts hold scores
     # Parts and ties need the original at hand. Without it, the limit also bounds the share of integers that differ.
     rounding: "Rounding | None" = None
     parts: Mapping[str, Parts] = field(default_factory=dict)
@@ -107,6 +110,10 @@ class _Output:
 
     def _texts(self) -> Result:
         for text, wanted in zip(self.have.flat, self.want.flat, strict=True):
+            if self.name in self.standard.json and wanted != OPEN_END:
+                if difference := first_difference(json.loads(text), json.loads(wanted), self.standard.limit):
+                    return self._failed("text", difference)
+                continue
             start = wanted.removesuffix(OPEN_END)
             matches = text.startswith(start) if wanted.endswith(OPEN_END) else text == wanted
             if not matches:

@@ -24,9 +24,10 @@ def compare_served(got: Arrays, expected: Arrays, manifest: Manifest) -> float:
     if manifest.leeway:  # it was measured on logits, whose error a probability amplifies
         got, expected = _as_logits(got, manifest.probabilities), _as_logits(expected, manifest.probabilities)
         scales = scales | dict.fromkeys(manifest.probabilities, USUAL_LOGIT)
-        if manifest.task == "classify" and {"label", "scores"} <= expected.keys() & got.keys():
+        if manifest.task and {"label", "scores"} <= expected.keys() & got.keys():
             got = got | {"label": _settled_labels(got["label"], expected, limit)}
-    errors = compare(got, expected, Standard(limit, scales, random=manifest.random_outputs))
+    standard = Standard(limit, scales, random=manifest.random_outputs, json=manifest.contract.json_outputs)
+    errors = compare(got, expected, standard)
     return max(errors.values(), default=0)
 
 

@@ -127,3 +127,10 @@ def unique(input: Tensor, sorted: bool = True, return_inverse: bool = False, **o
     if return_inverse and options.get("dim") is None:
         return results[0], results[1].reshape_as(input), *results[2:]
     return results
+
+
+def repeat_interleave(input: Tensor, repeats: Any = None, dim: int | None = None, **options: Any) -> Tensor | None:
+    """The exporter repeats along another axis than a negative `dim` means, or fails."""
+    if dim is None or dim >= 0:
+        return None
+    return torch.repeat_interleave(input, repeats, dim + input.dim(), **options)

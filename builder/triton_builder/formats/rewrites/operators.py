@@ -142,6 +142,7 @@ _TRACING_EXPORTER: Table = [
     (_in_place(_scalar_kept(torch.nan_to_num)), _named("nan_to_num_")),
     (_on_floats(torch.logit), _named("logit")),
     (indexing.getitem, _named("__getitem__")),
+    (indexing.repeat_interleave, _named("repeat_interleave")),
     (indexing.narrow, _named("narrow")),
     (indexing.narrow_copy, _named("narrow_copy")),
     (indexing.diagonal, _named("diagonal")),

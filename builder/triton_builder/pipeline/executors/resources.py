@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from triton_builder.core.contract import corners
+from triton_builder.core.contract import fullest
 from triton_builder.spec.project import Project
 
 PROCESS_BYTES = 600 * 2**20  # torch and an exporter, with no model
@@ -17,5 +17,5 @@ def memory_estimate(project: Project, names: Sequence[str]) -> int:
         file for source in sources for located in project.files_of(source).values() for file in located.files.values()
     ]
     involved = {model for name in names for model in project.involved(name)}
-    inputs = max(project.spec.models[name].input_bytes(corners(project.dims(name))[2]) for name in involved)
+    inputs = max(project.spec.models[name].input_bytes(fullest(project.dims(name))) for name in involved)
     return PROCESS_BYTES + COPIES_OF_WEIGHTS * sum(file.stat().st_size for file in files) + COPIES_OF_INPUTS * inputs

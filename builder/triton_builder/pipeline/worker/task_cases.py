@@ -8,16 +8,15 @@ from triton_builder.core.errors import needs_extra
 from triton_builder.sources.reference import ModelReference
 from triton_builder.verification.cases.recorded import sizes_of
 
-Rows = Mapping[str, Mapping[str, bytes]]  # by name, each with the task's inputs
+Rows = Mapping[str, dict[str, bytes]]  # by name, each with the task's inputs
 
 
 def inputs_through(task: str, reference: ModelReference, rows: Rows | None) -> Iterator[tuple[str, list[Arrays]]]:
     """Yields each row's name, with the model's inputs. With no `rows`, they are the task's own samples."""
     with needs_extra("huggingface", "a task"):
-        from triton_builder.tasks.capture import inputs_for, own_samples
-        from triton_builder.tasks.original import Original
-    original = Original(reference.project, reference.reference, task)
-    return inputs_for(original, reference.name, own_samples(original) if rows is None else rows)
+        from triton_builder.tasks.capture import inputs_for
+        from triton_builder.tasks.reference import LibraryReference
+    return inputs_for(LibraryReference(reference.project, reference.reference, task), reference.name, rows)
 
 
 def task_cases(reference: ModelReference, contract: Contract) -> list[Case]:

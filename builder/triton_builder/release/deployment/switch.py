@@ -2,8 +2,9 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
+from triton_builder.core.contract import Tensor
 from triton_builder.core.errors import InputError
 from triton_builder.core.manifest import Manifest
 from triton_builder.release.deployment.destination import Destination, Live
@@ -71,8 +72,9 @@ def _faults(live: Mapping[str, Live], coming: Mapping[str, Manifest]) -> Iterato
 def _losses(old: Manifest, new: Manifest) -> Iterator[str]:
     """Describes the requests that the new version would reject, and the outputs that it would lack."""
     before, after = old.contract.for_clients, new.contract.for_clients
-    changed = (set(before.inputs) ^ set(after.inputs)) | (set(before.outputs) - set(after.outputs))
-    for name in sorted(tensor.name for tensor in changed):
+    lost = (_forms(before.inputs) - _forms(after.inputs)) | (_forms(before.outputs) - _forms(after.outputs))
+    demanded = _forms(_required(after.inputs)) - _forms(_required(before.inputs))
+    for name in sorted({name for name, *_ in lost | demanded}):
         yield f"the tensor '{name}' is not the same as in the served version"
     for name, dim in before.dims.items():
         wider = after.dims[name].sizes if name in after.dims else ()
@@ -82,6 +84,14 @@ def _losses(old: Manifest, new: Manifest) -> Iterator[str]:
         yield "its live sequences end with the served version"
     if bool(old.max_batch_size) != bool(new.max_batch_size):
         yield f"batching would be turned {'on' if new.max_batch_size else 'off'}"
+
+
+def _forms(tensors: Iterable[Tensor]) -> set[tuple[str, str, object]]:
+    return {(tensor.name, tensor.dtype, tensor.shape) for tensor in tensors}
+
+
+def _required(inputs: Iterable[Tensor]) -> list[Tensor]:
+    return [tensor for tensor in inputs if not tensor.optional]
 
 
 def _share_a_config(old: Manifest, new: Manifest) -> bool:

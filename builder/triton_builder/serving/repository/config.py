@@ -43,7 +43,9 @@ def decoding_config(name: str, record: Evidence, task: Task, most_merged_rows: i
     return _completed(config, record, task, Serving(_python(most_merged_rows=most_merged_rows)))
 
 
-def unary_config(name: str, record: Evidence, task: Task, most_merged_rows: int, *, on_gpu: bool) -> pb.ModelConfig:
+def single_pass_config(
+    name: str, record: Evidence, task: Task, most_merged_rows: int, *, on_gpu: bool
+) -> pb.ModelConfig:
     """The batcher waits for nothing: requests queue up while the model is busy with those before them."""
     config = _signature(name, record, record.contract.dims[BATCH].max)
     config.dynamic_batching.SetInParent()
@@ -154,7 +156,7 @@ def _signature(name: str, record: Evidence, max_batch_size: int) -> pb.ModelConf
             if record.contract.state and not max_batch_size and tensor in contract.inputs:  # the state has one row
                 dims = [1 if axis == BATCH else size for axis, size in zip(tensor.served_shape, dims, strict=True)]
             entry = entries.add(name=tensor.name, data_type=triton_type(tensor.dtype), dims=dims or [1])
-            if tensor.optional:
+            if tensor.optional and tensors is contract.inputs:
                 entry.optional = True
             # `dims` cannot be empty, so one value per row travels as [batch, 1]. The step reshapes, not its ensemble.
             if not dims and not record.steps:
@@ -163,4 +165,5 @@ def _signature(name: str, record: Evidence, max_batch_size: int) -> pb.ModelConf
 
 
 def _dims(tensor: Tensor, max_batch_size: int) -> list[int]:
-    return [axis if isinstance(axis, int) else -1 for axis in tensor.served_shape[1 if max_batch_size else 0 :]]
+    dims = [axis if isinstance(axis, int) else -1 for axis in tensor.served_shape[1 if max_batch_size else 0 :]]
+    return [*dims[:-1], -1] if tensor.width_varies else dims

@@ -23,7 +23,7 @@ from triton_builder.serving.repository.config import (
     ensemble_config,
     gatherer_config,
     model_config,
-    unary_config,
+    single_pass_config,
 )
 from triton_builder.serving.repository.notes import with_notes
 from triton_builder.serving.repository.origin import Origin, allows_tf32_override
@@ -58,7 +58,7 @@ class Layout:
         if isinstance(section, Ensemble):
             return [self._ensemble(name, entry, section, needs)]
         if isinstance(section, Task):
-            write_task = self._decoding_task if self.project.decodes(name) else self._unary_task
+            write_task = self._decoding_task if self.project.decodes(name) else self._single_pass_task
             return write_task(name, entry, section, needs)
         serving = FORMATS[section.format].serving(evidence, section, self.project.release)
         entry = _holding(entry, with_notes(evidence, section, serving))
@@ -100,12 +100,12 @@ class Layout:
             python_config=digest_of(model.model_dump(include={"config"})) if model.has_own_code else None,
         )
 
-    def _unary_task(
+    def _single_pass_task(
         self, name: str, entry: Entry[Evidence], task: Task, needs: Mapping[str, Manifest]
     ) -> list[Manifest]:
         inner = needs[task.model]
         rows = 1 if inner.unbatchable else inner.contract.dims[BATCH].max
-        config = unary_config(name, entry.record, task, rows, on_gpu=self.origin.target == "gpu")
+        config = single_pass_config(name, entry.record, task, rows, on_gpu=self.origin.target == "gpu")
         fields = {"needs_gpu": _is_pinned(config) or inner.needs_gpu, "python_config": digest_of([task.config, rows])}
         manifest = self._manifest(config, entry, task.version, {}, needs_python=True, **fields)
         return [manifest.model_copy(update={"dynamic_batching": rows > 1 and inner.max_batch_size > 0})]

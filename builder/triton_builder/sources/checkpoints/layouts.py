@@ -4,7 +4,7 @@ import json
 import logging
 import posixpath
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from triton_builder.core.errors import InputError, abridge, suggest
@@ -34,17 +34,18 @@ ONE_OF_SEVERAL = re.compile(r"-\d+-of-0*([2-9]|[1-9]\d+)\.\w+$")
 STEP_FOLDER = re.compile(r"(iter|iteration|step|global_step|epoch|checkpoint|ckpt|version)[-_=]?(\d+)/")
 LFS_POINTER = b"version https://git-lfs"
 MOST_STEPS = 8
+Beside = Callable[[Store, str], dict[str, Path]]  # fetches further files of a folder, and returns them by name
 
 
-def locate(store: Store, path: str, digests: Digests, *, beside: Sequence[str] = ()) -> Located:
-    """Fetches and digests a checkpoint's files. `beside` names further files to take from its folder, if present."""
+def locate(store: Store, path: str, digests: Digests, *, beside: Beside | None = None) -> Located:
+    """Fetches and digests a checkpoint's files."""
     main, file = _main_file(store, path)
     folder, name = posixpath.split(main)
     origin = store.origin(folder if name == METADATA else main)
     if main != path:
         log.info("the checkpoint is %s", origin)
     files = {name: file} | _fetch_all(store, folder, _parts(store, folder, name, file))
-    files |= {extra: found for extra in beside if (found := store.fetch(posixpath.join(folder, extra)))}
+    files |= beside(store, folder) if beside else {}
     sums = {}
     for part, local in files.items():
         require_content(store.origin(posixpath.join(folder, part)), local)
@@ -57,6 +58,10 @@ def locate(store: Store, path: str, digests: Digests, *, beside: Sequence[str] =
         hub=store.commits(),
         downloads=[] if isinstance(store, Disk) else list(files.values()),
     )
+
+
+def fetch_present(store: Store, folder: str, names: Iterable[str]) -> dict[str, Path]:
+    return {name: file for name in names if (file := store.fetch(posixpath.join(folder, name)))}
 
 
 def _main_file(store: Store, path: str) -> tuple[str, Path]:

@@ -32,6 +32,7 @@ class Draft:
     notes: list[str] = field(default_factory=list)  # what the user should look at before building
     tasks: Block = field(default_factory=Block)
     requirements: list[str] = field(default_factory=list)
+    transformers: Any = None  # what was learnt of a transformers model, from which its tasks are drafted
 
     def text(self) -> str:
         sections = [

@@ -4,7 +4,7 @@ import dataclasses
 import importlib.util
 import os
 import re
-from collections.abc import Collection
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from triton_builder.core.errors import InputError, at, needs_extra
@@ -12,40 +12,20 @@ from triton_builder.sources.base import DraftRequest, Source
 from triton_builder.sources.checkpoints.layouts import WEIGHTS
 from triton_builder.sources.drafting.draft import Draft
 from triton_builder.sources.fetcher import Fetcher
+from triton_builder.sources.huggingface.files import ADAPTER, small_files
 from triton_builder.spec.project import Project
+from triton_builder.system.storage.store import Store
 
 if TYPE_CHECKING:
     import torch
-
-TOKENIZER = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.txt", "vocab.json", "merges.txt", "chat_template.jinja"),
-)
-SENTENCE_TRANSFORMERS = (
-    "modules.json",
-    "1_Pooling/config.json",
-    "sentence_bert_config.json",
-    "config_sentence_transformers.json",
-)
-ADAPTER = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
-
-
-def has_tokenizer(files: Collection[str]) -> bool:
-    """Whether these files hold a tokenizer that the tokenizers library can run."""
-    return "tokenizer.json" in files or "vocab.txt" in files or {"vocab.json", "merges.txt"} <= set(files)
 
 
 class HuggingFace(Source):
     key = "huggingface"
     requirements = ("pillow>=10", "transformers>=5")
-    beside = (
-        "config.json",
-        "generation_config.json",
-        "preprocessor_config.json",
-        "processor_config.json",
-        *TOKENIZER,
-        *SENTENCE_TRANSFORMERS,
-    )
+
+    def beside(self, store: Store, folder: str) -> dict[str, Path]:
+        return small_files(store, folder)
 
     def place(self, written: str, fetcher: Fetcher) -> str:
         return fetcher.hub_unless_local(written)

@@ -6,39 +6,59 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers import cache_utils
+from transformers.cache_utils import DummyLayer, DynamicCache, DynamicLayer, LinearAttentionLayer
 
 from triton_builder.core.errors import InputError
+from triton_builder.sources.huggingface.recurrent import StateLayer, StatePart, state_parts
 
 Tensor = torch.Tensor
+KNOWN_LAYERS = {
+    DummyLayer,
+    DynamicLayer,
+    cache_utils.DynamicSlidingWindowLayer,
+    LinearAttentionLayer,
+    cache_utils.LinearAttentionAndFullAttentionLayer,
+    cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
+}
 
 
-def require_keys_and_values(config: Any) -> None:
-    kinds = {type(layer) for layer in DynamicCache(config=config).layers}
-    if others := kinds - {DynamicLayer, DynamicSlidingWindowLayer}:
-        raise InputError(f"its cache has a {min(kind.__name__ for kind in others)}, which is not keys and values")
+def empty_cache(config: Any) -> Any:
+    """Returns a cache for a trial run. One of keys and values alone grows to the layers that use it."""
+    cache = DynamicCache(config=config)
+    if others := {type(layer) for layer in cache.layers} - KNOWN_LAYERS:
+        raise InputError(f"its cache has a {min(kind.__name__ for kind in others)}, which cannot be exported")
+    return cache if any(isinstance(layer, LinearAttentionLayer) for layer in cache.layers) else DynamicCache()
 
 
 @dataclass(frozen=True)
 class Stacking:
-    """The heads and the width of each layer's keys and then its values, as a trial run showed them."""
+    """What each layer keeps, as a trial run showed it."""
 
-    parts: Sequence[tuple[int, int]]
+    attends: Sequence[bool]  # by layer: whether it has keys and values
+    parts: Sequence[tuple[int, int]]  # the heads and the width of those layers' keys and then their values
+    state: Sequence[StatePart]
 
     @classmethod
     def of(cls, cache: Any) -> Self:
-        tensors = tensors_of(cache)
-        if not tensors or any(tensor is None or tensor.dim() != 4 for tensor in tensors):
-            raise InputError("it does not keep keys and values for each of its layers")
-        return cls([(tensor.shape[1], tensor.shape[3]) for tensor in tensors])
+        tensors, state = tensors_of(cache), list(state_parts(cache))
+        if not (tensors or state) or any(tensor.dim() != 4 for tensor in tensors):
+            raise InputError("it does not keep keys and values or a state for its layers")
+        attends = [getattr(layer, "keys", None) is not None for layer in cache.layers]
+        return cls(attends, [(tensor.shape[1], tensor.shape[3]) for tensor in tensors], state)
 
     @property
     def heads(self) -> int:
-        return sum(heads for heads, _ in self.parts)
+        """With no attention at all, one number for each position still counts the positions."""
+        return sum(heads for heads, _ in self.parts) or 1
 
     @property
     def width(self) -> int:
-        return max(width for _, width in self.parts)
+        return max((width for _, width in self.parts), default=1)
+
+    @property
+    def state_size(self) -> int:
+        return sum(part.size for part in self.state)
 
     def stacked(self, tensors: Sequence[Tensor]) -> Tensor:
         widened = (
@@ -52,9 +72,16 @@ class Stacking:
 
         Every layer keeps all of them, and transformers' masks apply the sliding windows.
         """
-        parts = list(zip(*map(self._unstacked, stacks), strict=True))
-        cache, length = DynamicCache(), sum(stack.shape[2] for stack in stacks)
-        cache.layers = [_Layer(keys, values, length) for keys, values in zip(parts[::2], parts[1::2], strict=True)]
+        parts = zip(*map(self._unstacked, stacks), strict=True)
+        length = sum(stack.shape[2] for stack in stacks)
+        recurrent = {part.layer for part in self.state}
+        cache = DynamicCache()
+        for number, attends in enumerate(self.attends):
+            if attends:
+                kind = _HybridLayer if number in recurrent else _Layer
+                cache.layers.append(kind(next(parts), next(parts), length))
+            else:
+                cache.layers.append(StateLayer(length))
         return cache
 
     def _unstacked(self, stack: Tensor) -> Iterator[Tensor]:
@@ -67,7 +94,7 @@ class _Layer(DynamicLayer):
     """Joins its parts and the new positions in one copy, and keeps the new ones apart."""
 
     def __init__(self, keys: Sequence[Tensor], values: Sequence[Tensor], length: int) -> None:
-        super().__init__()
+        DynamicLayer.__init__(self)
         self._parts, self._length = (keys, values), length
         self.keys, self.values, self.is_initialized = keys[0], values[0], True  # a cross-attention's are read as is
         self.added: Sequence[Tensor] = ()
@@ -81,9 +108,16 @@ class _Layer(DynamicLayer):
         return self._length
 
 
+class _HybridLayer(_Layer, StateLayer):
+    def __init__(self, keys: Sequence[Tensor], values: Sequence[Tensor], length: int) -> None:
+        StateLayer.__init__(self, length)
+        _Layer.__init__(self, keys, values, length)
+
+
 def tensors_of(cache: Any) -> list[Tensor]:
-    return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
+    attending = [layer for layer in cache.layers if getattr(layer, "keys", None) is not None]
+    return [tensor for layer in attending for tensor in (layer.keys, layer.values)]
 
 
 def added_to(cache: Any) -> list[Tensor]:
-    return [tensor for layer in cache.layers for tensor in layer.added]
+    return [tensor for layer in cache.layers if isinstance(layer, _Layer) for tensor in layer.added]

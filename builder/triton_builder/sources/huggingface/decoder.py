@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
@@ -14,8 +15,9 @@ from triton_builder.core.errors import InputError
 from triton_builder.sources.eager.decoding import CachedDecoder
 from triton_builder.sources.eager.outputs import Named
 from triton_builder.sources.eager.user_code import reported_as
-from triton_builder.sources.huggingface.cache import Stacking, added_to, require_keys_and_values, tensors_of
+from triton_builder.sources.huggingface.cache import Stacking, added_to, empty_cache, tensors_of
 from triton_builder.sources.huggingface.encoder import Encoder, checked_call
+from triton_builder.sources.huggingface.recurrent import flat_state, load_state
 
 Tensor = torch.Tensor
 
@@ -30,15 +32,15 @@ class Decoder(Encoder, CachedDecoder):
         config = model.config.get_text_config(decoder=True)
         limits = (getattr(config, key, None) for key in ("max_target_positions", "max_position_embeddings"))
         self.positions: int | None = next((limit for limit in limits if limit and limit > 0), None)
+        self._rope_switch = _rope_switch(config)
         self._parameter_names = set(inspect.signature(model.forward).parameters)
         self._cache_key = "cache" if "cache" in self._parameter_names else "past_key_values"  # by transformers' version
         self._stackings: list[Stacking] | str
         try:
             with reported_as(InputError, "a trial step failed"), torch.no_grad():
-                require_keys_and_values(model.config)
                 self._stackings = list(map(Stacking.of, self._trial_caches()))
         except InputError as error:  # its other methods need no cache
-            self._stackings = f"{type(model).__name__} cannot be given a key-value cache: {error.message}"
+            self._stackings = f"{type(model).__name__} cannot be given a cache: {error.message}"
 
     def stackings(self) -> list[Stacking]:
         """The form of its cache, and then that of an encoder-decoder's cross-attention."""
@@ -51,9 +53,25 @@ class Decoder(Encoder, CachedDecoder):
         """Whether rows may differ in length: it takes their positions, or has no table of positions."""
         return f"{self.prefix}position_ids" in self._parameter_names or self.positions is None
 
-    def step(self, input_ids: Tensor, past: Tensor, recent: Tensor, *, padding: Tensor | None = None) -> Named:
+    def require_context(self, context: int) -> None:
+        if self._rope_switch and context > self._rope_switch:
+            raise InputError(
+                f"with rope_type longrope, its rotary frequencies change once a text has more than {self._rope_switch} "
+                "tokens, and the cache of all earlier tokens is then wrong",
+                f"Lower the max of the dim 'past' to {self._rope_switch - 1}.",
+            )
+
+    def step(
+        self,
+        input_ids: Tensor,
+        past: Tensor,
+        recent: Tensor,
+        *,
+        padding: Tensor | None = None,
+        state: Tensor | None = None,
+    ) -> Named:
         """Returns the next token's `logits`, and `present`. Past the model's last position, the oldest are dropped."""
-        return self._step(input_ids, past, recent, padding, {})
+        return self._step(input_ids, past, recent, padding, {} if state is None else {"state": state})
 
     def uncached_logits(self, input_ids: Tensor, **encoded: Tensor) -> Tensor:
         logits: Tensor = self.model(input_ids=input_ids, use_cache=False).logits
@@ -66,11 +84,17 @@ class Decoder(Encoder, CachedDecoder):
         if self.positions and not self.takes_padding:
             past = past[:, :, recent.shape[2] + ids.shape[1] - self.positions :]
         cache = own.as_cache(past, recent)
+        if own.state:
+            if "state" not in more:
+                raise InputError(f"it needs the input 'state', as [batch, {own.state_size}]")
+            load_state(cache, own.state, more.pop("state"))
         places = torch.arange(cache.get_seq_length() + ids.shape[1], device=ids.device)[None].expand(ids.shape[0], -1)
         places = places if padding is None else places - padding
-        if self.positions:
-            places = places - (places[:, -1:] + 1 - self.positions).clamp(min=0)
+        if last := self._rope_switch or self.positions:
+            places = places - (places[:, -1:] + 1 - last).clamp(min=0)
         given = {"attention_mask": (places >= 0).long(), "position_ids": places[:, cache.get_seq_length() :]}
+        if not own.parts:  # a state needs no mask, since padding never reaches it
+            del given["attention_mask"]
         inputs: dict[str, Any] = {
             self.prefix + key: value for key, value in given.items() if self.prefix + key in self._parameter_names
         }
@@ -79,10 +103,15 @@ class Decoder(Encoder, CachedDecoder):
         inputs[self._cache_key] = cache if cross is None else EncoderDecoderCache(cache, cross)
         with _head_on_last_token(self.model):
             logits = checked_call(self.model, inputs).logits[:, -1]
-        return Named(logits=logits, present=torch.cat([recent, own.stacked(added_to(cache))], 2))
+        added = own.stacked(added_to(cache)) if own.parts else places[:, None, -ids.shape[1] :, None].to(recent.dtype)
+        outputs = Named(logits=logits, present=torch.cat([recent, added], 2))
+        if own.state:
+            outputs["next_state"] = flat_state(cache, own.state)
+        return outputs
 
     def _trial_caches(self) -> list[Any]:
-        self.model(input_ids=torch.zeros(1, 1).long(), use_cache=True, **{self._cache_key: (cache := DynamicCache())})
+        cache = empty_cache(self.model.config)
+        self.model(input_ids=torch.zeros(1, 1).long(), use_cache=True, **{self._cache_key: cache})
         return [cache]
 
 
@@ -149,8 +178,23 @@ class EncoderDecoder(Decoder):
             return self._first_caches(states)
 
 
+@dataclass
+class _Encoded(transformers.modeling_outputs.BaseModelOutput):
+    attention_mask: Tensor | None = None  # some speech models read it from here
+
+
 def _encoded(states: Tensor) -> Any:
-    return transformers.modeling_outputs.BaseModelOutput(last_hidden_state=states)
+    return _Encoded(last_hidden_state=states)
+
+
+def _rope_switch(config: Any) -> int | None:
+    """Returns the length beyond which a model takes other rotary frequencies for a whole text, if it does."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    for settings in (rope, *rope.values()):  # for all layers, or by their type
+        if isinstance(settings, dict) and settings.get("rope_type") == "longrope":
+            switch: int = settings["original_max_position_embeddings"]
+            return switch if switch < config.max_position_embeddings else None
+    return None
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Proposes inputs for a transformers model, from its signature, its config and its processor."""
 
+import fnmatch
 import inspect
 import itertools
 import math
@@ -11,10 +12,13 @@ import numpy as np
 import PIL.Image
 
 from triton_builder.sources.drafting.draft import Noted
-from triton_builder.sources.huggingface import sentence_transformers
+from triton_builder.sources.huggingface.files import FIRST_MODULE_CONFIG
 from triton_builder.sources.huggingface.processors import Processors
 
-MOST_TOKENS, MOST_FRAMES, MOST_SECONDS = 512, 3000, 30
+USUAL_TOKENS = 512  # of a model that states no limit
+MOST_TOKENS = 8192  # checking more takes too long; it is also the budget of a batch
+UNLIMITED = 10**6  # a tokenizer without a limit gives a huge number
+MOST_FRAMES, MOST_SECONDS = 3000, 30
 IMAGE_SIZES = (224, 256, 384, 512, 640)
 PHOTO_SIZES = ((640, 480), (480, 640), (1280, 720), (720, 1280), (517, 333))
 SMALLEST_IMAGE, LARGE_IMAGE = 128, 512 * 512
@@ -61,6 +65,21 @@ def _mask(dim: str) -> dict[str, Noted]:
     }
 
 
+def drafted_length(own: int | None, usual: int) -> int:
+    """Returns the max of a dim of tokens, given the model's own limit."""
+    return min(own or usual, MOST_TOKENS)
+
+
+def token_limit(config: Any, files: Processors) -> int | None:
+    """Returns the most tokens that a model takes, or at which sentence-transformers cuts its texts."""
+    positions = getattr(config, "max_position_embeddings", None)
+    first_module = [files.read(name) for name in fnmatch.filter(files.files, FIRST_MODULE_CONFIG)]
+    cuts = [settings.get("max_seq_length") for settings in first_module]
+    cuts.append(files.read("tokenizer_config.json").get("model_max_length"))
+    limits = [positions, next(filter(None, cuts), None)]
+    return min((int(limit) for limit in limits if limit and 0 < limit < UNLIMITED), default=None)
+
+
 def _text(name: str, takes: Any, config: Any, files: Processors) -> Iterator[Layout]:
     if not hasattr(config, "vocab_size"):
         return
@@ -69,43 +88,43 @@ def _text(name: str, takes: Any, config: Any, files: Processors) -> Iterator[Lay
     inputs |= _mask("tokens") if "attention_mask" in takes else {}
     if "token_type_ids" in takes and isinstance(kinds := getattr(config, "type_vocab_size", 0), int) and kinds > 1:
         inputs["token_type_ids"] = Noted(ids | {"range": [0, kinds - 1]}, "remove it to mean zeros")
-    positions = getattr(config, "max_position_embeddings", None)
-    # A table a little longer than a round size keeps its first rows for padding, as in RoBERTa.
-    limits = [
-        positions and (positions - positions % 8 or positions),
-        sentence_transformers.most_tokens(files),
-        files.read("tokenizer_config.json").get("model_max_length"),
-    ]
-    most = min(int(limit) for limit in (*limits, MOST_TOKENS) if limit and limit > 0)
+    most = drafted_length(token_limit(config, files), USUAL_TOKENS)
     yield Layout(inputs, {"tokens": {"min": 1, "opt": min(32, most), "max": most}})
 
 
 def _pixels(name: str, takes: Any, config: Any, files: Processors) -> Iterator[Layout]:
     channels, comment = getattr(config, "num_channels", None) or 3, "resized and normalised by the client"
     frames = getattr(config, "num_frames", None) or getattr(config, "frames_per_clip", None)
-    seen = [] if frames or not files.has_processor else _processed_sizes(files)
+    photos = [] if frames or not files.has_processor else _processed_photos(files)
+    seen = [tuple(photo["pixel_values"].shape[-2:]) for photo in photos]
+    is_masked = "pixel_mask" in takes and any("pixel_mask" in one and not one["pixel_mask"].all() for one in photos)
+
+    def image(*sides: object) -> dict[str, Noted]:
+        mask = {"dtype": "int64", "shape": ["batch", *sides], "mask": "attention"}
+        padded = {"pixel_mask": Noted(mask, "0 where its processor has padded the image")} if is_masked else {}
+        return _floats(name, [channels, *sides], comment) | padded
+
     if len(set(seen)) > 1:
         step, sides = math.gcd(*itertools.chain(*seen)), list(itertools.chain(*seen))
-        least = min(*sides, SMALLEST_IMAGE + -SMALLEST_IMAGE % step)
+        smallest = min(SMALLEST_IMAGE, min(sides) // 4)  # the short side of a panorama
+        least = min(*sides, smallest + -smallest % step)
         dims = {
             dim: {"min": least, "opt": usual, "max": max(sides)} | ({"step": step} if step > 1 else {})
             for dim, usual in zip(("height", "width"), seen[0], strict=True)
         }
-        yield Layout(_floats(name, [channels, *dims], comment), dims, 2)
+        yield Layout(image(*dims), dims, 2)
     own = getattr(config, "image_size", None) or getattr(config, "crop_size", None)
     sizes = (tuple(size) if isinstance(size, list | tuple) else (size, size) for size in (own, *IMAGE_SIZES) if size)
     for height, width in dict.fromkeys([*seen[:1], *(size[-2:] for size in sizes)]):
         if frames:
             yield Layout(_floats(name, [frames, channels, height, width], f"frames, {comment}"), most_rows=2)
-        yield Layout(
-            _floats(name, [channels, height, width], comment), most_rows=2 if height * width > LARGE_IMAGE else 8
-        )
+        yield Layout(image(height, width), most_rows=2 if height * width > LARGE_IMAGE else 8)
 
 
-def _processed_sizes(files: Processors) -> list[tuple[int, int]]:
-    """Returns the height and width that its processor gives to photographs of several shapes."""
+def _processed_photos(files: Processors) -> list[Any]:
+    """Returns what its processor makes of photographs of several shapes."""
     made = (files.image(images=PIL.Image.new("RGB", size), return_tensors="pt") for size in PHOTO_SIZES)
-    return [tuple(one["pixel_values"].shape[-2:]) for one in made if "pixel_values" in one]
+    return [one for one in made if "pixel_values" in one]
 
 
 def _samples(name: str, takes: Any, config: Any, files: Processors) -> Iterator[Layout]:

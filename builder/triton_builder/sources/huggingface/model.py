@@ -1,6 +1,8 @@
 """Loads a transformers model."""
 
+import functools
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +11,8 @@ import transformers
 
 from triton_builder.core.errors import InputError, abridge, suggest
 from triton_builder.sources.huggingface.decoder import Decoder, EncoderDecoder
-from triton_builder.sources.huggingface.encoder import POOLINGS, Encoder
+from triton_builder.sources.huggingface.encoder import POOLINGS, Encoder, EndTokenClassifier, with_own_config
+from triton_builder.sources.huggingface.processors import Processors
 from triton_builder.system.storage.located import Located
 
 if TYPE_CHECKING:
@@ -60,6 +63,7 @@ def load(
     *,
     overwritten: bool,
     architecture: str | None = None,
+    sentence_transformers: bool = False,
     pooling: str | None = None,
     normalize: bool = False,
     **options: Any,
@@ -67,6 +71,11 @@ def load(
     """Loads and wraps the model. With `overwritten`, its files may lack weights, since a checkpoint is loaded next."""
     if pooling is not None and pooling not in POOLINGS:
         raise InputError(f"there is no pooling '{pooling}'; {suggest(str(pooling), POOLINGS)}")
+    whole = functools.partial(_whole_model, adapter=adapter, overwritten=overwritten)
+    if sentence_transformers:
+        if architecture or pooling or normalize:
+            raise InputError("with args.sentence_transformers, the model's own files say its class and its pooling")
+        return chain_of(Processors(located.files), lambda loader: whole(functools.partial(loader, **options)))
     with tempfile.TemporaryDirectory() as scratch:
         folder = located.gather(Path(scratch))
         config = read_config(folder)
@@ -74,10 +83,33 @@ def load(
             config, architecture or (adapter and adapter.architecture(config)) or None, pools=bool(pooling)
         )
         options = (adapter.head(config) if adapter else {}) | options
-        model, report = kind.from_pretrained(
-            folder, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True, **options
+        model = whole(functools.partial(kind.from_pretrained, folder, **options))
+    return wrapped(model, pooling, normalize=normalize)
+
+
+def chain_of(files: Processors, make: Callable[..., Any]) -> Encoder:
+    """Returns sentence-transformers' modules as one. `make` gets the loader of the transformers model inside."""
+    from triton_builder.sources.huggingface import chain  # that library is slow to import
+
+    if (kind := chain.saved_class(files)) is None:
+        raise InputError(
+            "it was not saved by SentenceTransformer or CrossEncoder", "Remove args.sentence_transformers."
         )
-    # transformers fills in what is missing with random numbers, and only logs that.
+    models = []
+
+    def kept(loader: Callable[..., Any]) -> Any:
+        models.append(make(loader))
+        return with_own_config(models[0])  # CrossEncoder removes a setting that it has read
+
+    with files.folder() as folder:
+        read_config(folder)
+        library = chain.load_library(kind, folder, kept)
+    return chain.Chain(library, models[0])
+
+
+def _whole_model(loader: Callable[..., Any], *, adapter: "Adapter | None", overwritten: bool) -> Any:
+    """transformers fills in the weights that are missing with random numbers, and only logs that."""
+    model, report = loader(dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True)
     random = sorted(
         {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
         - (adapter.keys if adapter else set())
@@ -94,10 +126,10 @@ def load(
         )
     if adapter:
         adapter.load_into(model)
-    return wrapped(model, pooling, normalize=normalize)
+    return model
 
 
 def wrapped(model: Any, pooling: str | None = None, *, normalize: bool = False) -> Encoder:
     if model.config.is_encoder_decoder:
-        return EncoderDecoder(model)
+        return EndTokenClassifier(model) if hasattr(model, "classification_head") else EncoderDecoder(model)
     return Decoder(model) if generates(type(model)) and not pooling else Encoder(model, pooling, normalize=normalize)

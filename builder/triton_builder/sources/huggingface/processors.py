@@ -13,12 +13,6 @@ import transformers
 from triton_builder.core.errors import InputError
 from triton_builder.sources.eager.user_code import reported_as
 
-# The feature extractors that a task can run without transformers.
-AUDIO_FEATURES = {
-    "Wav2Vec2FeatureExtractor": "waveform",
-    "WhisperFeatureExtractor": "log_mel",
-    "ASTFeatureExtractor": "filter_banks",
-}
 VOCABULARIES = {"tokenizer.json", "vocab.txt", "vocab.json"}
 NAME_IT = "Save it into the model's folder, or name its files with the task's 'processor'."
 
@@ -35,10 +29,13 @@ class Processors:
             raise InputError(f"its {name} is not valid JSON: {error}") from error
 
     @property
+    def is_timm(self) -> bool:
+        return "pretrained_cfg" in self.read("config.json")
+
+    @property
     def has_processor(self) -> bool:
         """Whether it says how to prepare images or audio. timm's models do so in their config."""
-        is_timm = "pretrained_cfg" in self.read("config.json")
-        return is_timm or bool(self.files.keys() & {"preprocessor_config.json", "processor_config.json"})
+        return self.is_timm or bool(self.files.keys() & {"preprocessor_config.json", "processor_config.json"})
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -58,8 +55,10 @@ class Processors:
     @contextmanager
     def folder(self) -> Iterator[Path]:
         with tempfile.TemporaryDirectory() as scratch:
-            for name in [name for name in self.files if "/" not in name]:
-                Path(scratch, name).symlink_to(self.files[name].absolute())
+            for name, file in self.files.items():
+                link = Path(scratch, name)
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(file.absolute())
             yield Path(scratch)
 
     def _processor(self, kind: Any, what: str, **options: str) -> Any:

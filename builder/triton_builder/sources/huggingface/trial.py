@@ -10,8 +10,8 @@ import torch
 
 from triton_builder.core.errors import InputError
 from triton_builder.sources.eager.user_code import reported_as
+from triton_builder.sources.huggingface.encoder import OWN_FACTORY
 from triton_builder.sources.huggingface.layouts import Layout
-from triton_builder.sources.huggingface.sentence_transformers import OWN_FACTORY
 
 STEPS = (1, 2, 4, 8, 16, 32, 64)
 INTERNAL = re.compile(
@@ -69,7 +69,8 @@ def _accepted(method: Method, layout: Layout, dim: str) -> dict[str, int]:
     lowest = own["min"] + (usual - own["min"]) % step
     least = next(size for size in (*_doubling(lowest, usual, step), usual) if size == usual or runs(size, size + step))
     highest = own["max"] - (own["max"] - usual) % step
-    tops = [highest, *reversed(_doubling(usual, highest, step))]
+    # A table of positions may keep its first two rows for padding, as in RoBERTa.
+    tops = [highest, highest - step, highest - 2 * step, *reversed(_doubling(usual, highest, step))]
     most = next((size for size in tops if size > usual and runs(size)), usual)
     return {"min": least, "opt": usual, "max": most} | ({"step": step} if step > 1 and least < most else {})
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as triton
 
-from .interfaces import Array, BadRequest, Held
+from .interfaces import Array, BadRequest, DeviceTensor
 
 
 def as_triton_error(error: Exception) -> Any:
@@ -14,7 +14,7 @@ def as_triton_error(error: Exception) -> Any:
     return triton.TritonError(str(error), code)
 
 
-class _Held:
+class _DeviceTensor:
     """An output that is passed on as an input. Triton copies a tensor to its shared memory only the first time."""
 
     def __init__(self, tensor: Any) -> None:
@@ -32,10 +32,10 @@ class ServedModels:
         self._device = self._cpu if gpu is None else triton.PreferredMemory(triton.TRITONSERVER_MEMORY_GPU, gpu)
         self._device_works = gpu is None
 
-    def call(self, model: str, inputs: Mapping[str, Array | Held], outputs: Sequence[str]) -> list[Array]:
+    def call(self, model: str, inputs: Mapping[str, Array | DeviceTensor], outputs: Sequence[str]) -> list[Array]:
         return [tensor.as_numpy() for tensor in self._run(model, inputs, outputs, self._cpu)]
 
-    def hold(self, model: str, inputs: Mapping[str, Array | Held], output: str) -> Held:
+    def hold(self, model: str, inputs: Mapping[str, Array | DeviceTensor], output: str) -> DeviceTensor:
         try:
             (tensor,) = self._run(model, inputs, [output], self._device)
         except (RuntimeError, triton.TritonModelException) as error:
@@ -46,7 +46,7 @@ class ServedModels:
             triton.Logger.log_warn(f"the cache stays in host memory, since GPU memory cannot be shared: {error}")
             self._device = self._cpu
         self._device_works = True
-        return _Held(tensor)
+        return _DeviceTensor(tensor)
 
     def _run(self, model: str, inputs: Mapping[str, Any], outputs: Sequence[str], memory: Any) -> list[Any]:
         tensors = [

@@ -1,37 +1,47 @@
-"""The task `transcribe`, for a CTC model."""
+"""The task `transcribe` in the server, for a CTC model."""
 
-import itertools
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
-from .interfaces import Array, Arrays
-from .unary import UnaryTask, length_of
-from .utf8 import cleaned_up
+from .folder import load_settings, load_tokenizer
+from .interfaces import Array, Row
+from .single_pass import Pass, SinglePass, length_of
 
 
-class TranscribeCtc(UnaryTask):
-    def finish(self, outputs: Sequence[Array], pieces: Sequence[Arrays]) -> dict[str, Any]:
-        return {"text": self.spelt(self.joined(outputs, pieces).argmax(-1))}
+@dataclass(frozen=True)
+class CtcSettings:
+    convolutions: list[tuple[int, int]]  # the kernel and the stride of each that shortens the audio
+
+
+class Ctc(SinglePass):
+    def load(self, folder: Path) -> None:
+        self._settings = load_settings(folder, CtcSettings)
+        self._tokenizer = load_tokenizer(folder)
+
+    def finish(self, row: Row, passes: Sequence[Pass]) -> Row:
+        return {"text": self.spelt(self.joined(passes).argmax(-1))}
 
     def unpadded(self, output: Array, length: int) -> Array:
-        for kernel, stride in self.settings["convolutions"]:
+        for kernel, stride in self._settings.convolutions:
             length = (length - kernel) // stride + 1
         return output[:length]
 
-    def joined(self, outputs: Sequence[Array], pieces: Sequence[Arrays]) -> Array:
+    def joined(self, passes: Sequence[Pass]) -> Array:
         """Returns the logits of overlapping windows as one sequence. Each frame comes from the window around it."""
-        if len(outputs) == 1:
-            return outputs[0]
-        frame, margin, kept = self.settings["reader"]["frame"], self.settings["reader"]["margin"], []
-        for index, (logits, length) in enumerate(zip(outputs, map(length_of, pieces), strict=True)):
-            count = round(length / frame)
-            cut = round(margin / length * count)
-            kept.append(logits[cut if index else 0 : count - (cut if index + 1 < len(outputs) else 0)])
+        if len(passes) == 1:
+            return passes[0].outputs[0]
+        audio, kept = self.reader.settings, []
+        for window in passes:
+            samples = length_of(window.features)
+            frames = round(samples / audio.frame)
+            margin = round(audio.margin / samples * frames)
+            start = 0 if window is passes[0] else margin
+            end = frames if window is passes[-1] else frames - margin
+            kept.append(window.outputs[0][start:end])
         return np.concatenate(kept)
 
     def spelt(self, frames: Array) -> str:
-        letters = self.settings["letters"]  # the blank is empty
-        text = "".join(letters[token] for token, _ in itertools.groupby(frames)).strip()
-        return cleaned_up(text) if self.settings["cleans_up"] else text
+        return str(self._tokenizer.decode(frames.tolist(), skip_special_tokens=False))

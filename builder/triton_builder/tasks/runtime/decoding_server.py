@@ -1,5 +1,6 @@
 """Runs a decoding task as a Triton Python model. Its loop has a thread of its own, so that requests can join it."""
 
+import dataclasses
 import json
 import queue
 import threading
@@ -10,39 +11,39 @@ from typing import Any
 import triton_python_backend_utils as triton
 
 from .calls import ServedModels, as_triton_error
-from .engine import Engine, Script
+from .decoding import Decoding
+from .engine import DecodeLoop, Engine
 from .interfaces import Arrays
-from .task import Task
 
 FINAL = triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 
 
 class Server:
-    kind: type[Task]
+    kind: type[Decoding]
 
     def initialize(self, arguments: Mapping[str, str]) -> None:
         self._task = self.kind(Path(arguments["model_repository"], arguments["model_version"]))
         rows = int(json.loads(arguments["model_config"])["parameters"]["most_merged_rows"]["string_value"])
         gpu = int(arguments["model_instance_device_id"]) if arguments["model_instance_kind"] == "GPU" else None
-        self._engine = Engine(ServedModels(gpu), self._task.settings["decoding"] | {"batch": rows})
-        self._inbox: queue.SimpleQueue[tuple[Script, _Reply] | None] = queue.SimpleQueue()
-        self._loop = threading.Thread(target=self._decode, daemon=True)
-        self._loop.start()
+        self._engine = Engine(ServedModels(gpu), dataclasses.replace(self._task.decoder, batch=rows))
+        self._inbox: queue.SimpleQueue[tuple[DecodeLoop, _Reply] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._decode, daemon=True)
+        self._thread.start()
 
     def execute(self, requests: Sequence[Any]) -> None:
         for request in requests:
             reply = _Reply(request.get_response_sender())
             try:
-                scripts = self._task.scripts({tensor.name(): tensor.as_numpy() for tensor in request.inputs()}, reply)
+                loops = self._task.loops({tensor.name(): tensor.as_numpy() for tensor in request.inputs()}, reply)
             except Exception as error:  # it goes to this client, and the others are served
                 reply.fail(error)
             else:
-                for script in scripts:
-                    self._inbox.put((script, reply))
+                for loop in loops:
+                    self._inbox.put((loop, reply))
 
     def finalize(self) -> None:
         self._inbox.put(None)
-        self._loop.join()
+        self._thread.join()
 
     def _decode(self) -> None:
         is_open = True

@@ -1,19 +1,25 @@
-"""The task `generate`: a prompt in, the new text out, whole or in pieces."""
+"""The task `generate` in the server: a prompt or a chat in, the new text out, whole or in pieces."""
 
+import dataclasses
 import math
-from collections.abc import Callable
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from .engine import Prompt, Script
-from .interfaces import Arrays, BadRequest, Reply
-from .sampling import Chooser
-from .task import Answer, Task, as_tensors
-from .utf8 import as_text
+from . import chat
+from .decoding import Decoding, RowLoop, SendPiece
+from .engine import Prompt
+from .folder import load_settings
+from .generation import Generation
+from .interfaces import Arrays, BadRequest, OutsideDims, Row
+from .rows import as_text, text_in
+from .search import Search
 
-MOST_STOPS, MOST_STOP_LENGTH = 64, 256
+MAX_STOPS, MAX_STOP_LENGTH = 64, 256
 BOUNDS = {
     "max_tokens": (1, math.inf),
     "min_tokens": (0, math.inf),
@@ -26,94 +32,150 @@ BOUNDS = {
     "presence_penalty": (-100, 100),
 }
 PASSED_ON = ("seed", "temperature", "top_k", "repetition_penalty", "frequency_penalty", "presence_penalty")
-COUNTS = ("num_input_tokens", "num_output_tokens")
+# What transformers' clean_up_tokenization_spaces takes the spaces out of.
+CLEANED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 @dataclass(frozen=True)
-class _Row:
-    prompt: Prompt
-    chooser: Chooser
-    stops: list[str]
-    input_tokens: int
-    echo: str  # goes before the new text
+class GenerateSettings:
+    min_tokens: int  # of a prompt
+    max_tokens: int
+    truncate: bool
 
 
-class Generate(Task):
-    def scripts(self, inputs: Arrays, reply: Reply) -> list[Script]:
-        count = len(inputs["text_input"])
-        rows = [self._row({name: array[index].tolist() for name, array in inputs.items()}) for index in range(count)]
-        streams = np.any(inputs.get("stream", False))
-        if streams and count > 1:
-            raise BadRequest(f"a stream takes one text_input, and this request has {count}")
-        wanted = ["text_output", *(name for name in COUNTS if np.any(inputs.get(f"return_{name}", False)))]
-        answer = Answer(count, reply)
+class Generate(Decoding):
+    def load(self, folder: Path) -> None:
+        self.settings = load_settings(folder, GenerateSettings)
+        self._encode("")  # the first call configures the tokenizer, which must not meet the engine's thread
 
-        def sender(index: int) -> Callable[..., None]:
-            def send(*values: object, final: bool) -> None:
-                outputs = {
-                    name: value for name, value in zip(("text_output", *COUNTS), values, strict=True) if name in wanted
-                }
-                answer.put(index, outputs) if final else reply.send(as_tensors([outputs]), final=False)
+    def loop_for(self, row: Row, request: Arrays, send_piece: SendPiece) -> RowLoop:
+        rows = len(next(iter(request.values())))
+        if row.get("stream") and rows > 1:
+            raise BadRequest(f"a stream takes one prompt, and this request has {rows}")
+        generation = _with_overrides(self.generation, row)
+        tokens = self._prompt_tokens(row)
+        prompt = self._prompt(tokens, generation.num_beams)
+        max_new = generation.new_tokens_after(len(prompt.tokens), self.decoder.context)
+        if max_new < 1:
+            raise BadRequest(
+                f"the prompt has {len(prompt.tokens)} tokens, and this model's max_length is {generation.max_length}; "
+                "set max_tokens"
+            )
+        is_echoed = not row.get("exclude_input_in_output", True)
+        output = _Output(self, tokens, echoed=is_echoed, stops=[*generation.stop_strings, *_stop_words(row)])
+        search = Search(generation, prompt.tokens, max_new, self.watch, is_stopped=output.is_stopped)
+        if row.get("stream"):
+            search.on_token = lambda new: output.send_settled(new, send_piece)
+        return self._loop(prompt, search, output)
 
-            return send
+    def _loop(self, prompt: Prompt, search: Search, output: "_Output") -> RowLoop:
+        text = yield from search.run((yield prompt))
+        is_forced = bool(search.generation.forced_eos_token_id) and len(text.tokens) == search.max_new
+        reason = "stop" if search.has_ended(text.tokens) and not is_forced else "length"
+        return output.rest(text.tokens) | {"finish_reason": reason}
 
-        return [self._script(row, sender(index), streams=bool(streams)) for index, row in enumerate(rows)]
+    def _prompt_tokens(self, row: Row) -> list[int]:
+        if ("text_input" in row) == ("messages" in row):
+            raise BadRequest("send either text_input or messages")
+        if chat.is_chat(row):
+            tokens = self._encode(chat.rendered(row, self.tokenizer), add_special_tokens=False)
+        else:
+            tokens = self._encode(text_in(row, "text_input"))
+        if not self.decoder.encoder:
+            if tokens[:2] == [self.tokenizer.bos_token_id] * 2:  # a chat that the client has rendered brings its own
+                tokens = tokens[1:]
+            tokens = tokens or self.generation.bos_token_id
+        least, greatest = self.settings.min_tokens, self.settings.max_tokens
+        if not least <= len(tokens) <= greatest:
+            raise OutsideDims(f"the prompt has {len(tokens)} tokens, and this model takes {least} to {greatest}")
+        return tokens
 
-    def _script(self, row: _Row, send: Callable[..., None], *, streams: bool) -> Script:
-        chooser, sent, counted = row.chooser, "", 0
-        logits = yield row.prompt
-        while True:
-            token = chooser.choose(logits)
-            if streams or row.stops or chooser.is_done:
-                text = self._vocabulary.decode(chooser.new)
-                end = min((text.index(stop) for stop in row.stops if stop in text), default=None)
-                final = chooser.is_done or end is not None
-                text = row.echo + (text[:end] if final else self._vocabulary.settled(text, row.stops))
-                if final or (streams and len(text) > len(sent)):
-                    send(text[len(sent) :], row.input_tokens, len(chooser.new) - counted, final=final)
-                    sent, counted = text, len(chooser.new)
-                if final:
-                    return
-            logits = yield token
+    def _encode(self, text: str, **options: bool) -> list[int]:
+        cut: dict[str, Any] = {"max_length": self.settings.max_tokens} if self.settings.truncate else {}
+        return list(self.tokenizer(text, truncation=self.settings.truncate, **cut, **options).input_ids)
 
-    def _row(self, given: dict[str, list[Any]]) -> _Row:
-        stops = [as_text("a stop word", word) for word in given.pop("stop_words", []) if word]
-        if len(stops) > MOST_STOPS or max(map(len, stops), default=0) > MOST_STOP_LENGTH:
-            raise BadRequest(f"stop_words may be {MOST_STOPS} strings of {MOST_STOP_LENGTH} characters at most")
-        values = {name: value for name, (value,) in given.items()}
-        for name, (low, high) in BOUNDS.items():
-            if name in values and not low <= values[name] <= high:
-                allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-                raise BadRequest(f"{name} must be {allowed}, not {values[name]:g}")
-        text, system = (as_text(name, values.get(name, b"")) for name in ("text_input", "system_prompt"))
-        is_chat = values.get("chat") or system
-        tokens = self._vocabulary.encode_chat(text, system) if is_chat else self._vocabulary.encode(text)
-        prompt, generation = self._prompt(tokens), self.settings["generation"]
-        room = self.settings["decoding"]["context"] - len(prompt.tokens)
-        most_new = min(values.get("max_tokens") or generation["max_new_tokens"] or room, room)
-        chooser = Chooser(generation | _overrides(values), prompt.tokens, most_new, self._watch)
-        echo = "" if values.get("exclude_input_in_output", True) else text
-        return _Row(prompt, chooser, [*generation["stop_strings"], *stops], len(tokens), echo)
-
-    def _prompt(self, tokens: list[int]) -> Prompt:
-        generation, (fewest, most) = self.settings["generation"], self.settings["prompt_tokens"]
-        has_encoder = "encoder" in self.settings["decoding"]
-        tokens = tokens or ([] if has_encoder else generation["bos_token_id"])
-        if not fewest <= len(tokens) <= most:
-            raise BadRequest(f"text_input has {len(tokens)} tokens, and this model takes {fewest} to {most}")
-        if not has_encoder:
-            return Prompt(tokens)
+    def _prompt(self, tokens: list[int], beams: int) -> Prompt:
+        if not self.decoder.encoder:
+            return Prompt(tokens, beams=beams)
         ids = np.array([tokens], np.int64)
-        start = generation["decoder_start_token_id"] or generation["bos_token_id"]
-        return Prompt(start, {"input_ids": ids, "attention_mask": np.ones_like(ids)})
+        return Prompt(self.start_tokens, {"input_ids": ids, "attention_mask": np.ones_like(ids)}, beams)
 
 
-def _overrides(values: dict[str, Any]) -> dict[str, Any]:
-    """Returns a request's changes to the generation config. As in TensorRT-LLM, a top_p of 0 means none."""
-    changes = {name: values[name] for name in PASSED_ON if name in values}
-    changes |= {"top_p": values["top_p"]} if values.get("top_p") else {}
-    if (fewest := values.get("min_tokens", values.get("min_length"))) is not None:
-        changes["min_new_tokens"] = fewest
-    if values.get("temperature") == 0 or values.get("top_k") == 1:
-        return changes | {"do_sample": False}
-    return changes | ({"do_sample": True} if any(map(values.get, ("temperature", "top_k", "top_p"))) else {})
+class _Output:
+    """The text of one row, and how much of it has been sent."""
+
+    def __init__(self, task: Generate, prompt: list[int], *, echoed: bool, stops: Sequence[str]) -> None:
+        self._task = task
+        self._input_tokens = len(prompt)
+        self._stops = stops
+        self._echo = task.decode(prompt) if echoed else ""
+        # A token's leading space shows only after other tokens, so a continuation is decoded with its prompt.
+        self._continued = prompt if echoed and not task.decoder.encoder else []
+        self._sent_characters = 0
+        self._sent_tokens = 0
+
+    def is_stopped(self, new: list[int]) -> bool:
+        if not self._stops:
+            return False
+        last_token = self._task.tokenizer.decode(new[-1:])  # a special one is not in the text
+        return any(stop in last_token for stop in self._stops) or self._stop_in(self._text(new)) is not None
+
+    def send_settled(self, new: list[int], send: SendPiece) -> None:
+        """Sends what no further token can change or turn into a stop string."""
+        text = self._text(new).rstrip("\N{REPLACEMENT CHARACTER}")  # a character whose other bytes are still to come
+        open_ends = [*self._stops, *(CLEANED if self._task.tokenizer.clean_up_tokenization_spaces else ())]
+        held = [size for end in open_ends for size in range(1, len(end)) if text.endswith(end[:size])]
+        settled = text[: len(text) - max(held, default=0)]
+        if len(settled) > self._sent_characters:
+            send(self._piece(settled, new))
+
+    def rest(self, new: list[int]) -> Row:
+        text = self._text(new)
+        return self._piece(text[: self._stop_in(text)], new)
+
+    def _text(self, new: list[int]) -> str:
+        if self._continued:
+            return self._task.decode([*self._continued, *new])
+        return self._echo + self._task.decode(new)
+
+    def _stop_in(self, text: str) -> int | None:
+        """Returns where the first stop string after the prompt begins."""
+        start = len(os.path.commonprefix([self._echo, text]))  # noqa: RUF071 - by characters, as meant
+        places = [text.find(stop, start) for stop in self._stops]
+        return min((place for place in places if place >= 0), default=None)
+
+    def _piece(self, text: str, new: list[int]) -> Row:
+        piece = {
+            "text_output": text[self._sent_characters :],
+            "num_input_tokens": self._input_tokens,
+            "num_output_tokens": len(new) - self._sent_tokens,
+        }
+        self._sent_characters, self._sent_tokens = len(text), len(new)
+        return piece
+
+
+def _stop_words(row: Row) -> list[str]:
+    stops = [as_text("a stop word", word) for word in row.get("stop_words", []) if word]
+    if len(stops) > MAX_STOPS or max(map(len, stops), default=0) > MAX_STOP_LENGTH:
+        raise BadRequest(f"stop_words may be {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters at most")
+    return stops
+
+
+def _with_overrides(generation: Generation, row: Row) -> Generation:
+    """Applies a request's changes. As in TensorRT-LLM, a top_p of 0 means none."""
+    for name, (low, high) in BOUNDS.items():
+        if name in row and not low <= row[name] <= high:
+            allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+            raise BadRequest(f"{name} must be {allowed}, not {row[name]:g}")
+    changes = {name: row[name] for name in PASSED_ON if name in row}
+    if row.get("top_p"):
+        changes["top_p"] = row["top_p"]
+    if "max_tokens" in row:
+        changes["max_new_tokens"] = row["max_tokens"]
+    if "min_tokens" in row or "min_length" in row:
+        changes["min_new_tokens"] = row.get("min_tokens", row.get("min_length"))
+    if row.get("temperature") == 0 or row.get("top_k") == 1:
+        changes["do_sample"] = False
+    elif any(row.get(name) for name in ("temperature", "top_k", "top_p")):
+        changes |= {"do_sample": True, "num_beams": 1}
+    return dataclasses.replace(generation, **changes)

@@ -5,29 +5,34 @@ from typing import Any, Protocol
 
 import numpy.typing as npt
 
-SETTINGS, TOKENIZER, FILTERS = "task.json", "tokenizer.json", "mel_filters.npy"  # in its version folder
-
 Array = npt.NDArray[Any]
 Arrays = Mapping[str, Array]
-Settings = Mapping[str, Any]
-Held = Any  # a tensor that stays where a model has put it, perhaps on a GPU; only its `shape` may be read
+Row = dict[str, Any]  # one row of a request or of its answer, by the tensor's name
+DeviceTensor = Any  # it stays where a model has put it, perhaps on a GPU; only its `shape` may be read
 
 
 class BadRequest(Exception):
     """The client's request is wrong. It fails alone."""
 
 
+class OutsideDims(BadRequest):
+    """A text or a file is sound, but the model was not built for its size."""
+
+
 class Models(Protocol):
-    def call(self, model: str, inputs: Mapping[str, Array | Held], outputs: Sequence[str]) -> list[Array]:
+    def call(self, model: str, inputs: Mapping[str, Array | DeviceTensor], outputs: Sequence[str]) -> list[Array]:
         """Runs a model, and returns its outputs as arrays."""
 
-    def hold(self, model: str, inputs: Mapping[str, Array | Held], output: str) -> Held:
+    def hold(self, model: str, inputs: Mapping[str, Array | DeviceTensor], output: str) -> DeviceTensor:
         """Runs a model, and leaves its output on the GPU, if there is one."""
 
 
 class Reader(Protocol):
-    def read(self, row: Mapping[str, bytes]) -> list[Arrays]:
-        """Returns a row's features, by transformers' names and without a batch axis. Long audio gives several."""
+    def read(self, row: Row) -> list[Arrays]:
+        """Returns a row's features, by transformers' names and without a batch axis. The main one comes first.
+
+        There is one piece, except for audio that is longer than the model's window.
+        """
 
 
 class Reply(Protocol):

@@ -1,41 +1,59 @@
-"""Turns an audio file into a normalised waveform, Whisper's features, or Kaldi's filter banks."""
+"""Decodes an audio file, and runs the model's own feature extractor on it."""
 
-from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from .audio import filter_banks, log_mel, read_audio
-from .interfaces import FILTERS, Array, Arrays, BadRequest, Settings
+from .audio import read_audio
+from .folder import load_feature_extractor, load_settings
+from .interfaces import Array, Arrays, OutsideDims, Row
+
+
+@dataclass(frozen=True)
+class AudioSettings:
+    min_length: int  # of the first axis of the features: samples or frames
+    max_length: int
+    is_waveform: bool
+    frame: int = 0  # the samples for each of a CTC model's outputs; with it, longer audio is cut into windows
+    margin: int = 0  # the samples at each end of such a window that are only context
 
 
 class Reader:
-    def __init__(self, folder: Path, settings: Settings) -> None:
-        self._settings = settings
-        self._filters = np.load(folder / FILTERS) if settings["features"] != "waveform" else np.empty(0)
+    def __init__(self, folder: Path) -> None:
+        self._extractor = load_feature_extractor(folder)
+        self.settings = load_settings(folder, AudioSettings)
+        self.rate: int = self._extractor.sampling_rate
 
-    def read(self, row: Mapping[str, bytes]) -> list[Arrays]:
-        settings = self._settings
-        samples = read_audio(row["audio"], settings["rate"])
-        if settings["features"] == "waveform":
-            return [self._waveform(window) for window in self._windows(samples)]
-        if settings["features"] == "log_mel":
-            fitted = np.pad(samples[: settings["most"]], (0, max(settings["most"] - len(samples), 0)))
-            return [{"input_features": log_mel(fitted, self._filters, settings["hop"])}]
-        banks = filter_banks(samples, self._filters, settings["frames"])
-        return [{"input_values": (banks - settings["mean"]) / settings["deviation"]}]
+    def read(self, row: Row) -> list[Arrays]:
+        return [self.features(window) for window in self._windows(read_audio(row, self.rate))]
+
+    def features(self, samples: Array) -> Arrays:
+        settings, seconds = self.settings, len(samples) / self.rate
+        if settings.is_waveform:
+            self._require_within(len(samples), seconds)
+        try:
+            made = self._extractor(samples, sampling_rate=self.rate, return_tensors="np")
+        except ValueError as error:
+            raise OutsideDims(f"audio lasts {seconds:.4g} seconds, and gives no features: {error}") from None
+        name = self._extractor.model_input_names[0]
+        main = made[name][0]
+        self._require_within(len(main), seconds)
+        if not np.isfinite(main).all():
+            raise OutsideDims("audio is silent, and this model's features divide by its variance")
+        mask = made["attention_mask"][0] if "attention_mask" in made else np.ones(len(main), np.int8)
+        return {name: main, "attention_mask": mask}
+
+    def _require_within(self, length: int, seconds: float) -> None:
+        least, greatest = self.settings.min_length, self.settings.max_length
+        if not least <= length <= greatest:
+            per_second = self.rate if self.settings.is_waveform else max(length, 1) / seconds
+            bound = f"at least {least / per_second:.3g}" if length < least else f"at most {greatest / per_second:.3g}"
+            raise OutsideDims(f"audio lasts {seconds:.4g} seconds, and this model takes {bound}")
 
     def _windows(self, samples: Array) -> list[Array]:
-        fewest, most, margin, rate = (self._settings[key] for key in ("fewest", "most", "margin", "rate"))
-        if len(samples) < fewest or (len(samples) > most and not margin):
-            takes = f"at least {fewest / rate:g}" if len(samples) < fewest else f"at most {most / rate:g}"
-            raise BadRequest(f"audio lasts {len(samples) / rate:.4g} seconds, and this model takes {takes}")
-        if len(samples) <= most:
+        longest, margin = self.settings.max_length, self.settings.margin
+        if len(samples) <= longest or not margin:
             return [samples]
-        size = most - most % self._settings["frame"]
+        size = longest - longest % self.settings.frame
         return [samples[start : start + size] for start in range(0, len(samples) - 2 * margin, size - 2 * margin)]
-
-    def _waveform(self, samples: Array) -> Arrays:
-        if self._settings["normalize"]:
-            samples = (samples - samples.mean()) / np.sqrt(samples.var() + np.float32(1e-7))
-        return {"input_values": samples, "attention_mask": np.ones(len(samples), np.int8)}

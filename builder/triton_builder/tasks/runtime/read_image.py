@@ -1,31 +1,55 @@
-"""Decodes an image file, and resizes, crops and normalises it."""
+"""Decodes an image file, and runs the model's own image processor on it."""
 
 import io
-from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from .interfaces import Array, Arrays, BadRequest, Settings
-from .uploads import file_in
+from .folder import load_image_processor, load_settings
+from .interfaces import Array, Arrays, BadRequest, OutsideDims, Row
+from .rows import file_in
 
-MOST_BYTES, MOST_PIXELS = 2**26, 2**26
+MAX_BYTES, MAX_PIXELS = 2**26, 2**26
+# A processor that keeps the aspect ratio would enlarge a thinner image beyond any memory.
+MAX_ASPECT_RATIO = 200
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # not all of Pillow's, one of which starts Ghostscript
 
 
-class Reader:
-    def __init__(self, folder: Path, settings: Settings) -> None:
-        self._settings = settings
+@dataclass(frozen=True)
+class ImageSettings:
+    heights: list[int]  # the least that the model takes, the greatest, and the step between
+    widths: list[int]
+    timm: dict[str, Any] | None  # timm's data config, since its own processor needs torch
 
-    def read(self, row: Mapping[str, bytes]) -> list[Arrays]:
-        return [{"pixel_values": pixel_values(_decoded(file_in("image", row["image"], MOST_BYTES)), self._settings)}]
+
+class Reader:
+    def __init__(self, folder: Path) -> None:
+        self._settings = load_settings(folder, ImageSettings)
+        self._processor: Any = None if self._settings.timm else load_image_processor(folder)
+
+    def read(self, row: Row) -> list[Arrays]:
+        image = _decoded(file_in(row, "image", MAX_BYTES))
+        if self._settings.timm:
+            features = {"pixel_values": _as_timm_does(image, self._settings.timm)}
+        else:
+            try:
+                made = self._processor(images=[image], return_tensors="np")
+            except ValueError as error:  # as for a strip, of which nothing is left
+                raise OutsideDims(f"an image of {image.width} x {image.height} cannot be resized: {error}") from None
+            features = {name: made[name][0] for name in ("pixel_values", "pixel_mask") if name in made}
+        height, width = features["pixel_values"].shape[-2:]
+        _require_within("height", height, *self._settings.heights)
+        _require_within("width", width, *self._settings.widths)
+        return [features | {"image_size": np.array(image.size)}]
 
 
 def _decoded(content: bytes) -> Image.Image:
     try:
         image = Image.open(io.BytesIO(content), formats=FORMATS)
-        _require_within_limit(image.size, "has")
+        _require_sound_size(*image.size)
         upright = ImageOps.exif_transpose(image)
         if upright.mode.startswith("I;16"):  # Pillow would clip it to white
             upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
@@ -33,26 +57,32 @@ def _decoded(content: bytes) -> Image.Image:
     except Image.UnidentifiedImageError:
         raise BadRequest(f"image is not one of {', '.join(FORMATS)}") from None
     except Image.DecompressionBombError:
-        raise BadRequest(f"image has more pixels than the limit, {MOST_PIXELS}") from None
+        raise BadRequest(f"image has more pixels than the limit, {MAX_PIXELS}") from None
     except (OSError, ValueError, SyntaxError) as error:
         raise BadRequest(f"image is damaged: {error}") from None
 
 
-def pixel_values(image: Image.Image, recipe: Settings) -> Array:
-    """`resize` is a height and a width, or the length of the shorter edge. The centre is then cropped to `size`."""
-    if isinstance(edge := recipe["resize"], int):
-        width, height = (int(edge * side / min(image.size)) for side in image.size)
-    else:
-        height, width = edge
-    _require_within_limit((width, height), "would be resized to")
-    margins = [(own - kept) / 2 for own, kept in zip((height, width), recipe["size"], strict=True)]
-    top, left = (round(margin) if recipe["rounds"] else int(margin) for margin in margins)
-    box = left, top, left + recipe["size"][1], top + recipe["size"][0]
-    channels = np.asarray(image.resize((width, height), recipe["resample"]).crop(box)).transpose(2, 0, 1)
-    scale, offset = (np.array(recipe[key], np.float32)[:, None, None] for key in ("scale", "offset"))
-    return np.asarray(channels[recipe["channels"]] * scale + offset, np.float32)
+def _require_sound_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise BadRequest(f"image has {width} x {height} pixels, and the limit is {MAX_PIXELS} in all")
+    if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
+        raise BadRequest(f"image has {width} x {height} pixels, and no side may be {MAX_ASPECT_RATIO} times the other")
 
 
-def _require_within_limit(size: tuple[int, int], verb: str) -> None:
-    if size[0] * size[1] > MOST_PIXELS:
-        raise BadRequest(f"image {verb} {size[0]} x {size[1]} pixels, and the limit is {MOST_PIXELS} in all")
+def _require_within(side: str, size: int, least: int, greatest: int, step: int) -> None:
+    if size not in range(least, greatest + 1, step):
+        steps = f" in steps of {step}" if step > 1 else ""
+        raise OutsideDims(f"image is resized to a {side} of {size}, and this model takes {least} to {greatest}{steps}")
+
+
+def _as_timm_does(image: Image.Image, config: dict[str, Any]) -> Array:
+    """Resizes, crops the centre and normalises, as timm's transform for evaluation."""
+    _, height, width = config["input_size"]
+    scaled_width, scaled_height = (int(side / config["crop_pct"]) for side in (width, height))
+    if config["crop_mode"] != "squash":
+        scaled_width, scaled_height = (int(scaled_height * side / min(image.size)) for side in image.size)
+    resized = image.resize((scaled_width, scaled_height), Image.Resampling[config["interpolation"].upper()])
+    left = round((scaled_width - width) / 2)
+    top = round((scaled_height - height) / 2)
+    pixels = np.asarray(resized.crop((left, top, left + width, top + height))) / 255
+    return np.asarray((pixels - config["mean"]) / config["std"], np.float32).transpose(2, 0, 1)

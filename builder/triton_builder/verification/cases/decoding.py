@@ -29,8 +29,11 @@ def is_cached_decoder(reference: ModelReference) -> bool:
 def texts_of(reference: ModelReference) -> list[Rollout]:
     """Returns a short prompt, one that nearly fills the cache, and a batch of different lengths."""
     limits = limits_of(reference.project, reference.name)
+    decoder = reference.call.module
+    assert isinstance(decoder, CachedDecoder)
+    decoder.require_context(limits.context)
     short, rows = min(SHORT_PROMPT, limits.tokens), min(ROWS, limits.batch)
-    chunks, rest = divmod(max(limits.context - LAST_STEPS, 1), limits.tokens)
+    chunks, rest = divmod(max(limits.longest_checked - LAST_STEPS, 1), limits.tokens)
     long = [limits.tokens] * chunks + [rest] * bool(rest) + [1] * LAST_STEPS
     shifts = [min(row, limits.tokens - 1) if limits.takes_padding else 0 for row in range(rows)]
     return [
@@ -50,9 +53,9 @@ def _rollout(reference: ModelReference, limits: Limits, why: str, chunks: list[i
     ids = generator.integers(int(low), int(high), [len(shifts), ends[-1]], given["input_ids"].dtype, endpoint=True)
     expected = _uncached(reference, sizes, given, ids, ends, shifts)
     empty, steps = given["past"][:, :, :0], []
-    for step, (start, end) in enumerate(itertools.pairwise([0, *ends])):
-        inputs = {name: array for name, array in given.items() if name not in ("past", "recent")}
-        inputs["input_ids"] = ids[:, start:end].copy()
+    for step, (first, end) in enumerate(itertools.pairwise([0, *ends])):
+        inputs = {name: array for name, array in given.items() if name not in ("past", "recent", "state")}
+        inputs["input_ids"] = ids[:, first:end].copy()
         if limits.takes_padding:
             inputs["padding"] = np.array(shifts if step else [0] * len(shifts), given["padding"].dtype)[:, None]
         steps.append(Case({BATCH: len(shifts), "position": end}, inputs, {"logits": expected[:, step]}, step=step))
@@ -63,9 +66,10 @@ def _rollout(reference: ModelReference, limits: Limits, why: str, chunks: list[i
             recent = np.stack([np.roll(row, shift, 1) for row, shift in zip(recent, shifts, strict=True)])
         if step == 0 or recent.shape[2] > limits.recent:
             past, recent = np.concatenate([past, recent], 2), empty
-        return {"past": past, "recent": recent}
+        return {"past": past, "recent": recent} | ({"state": outputs["next_state"]} if limits.state else {})
 
-    return Rollout(f"{why} with the cache", sizes, {"past": empty, "recent": empty}, steps, carry, FIX)
+    start = {"past": empty, "recent": empty} | ({"state": np.zeros_like(given["state"])} if limits.state else {})
+    return Rollout(f"{why} with the cache", sizes, start, steps, carry, FIX)
 
 
 def _uncached(

@@ -107,10 +107,7 @@ def _through_task(reference: ModelReference, data: Path) -> Iterator[tuple[str, 
         raise InputError(
             f"it holds no {' or '.join(SUFFIXES)} file, and no task calls this model to read texts, images or audio"
         )
-    kind = project.kind_of_task(task)
-    names: list[str] = ["text_input" if kind == "generate" else project.modality_of(task)]
-    if kind == "rerank":
-        names.insert(0, "query")
+    names = project.inputs_of_task(task)
     rows = {}
     for place, row in itertools.islice(rows_in(data, names[-1]), MOST_SAMPLES):
         if missing := [name for name in names if name not in row]:
