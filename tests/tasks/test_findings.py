@@ -12,7 +12,7 @@ import triton_builder
 from helpers import export
 from tasks_in_process import ask, drafted, written
 from tiny_transformers import BERT, SIZES, byte_tokenizer, save_detector, save_model, save_tagger, word_pieces
-from triton_builder import InputError
+from triton_builder import CheckError, InputError
 from triton_builder.tasks import samples
 from triton_builder.verification.measures.findings import first_difference
 
@@ -90,6 +90,20 @@ def test_one_logit_is_classified_as_the_pipeline_does(tmp_path, problem, tasks, 
     assert task.compare()
     expected = activation(model(**tokenizer("a text", return_tensors="pt")).logits).item()
     assert ask(task, text="a text")["scores"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_single_score_takes_no_softmax(tmp_path):
+    save_model(tmp_path / "net", "BertForSequenceClassification", word_pieces(), **BERT, num_labels=1)
+    with pytest.raises(InputError, match="the softmax of a single score is always 1"):
+        written(tmp_path, "rerank", "tasks.rerank.activation=softmax")
+
+
+def test_logits_of_nan_are_an_error_and_not_the_first_label(tmp_path):
+    save_model(tmp_path / "net", "BertForSequenceClassification", word_pieces(), **BERT)
+    task = written(tmp_path, "classify")
+    task.reference.model.classifier.bias.data.fill_(float("nan"))
+    with pytest.raises(CheckError, match="the answer of net holds NaN"):
+        ask(task, text="a")
 
 
 def test_a_classifier_cuts_a_text_only_if_the_spec_says_so(tmp_path):

@@ -124,6 +124,29 @@ def test_the_config_sets_the_length_and_the_answer_says_why_it_ended(tmp_path):
     assert ask(ending, text_input="abc")["finish_reason"] == "stop"
 
 
+def test_a_request_may_sample_where_the_config_has_no_temperature(tmp_path):
+    original = save_generator(tmp_path / "net", "LlamaForCausalLM", **LLAMA)
+    task = written(tmp_path, "generate", "tasks.generate.generation={do_sample: true, temperature: 0}")
+    greedy = greedy_text(*original, "abc", 9)
+    assert ask(task, text_input="abc", max_tokens=9)["text_output"] == greedy
+    assert ask(task, text_input="abc", max_tokens=9, top_p=0.99, seed=1)["text_output"] != greedy
+    assert ask(task, text_input="abc", max_tokens=9, repetition_penalty=0.01)["finish_reason"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "said"),
+    [
+        ("num_beams: 2.5", "num_beams must be a whole number"),
+        ("repetition_penalty: 0", "repetition_penalty must be from 0.01 to 100"),
+        ("max_new_tokens: -1", "max_new_tokens must be at least 0"),
+    ],
+)
+def test_a_setting_outside_its_range_is_refused(tmp_path, setting, said):
+    save_generator(tmp_path / "net", "LlamaForCausalLM", **LLAMA)
+    with pytest.raises(InputError, match=said):
+        written(tmp_path, "generate", f"tasks.generate.generation={{{setting}}}")
+
+
 def test_a_special_token_may_be_a_stop_string(tmp_path):
     generation = {"stop_strings": ["<s>"], "forced_bos_token_id": 2}
     save_generator(tmp_path / "net", "LlamaForCausalLM", generation, **LLAMA)

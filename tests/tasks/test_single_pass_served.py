@@ -155,7 +155,7 @@ def claiming(width, height):
         (saved(PHOTO, "JPEG")[:700], "image is damaged"),
         (claiming(9000, 9000), "image has 9000 x 9000 pixels, and the limit"),
         (claiming(90_000, 90_000), "more pixels than the limit"),
-        (saved(PIL.Image.new("L", (1, 90_000))), "no side may be 200 times the other"),
+        (saved(PIL.Image.new("L", (1, 90_000))), "one side is over 200 times the other"),
     ],
     ids=["text", "cut short", "large", "huge", "thin"],
 )

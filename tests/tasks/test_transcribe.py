@@ -12,6 +12,7 @@ from helpers import export
 from tasks_in_process import ask, drafted, written
 from tiny_transformers import byte_tokenizer, save_model
 from triton_builder import InputError
+from triton_builder.core.cases import as_bytes
 from triton_builder.tasks import samples
 from triton_builder.tasks.runtime.whisper_tokens import WhisperTokens
 
@@ -96,6 +97,20 @@ def test_whisper_gives_the_pipelines_text_and_segments(tmp_path, generation, req
     expected = pipeline_says(tmp_path / "net", long, timestamps=True, **request_)
     assert json.loads(timed["segments"]) == json.loads(json.dumps(expected["chunks"]))
     assert timed["text"] == expected["text"].strip()
+
+
+def test_long_recordings_that_share_steps_each_hear_their_own_windows(tmp_path):
+    save_whisper(tmp_path / "net")
+    task = written(tmp_path, "transcribe")
+    # Detecting a language takes more steps, so the second row starts its next window while the first still decodes.
+    files, languages = [samples.audio_file(SPEECH[start * RATE : 8 * RATE], RATE) for start in (0, 1)], ["", "en"]
+    request = {"audio": as_bytes([[file] for file in files]), "language": as_bytes([[one] for one in languages])}
+    alone = [ask(task, audio=file, language=one)["text"] for file, one in zip(files, languages, strict=True)]
+    assert [text.decode() for text in task.answer(request)["text"].flat] == alone
+    with pytest.raises(InputError, match="timestamps must be the same for all rows"):
+        task.answer(request | {"timestamps": np.array([[True], [False]])})
+    with pytest.raises(InputError, match="audio is a data URL that is not base64"):
+        ask(task, audio=b"data:audio/wav,RIFF")
 
 
 def test_a_window_of_no_speech_is_dropped(tmp_path):

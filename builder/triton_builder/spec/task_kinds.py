@@ -13,7 +13,7 @@ Medium = Literal["text", "image", "audio"]
 class TaskKind:
     summary: str
     media: tuple[Medium, ...]  # among several, the inputs of its model decide
-    keys: Collection[str]  # those of a task's keys in the spec that it reads, beyond what all have
+    keys: Collection[str]  # the spec's keys that it reads, beyond those of every task
     text_inputs: tuple[str, ...] = ("text",)
     runs_once: bool = True  # it can serve a model that runs once on each row
     decodes: bool = False  # it can serve a decoder

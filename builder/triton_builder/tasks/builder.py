@@ -29,7 +29,7 @@ class TritonPythonModel(Server):
 
 
 class TaskBuilder:
-    """Making one writes the task into `folder`."""
+    """The constructor writes the task into `folder`."""
 
     runtime: type  # its class in the server
     server: str  # the module of the runtime that hosts that class

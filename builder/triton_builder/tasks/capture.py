@@ -1,5 +1,6 @@
 """Runs a task on the user's texts or files, and keeps the tensors that one of its models gets."""
 
+import math
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -20,15 +21,18 @@ def inputs_for(
     """Yields each row's name, with the inputs of its calls. The default is the task's samples."""
     calls: list[Arrays] = []
     with tempfile.TemporaryDirectory() as folder:
-        task = written_task(reference, Path(folder))
-        known = {tensor.name for tensor in task.contract.inputs}
-        chosen = task.rows_to_check_on() if rows is None else rows
+        version = Path(folder, "1")  # a task also writes beside its version's folder
+        version.mkdir()
+        builder = written_task(reference, version)
+        known = {tensor.name for tensor in builder.contract.inputs}
+        chosen = builder.rows_to_check_on() if rows is None else rows
         reference.listeners.append(lambda called, inputs: calls.append(dict(inputs)) if called == model else None)
         for name, row in chosen.items():
             calls.clear()
             with at(name):
-                sent = task.for_calibration({key: value for key, value in row.items() if key in known})
-                task.answer(one_row(sent, task.contract.inputs))
+                sent = builder.for_calibration({key: value for key, value in row.items() if key in known})
+                builder.answer(one_row(sent, builder.contract.inputs))
                 if not calls:
                     raise InputError(f"it causes no call to {model}")
-            yield name, calls[:: -(-len(calls) // CALLS_PER_ROW)]
+            stride = math.ceil(len(calls) / CALLS_PER_ROW)
+            yield name, calls[::stride]

@@ -24,8 +24,8 @@ def check_task(
     """Returns the evidence and the cases to record. `provenance` has the weights and tools."""
     log.info("%s: comparing it with its library", name)
     with quiet_libraries():
-        task = written_task(LibraryReference(project, reference, name), folder)
-        compared = task.compare()
+        builder = written_task(LibraryReference(project, reference, name), folder)
+        compared = builder.compare()
     public = [one for one in compared if not (one.is_private or one.proves_nothing)]
     if not public:
         raise CheckError(
@@ -35,7 +35,7 @@ def check_task(
         )
     public.sort(key=lambda one: not one.is_usual)
     verdict = decide(result for one in compared for result in one.results)
-    notes = task.notes
+    notes = builder.notes
     if tied := [one.case.why for one in compared if one.has_tie]:
         notes.append(f"A server's answer is compared only up to its first tie, for: {'; '.join(tied)}.")
     evidence = Evidence(
@@ -43,13 +43,13 @@ def check_task(
         platform="python",
         level="checked",
         task=project.kind_of_task(name),
-        contract=task.contract,
+        contract=builder.contract,
         tolerance=project.tolerance(name),
         usual_cases=sum(one.is_usual for one in public),
         requirements=server_packages(project, name),
         notes=notes,
         **verdict.as_evidence,
         **provenance,
-        **task.evidence(),
+        **builder.evidence(),
     )
     return evidence, [one.case for one in public]

@@ -2,13 +2,14 @@
 
 import copy
 import dataclasses
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import transformers
 
 from triton_builder.core.errors import InputError, suggest
-from triton_builder.tasks.runtime.generation import Generation
+from triton_builder.tasks.runtime.generation import RANGES, Generation, allowed_range
 
 # These change how transformers computes a text, or what it returns beside it, and never the best text itself.
 HARMLESS = (
@@ -47,7 +48,9 @@ def applied(config: Any) -> Generation:
                 f"To do without it, give the task generation: {{{key}: null}}.",
             )
     generation = Generation(**settings)
-    return dataclasses.replace(generation, do_sample=bool(generation.do_sample and generation.temperature))
+    if generation.temperature == 0:  # it means greedy, and a request may still turn sampling on
+        return dataclasses.replace(generation, do_sample=False, temperature=1.0)
+    return generation
 
 
 def _checked(key: str, value: Any, default: Any) -> Any:
@@ -55,8 +58,10 @@ def _checked(key: str, value: Any, default: Any) -> Any:
         return list(value) if isinstance(value, list | tuple) else [value]
     if key == "early_stopping" and value == "never":
         return value
-    least = {"num_beams": 1, "length_penalty": -float("inf")}.get(key, 0)
-    if not isinstance(value, int | float) or value < least:
-        bound = f" from {least} up" if least >= 0 else ""
-        raise InputError(f"generation: {key} must be a number{bound}, not {value!r}")
+    number, noun = (int | float, "a number") if isinstance(default, float) else (int, "a whole number")
+    least, greatest = RANGES.get(key, (0, math.inf))
+    if not isinstance(value, number):
+        raise InputError(f"generation: {key} must be {noun}, not {value!r}")
+    if not least <= value <= greatest:
+        raise InputError(f"generation: {key} must be {allowed_range(least, greatest)}, not {value!r}")
     return value

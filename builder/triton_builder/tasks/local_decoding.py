@@ -51,7 +51,7 @@ class LocalTask(EagerModels):
     def __init__(self, reference: LibraryReference, kind: type[Decoding], folder: Path) -> None:
         super().__init__(reference)
         project = reference.project
-        self.task = kind(folder, self._note_choice)
+        self.served = kind(folder, self._note_choice)
         self._gatherer = onnxruntime.InferenceSession(gatherer_graph(), providers=["CPUExecutionProvider"])
         precisions = [project.spec.models[name].precision for name in project.needs(reference.name)]
         self._rounding = ULPS * max(torch.finfo(COMPUTE_TYPE[precision]).eps for precision in precisions)
@@ -61,10 +61,10 @@ class LocalTask(EagerModels):
 
     def answer(self, inputs: Arrays) -> Arrays:
         """Returns a request's responses, joined."""
-        engine, reply = Engine(self, self.task.decoder), _Collected()
+        engine, reply = Engine(self, self.served.decoder), _Collected()
         self.choices = []
         try:
-            for loop in self.task.loops(inputs, reply):
+            for loop in self.served.loops(inputs, reply):
                 engine.add(loop, reply)
         except BadRequest as error:
             raise InputError(str(error)) from None
@@ -79,9 +79,9 @@ class LocalTask(EagerModels):
     def beams_tie(self, inputs: Arrays, answer: Arrays) -> bool:
         """Whether an error in the logits that the tolerance allows changes the answer of a beam search.
 
-        Beams draw level all the time, and mostly the same one wins all the same, so only a trial tells.
+        Beams often tie without changing the winner, so it is tried with noise.
         """
-        if self.task.generation.num_beams == 1:
+        if self.served.generation.num_beams == 1:
             return False
         choices, texts = self.choices, [name for name, array in answer.items() if array.dtype.kind == "O"]
         try:

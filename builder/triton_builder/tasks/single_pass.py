@@ -31,12 +31,16 @@ from triton_builder.tasks.tensors import columns, contract_of, one_row
 from triton_builder.verification.judging import Mismatch, Standard, compare
 
 MEDIA: dict[str, type[Medium]] = {medium.name: medium for medium in (Text, Image, Audio)}
-EXACT, ROUNDING = 2e-4, 1e-5  # both sides are PyTorch in fp32
+LIBRARY_TOLERANCE = 2e-4  # between the task and its library, which both run PyTorch in fp32
+FP32_NOISE = 1e-5  # what an error of this size could change is a tie between those two
 NOISY_RUNS = 8
 
 
 class SinglePassBuilder(TaskBuilder):
-    """A kind overrides `settings`, `outputs` and `library_answer`, and the other hooks where it differs."""
+    """A kind sets `runtime` and `ranks`, and defines `settings`, `outputs` and `library_answer`.
+
+    It overrides the other hooks where it differs.
+    """
 
     runtime: type[SinglePass]
     server = "single_pass_server"
@@ -54,11 +58,12 @@ class SinglePassBuilder(TaskBuilder):
         self.medium.write(folder)
         self.notes += self.medium.notes
         save_settings(folder, self.settings())
+        self.write()
         inputs = [*columns("string", *project.inputs_of_task(reference.name)), *self.options]
         self.contract = contract_of(inputs, self.outputs())
         self._rows = project.dims(model)[BATCH].max
         self._tolerance = project.tolerance(reference.name)
-        self.task = self._with_padding(None)
+        self.served = self._with_padding(None)
 
     # What a kind defines
 
@@ -72,6 +77,9 @@ class SinglePassBuilder(TaskBuilder):
     def library_answer(self, row: Row) -> Row:
         """Calls the library, from the raw text or file to the answer."""
         raise NotImplementedError
+
+    def write(self) -> None:
+        """Writes the files that only its kind has."""
 
     def make_medium(self) -> Medium:
         return MEDIA[self.takes](self.reference)
@@ -88,13 +96,13 @@ class SinglePassBuilder(TaskBuilder):
     def cause(self, row: Row, got: Arrays) -> str:
         """Says why the task's answer may differ from the library's, and what to do."""
         name = self.reference.task.model
-        (piece, *_), taken = self.task.reader.read(row), self.medium.wiring.values()
+        (piece, *_), taken = self.served.reader.read(row), self.medium.wiring.values()
         for feature in self.medium.features:
             if feature not in taken and feature in piece and np.any(piece[feature] != _neutral(feature)):
                 return f"The library gives the model {feature}. Add that input to {name}."
         return f"The library does something around the model that this task does not. Clients can call {name} itself."
 
-    def certain(self, row: Row, passes: Sequence[Pass], expected: Arrays, tolerance: float) -> Arrays:
+    def without_ties(self, row: Row, passes: Sequence[Pass], expected: Arrays, tolerance: float) -> Arrays:
         """Returns the answer without the texts that an error of this size in the model's outputs could change."""
         texts = [name for name, array in expected.items() if array.dtype.kind == "O"]
         open_texts = set()
@@ -163,7 +171,7 @@ class SinglePassBuilder(TaskBuilder):
     # The check
 
     def answer(self, request: Arrays) -> Arrays:
-        (answer,) = self.task.answer([request])
+        (answer,) = self.served.answer([request])
         if isinstance(answer, BadRequest):
             raise InputError(str(answer))
         if isinstance(answer, Exception):
@@ -179,7 +187,7 @@ class SinglePassBuilder(TaskBuilder):
         if reason := self._choose_padding([*usual.values(), *unusual.values()]):
             self.notes.append(f"Only requests of equal length merge, since padding changes its answers: {reason}.")
         if certain := [one.case for one in compared if one.is_usual and not one.proves_nothing]:
-            compared.append(merged_case(self.answer, certain, self._standard(EXACT)))
+            compared.append(merged_case(self.answer, certain, self._standard(LIBRARY_TOLERANCE)))
         return compared
 
     def evidence(self) -> dict[str, Any]:
@@ -191,7 +199,7 @@ class SinglePassBuilder(TaskBuilder):
 
     def agrees(self, got: Arrays, answer: Row) -> bool:
         try:
-            compare(got, one_row(answer, self.contract.outputs), self._standard(EXACT))
+            compare(got, one_row(answer, self.contract.outputs), self._standard(LIBRARY_TOLERANCE))
         except Mismatch:
             return False
         return True
@@ -211,7 +219,7 @@ class SinglePassBuilder(TaskBuilder):
 
     @functools.cached_property
     def _fitting_samples(self) -> tuple[Samples, Samples]:
-        usual, unusual = (self.medium.fitting(rows, self.task.reader) for rows in self.samples())
+        usual, unusual = (self.medium.fitting(rows, self.served.reader) for rows in self.samples())
         if not usual:
             why, row = next(iter(self.medium.usual_samples().items()))
             with at(why):
@@ -225,34 +233,35 @@ class SinglePassBuilder(TaskBuilder):
             with reported_as(InputError, "its library fails"):
                 expected = one_row(self.library_answer(row), self.contract.outputs)
             has_text = any(array.dtype.kind == "O" for array in expected.values())
-            passes = [self.task.run([piece])[0] for piece in self.task.reader.read(row)] if has_text else []
-            in_fp32 = self.certain(row, passes, expected, min(ROUNDING, self._tolerance))
-            errors = errors_against(got, in_fp32, self._standard(EXACT), lambda: self.cause(row, got))
-        on_a_server = self.certain(row, passes, expected, self._tolerance)
+            passes = [self.served.run([piece])[0] for piece in self.served.reader.read(row)] if has_text else []
+            in_fp32 = self.without_ties(row, passes, expected, min(FP32_NOISE, self._tolerance))
+            errors = errors_against(got, in_fp32, self._standard(LIBRARY_TOLERANCE), lambda: self.cause(row, got))
+        on_a_server = self.without_ties(row, passes, expected, self._tolerance)
         return Compared(Case({BATCH: 1}, request, on_a_server, why), errors)
 
     def _choose_padding(self, rows: Sequence[Row]) -> str | None:
-        """Lets the task pad if that changes no output of the model. Otherwise returns what it changes."""
+        """Lets the task pad where that changes no output of the model. Returns what it changes, if it does."""
         if self._rows == 1 or not self.medium.padding_sides:
             return None
-        pieces = sorted((self.task.reader.read(row)[0] for row in rows), key=length_of)
-        alone = [self.task.run([piece])[0].outputs[0] for piece in pieces]
+        pieces = sorted((self.served.reader.read(row)[0] for row in rows), key=length_of)
+        alone = [self.served.run([piece])[0].outputs[0] for piece in pieces]
         last = len(pieces) - 1
+        # The shortest with the median, a short one with the longest, and then all but the longest in full batches.
         batches = [[0, last // 2], [min(1, last), last]]
         batches += [list(range(last))[start : start + self._rows] for start in range(0, last, self._rows)]
         reasons = []
         for side in self.medium.padding_sides:
-            self.task = self._with_padding(side)
+            self.served = self._with_padding(side)
             try:
                 for batch in batches:
-                    for index, padded in zip(batch, self.task.run([pieces[index] for index in batch]), strict=True):
-                        standard = Standard(EXACT, {self.output: 1})
+                    for index, padded in zip(batch, self.served.run([pieces[index] for index in batch]), strict=True):
+                        standard = Standard(LIBRARY_TOLERANCE, {self.output: 1})
                         compare({self.output: padded.outputs[0]}, {self.output: alone[index]}, standard)
             except (Mismatch, InputError) as mismatch:
                 reasons.append(str(mismatch))
             else:
                 return None
-        self.task = self._with_padding(None)
+        self.served = self._with_padding(None)
         return reasons[0]
 
     def _with_padding(self, side: str | None) -> SinglePass:
@@ -275,7 +284,7 @@ class SinglePassBuilder(TaskBuilder):
         return Standard(limit, self.scales, json=self.contract.json_outputs)
 
     def _finished(self, row: Row, passes: Sequence[Pass]) -> Arrays:
-        return one_row(self.task.finish(row, passes), self.contract.outputs)
+        return one_row(self.served.finish(row, passes), self.contract.outputs)
 
     def _is_alike(self, got: Arrays, expected: Arrays, name: str) -> bool:
         """Whether a text is the same. In JSON, scores and boxes may be any."""

@@ -1,7 +1,7 @@
 """A module for each task in `spec/task_kinds.py`. Each has:
 
 - `model_for(drafted)`, which returns the model of a draft that the task fits, if any;
-- `Builder(reference, folder)`, which returns a TaskBuilder.
+- `make_builder(reference, folder)`, which returns a TaskBuilder.
 """
 
 import importlib
@@ -17,5 +17,5 @@ def module_of(kind: str) -> ModuleType:
 
 
 def written_task(reference: LibraryReference, folder: Path) -> TaskBuilder:
-    builder: TaskBuilder = module_of(reference.project.kind_of_task(reference.name)).Builder(reference, folder)
+    builder: TaskBuilder = module_of(reference.project.kind_of_task(reference.name)).make_builder(reference, folder)
     return builder

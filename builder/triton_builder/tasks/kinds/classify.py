@@ -34,7 +34,7 @@ def model_for(drafted: DraftedModel) -> str | None:
     return drafted.last if drafted.is_a(*CLASSES) and not only_scores_pairs else None
 
 
-class Builder(SinglePassBuilder):
+class ClassifyBuilder(SinglePassBuilder):
     runtime = Classify
     ranks = (1, 2)
     scales = {"scores": 1}
@@ -45,8 +45,10 @@ class Builder(SinglePassBuilder):
     def outputs(self) -> list[Tensor]:
         return [Tensor(name="scores", dtype="float32", shape=(BATCH, self.width)), *columns("string", "label")]
 
-    def evidence(self) -> dict[str, Any]:
+    def write(self) -> None:
         write_labels(self.folder.parent, {"scores": self.labels(self.width)})
+
+    def evidence(self) -> dict[str, Any]:
         return super().evidence() | {"probabilities": [] if self._activation == "none" else ["scores"]}
 
     def library_answer(self, row: Row) -> Row:
@@ -70,5 +72,8 @@ class Builder(SinglePassBuilder):
             return self.reference.task.activation
         if problem == "regression":
             return "none"
-        is_yes_or_no = self.width == 1 and self.takes != "audio"  # that pipeline makes no exception
+        is_yes_or_no = self.width == 1 and self.takes != "audio"  # the audio pipeline takes a softmax even so
         return "sigmoid" if problem == "multi_label_classification" or is_yes_or_no else "softmax"
+
+
+make_builder = ClassifyBuilder

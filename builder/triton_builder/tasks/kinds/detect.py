@@ -29,7 +29,7 @@ def model_for(drafted: DraftedModel) -> str | None:
     )
 
 
-class Builder(SinglePassBuilder):
+class DetectBuilder(SinglePassBuilder):
     runtime = Detect
     ranks = (3,)
     options = columns("float32", "threshold", optional=True)
@@ -53,7 +53,7 @@ class Builder(SinglePassBuilder):
         return {"detections": json.dumps(self._found(row, row.get("threshold", DEFAULT_THRESHOLD)))}
 
     def _with_thresholds(self, rows: Samples) -> Samples:
-        fitting = self.medium.fitting(rows, self.task.reader)
+        fitting = self.medium.fitting(rows, self.served.reader)
         return {why: row | {"threshold": self._threshold(row)} for why, row in fitting.items()}
 
     def _threshold(self, row: Row) -> float:
@@ -83,3 +83,6 @@ class Builder(SinglePassBuilder):
         if "top_k" in arguments:
             return int(arguments["top_k"].default)
         return self.shapes["logits"][1] if "use_focal_loss" in arguments else None
+
+
+make_builder = DetectBuilder

@@ -25,13 +25,14 @@ DIMENSIONS = columns("int32", "dimensions", optional=True)
 def model_for(drafted: DraftedModel) -> str | None:
     for model, outputs in drafted.outputs.items():
         is_text = drafted.is_chain and "embedding" in outputs
+        # A draft has a pooler_output only for an image encoder.
         is_image = "pooler_output" in outputs or (len(drafted.outputs) > 1 and model.endswith("_image"))
         if is_text or is_image:
             return model
     return None
 
 
-def Builder(reference: LibraryReference, folder: Path) -> TaskBuilder:
+def make_builder(reference: LibraryReference, folder: Path) -> TaskBuilder:
     kind = TextEmbedBuilder if reference.project.medium_of(reference.name) == "text" else ImageEmbedBuilder
     return kind(reference, folder)
 

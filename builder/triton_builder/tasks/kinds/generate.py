@@ -40,7 +40,7 @@ def model_for(drafted: DraftedModel) -> str | None:
     return drafted.last if generates(drafted.kind) and takes_text and not drafted.is_chain else None
 
 
-class Builder(DecodingBuilder):
+class GenerateBuilder(DecodingBuilder):
     runtime = Generate
     # The names and dtypes are those of TensorRT-LLM's models, which Triton's OpenAI front end and genai-perf send.
     contract = contract_of(
@@ -190,3 +190,6 @@ class Builder(DecodingBuilder):
 
 def _as_json(turns: Any) -> str:
     return json.dumps([{"role": role, "content": content} for role, content in turns])
+
+
+make_builder = GenerateBuilder

@@ -16,7 +16,6 @@ from triton_builder.tasks.tensors import columns
 ACTIVATIONS = {
     "none": torch.nn.Identity(),
     "sigmoid": torch.nn.Sigmoid(),
-    "softmax": torch.nn.Softmax(-1),
     "tanh": torch.nn.Tanh(),
 }
 
@@ -28,7 +27,7 @@ def model_for(drafted: DraftedModel) -> str | None:
     return drafted.last if may_be_one and drafted.config.num_labels == 1 else None
 
 
-class Builder(SentencesBuilder):
+class RerankBuilder(SentencesBuilder):
     runtime = Rerank
     library_class = "CrossEncoder"
     ranks = (1, 2)
@@ -58,8 +57,15 @@ class Builder(SentencesBuilder):
 
     @property
     def _activation(self) -> str:
-        own = type(self.library.activation_fn)
-        names = [self.reference.task.activation, *(name for name, one in ACTIVATIONS.items() if type(one) is own)]
-        if not any(names):
-            raise InputError(f"its activation_fn is a {own.__name__}", "Choose another with the task's 'activation'.")
-        return next(filter(None, names))
+        chosen, own = self.reference.task.activation, type(self.library.activation_fn)
+        if chosen == "softmax":
+            raise InputError("activation: the softmax of a single score is always 1", "Use sigmoid or none.")
+        if chosen:
+            return chosen
+        for name, activation in ACTIVATIONS.items():
+            if type(activation) is own:
+                return name
+        raise InputError(f"its activation_fn is a {own.__name__}", "Choose another with the task's 'activation'.")
+
+
+make_builder = RerankBuilder

@@ -19,7 +19,7 @@ def model_for(drafted: DraftedModel) -> str | None:
     return drafted.last if drafted.is_a("ForTokenClassification") else None
 
 
-class Builder(SinglePassBuilder):
+class TagBuilder(SinglePassBuilder):
     runtime = Tag
     ranks = (3,)
 
@@ -40,3 +40,6 @@ class Builder(SinglePassBuilder):
     @functools.cached_property
     def _pipeline(self) -> Any:
         return self.pipeline(transformers.TokenClassificationPipeline, "logits", labels=self.labels(self.width))
+
+
+make_builder = TagBuilder

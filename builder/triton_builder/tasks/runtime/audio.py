@@ -11,7 +11,7 @@ MAX_SECONDS, MAX_BYTES = 3600, 2**30
 BLOCK = 2**22  # values that are decoded or transformed at once
 
 
-def read_audio(row: Row, rate: int) -> Array:
+def decode_audio(row: Row, rate: int) -> Array:
     """Returns the samples of a row's file at this rate, as the mean of its channels."""
     import soundfile  # imported late, since the check of a text task imports this module too
     import soxr

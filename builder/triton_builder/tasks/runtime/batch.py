@@ -32,7 +32,7 @@ class DecoderSettings:
 
 
 @dataclass
-class Row:
+class CacheRow:
     job: Any  # None once it has ended; the row stays until the cache is next gathered
     slot: int = 0  # its row in the cache's tensors
     length: int = 0  # its positions in the cache
@@ -45,7 +45,7 @@ class Batch:
     def __init__(self, models: Models, settings: DecoderSettings, job: object, encoder_inputs: Arrays | None) -> None:
         self._models = models
         self._settings = settings
-        self.rows = [Row(job)]
+        self.rows = [CacheRow(job)]
         self._past = self._recent = self._empty(1)
         self._state = np.zeros([1, settings.state], np.float32)
         self._cross = None
@@ -58,7 +58,7 @@ class Batch:
             self.rows[0].encoded = self._cross.shape[2]
 
     @property
-    def live(self) -> list[Row]:
+    def live(self) -> list[CacheRow]:
         return [row for row in self.rows if row.job]
 
     def read(self, prompt: Sequence[int]) -> Array:
@@ -116,7 +116,8 @@ class Batch:
         parts = [part for batch in batches for part in (batch._past, batch._recent)]
         past = self._gathered(parts, spans, pad_start=True)
         jobs = [row.job for _, row in kept]
-        if self._cross is not None and jobs != self._cross_jobs:
+        # A job that has just left may join again with other audio, as Whisper's do for each window.
+        if self._cross is not None and (joining or jobs != self._cross_jobs):
             spans = [[(number, row.slot, 0, row.encoded)] for number, row in kept]
             self._cross = self._gathered([batch._cross for batch in batches], spans, pad_start=False)
         self._cross_jobs = jobs
@@ -124,7 +125,7 @@ class Batch:
         self._past, self._recent = past, self._empty(len(kept))
         self.rows = [dataclasses.replace(row, slot=slot) for slot, (_, row) in enumerate(kept)]
 
-    def _spans(self, row: Row, first_part: int) -> list[Span]:
+    def _spans(self, row: CacheRow, first_part: int) -> list[Span]:
         """Returns where a row's positions are: in `past` after its padding, and in all of `recent`."""
         in_past = first_part, row.slot, self._length - row.length, self._past.shape[2]
         in_recent = first_part + 1, row.slot, 0, self._recent.shape[2]

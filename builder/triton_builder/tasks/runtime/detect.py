@@ -19,7 +19,7 @@ EDGES = ("xmin", "ymin", "xmax", "ymax")
 @dataclass(frozen=True)
 class DetectSettings:
     labels: list[str]
-    # As in RT-DETR, so many pairs of a query and a class are ranked by their sigmoids.
+    # How many pairs of a query and a class to keep, ranked by their sigmoids as in RT-DETR.
     # None means as in DETR: each query has one class, by a softmax whose last class is "no object".
     top_k: int | None
 

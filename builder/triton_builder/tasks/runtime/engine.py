@@ -39,7 +39,7 @@ class Job:
     loop: DecodeLoop
     reply: Reply
     prompt: Prompt  # the last that it asked for
-    fed: list[int]  # its first row's tokens since then, those of the coming step included
+    fed: list[int]  # the tokens since that prompt, with the coming step's, to resume from after a pause
     tokens: Sequence[int] = ()  # of the coming step
 
     @property
@@ -68,10 +68,10 @@ class Engine:
         """Starts the texts that there is room for, and gives every text its next token."""
         for job in [job for job in self._running if not job.reply.is_wanted()]:
             self._remove(job)
-        while not self._fit(self._running):
+        while not self._fits(self._running):
             self._pause(self._running[-1])
         for _ in range(len(self._waiting)):
-            if not self._fit([*self._running, self._waiting[0]]):
+            if not self._fits([*self._running, self._waiting[0]]):
                 break
             if (job := self._waiting.popleft()).reply.is_wanted():
                 self._start(job)
@@ -79,13 +79,14 @@ class Engine:
             self._advance(batch)
         self._batches = [batch for batch in self._batches if batch.live]
 
-    def _fit(self, jobs: Sequence[Job]) -> bool:
+    def _fits(self, jobs: Sequence[Job]) -> bool:
         """Whether these jobs are within the decoder's batch and its budget of tokens. One alone always is."""
         if len(jobs) < 2:
             return True
         rows = sum(job.prompt.beams for job in jobs)
+        has_beams = rows > len(jobs)
         # Beams cannot be paused, so they get their whole room at once.
-        longest = self._settings.context if rows > len(jobs) else max(job.length for job in jobs)
+        longest = self._settings.context if has_beams else max(job.length for job in jobs)
         return rows <= self._settings.batch and rows * longest <= self._settings.budget
 
     def _pause(self, job: Job) -> None:

@@ -14,23 +14,13 @@ from . import chat
 from .decoding import Decoding, RowLoop, SendPiece
 from .engine import Prompt
 from .folder import load_settings
-from .generation import Generation
+from .generation import RANGES, Generation, allowed_range
 from .interfaces import Arrays, BadRequest, OutsideDims, Row
 from .rows import as_text, text_in
 from .search import Search
 
 MAX_STOPS, MAX_STOP_LENGTH = 64, 256
-BOUNDS = {
-    "max_tokens": (1, math.inf),
-    "min_tokens": (0, math.inf),
-    "min_length": (0, math.inf),
-    "temperature": (0, 100),
-    "top_k": (0, math.inf),
-    "top_p": (0, 1),
-    "repetition_penalty": (0.01, 100),
-    "frequency_penalty": (-100, 100),
-    "presence_penalty": (-100, 100),
-}
+REQUEST_RANGES = RANGES | {"max_tokens": (1, math.inf), "min_tokens": (0, math.inf), "min_length": (0, math.inf)}
 PASSED_ON = ("seed", "temperature", "top_k", "repetition_penalty", "frequency_penalty", "presence_penalty")
 # What transformers' clean_up_tokenization_spaces takes the spaces out of.
 CLEANED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
@@ -46,7 +36,8 @@ class GenerateSettings:
 class Generate(Decoding):
     def load(self, folder: Path) -> None:
         self.settings = load_settings(folder, GenerateSettings)
-        self._encode("")  # the first call configures the tokenizer, which must not meet the engine's thread
+        # The first call changes the tokenizer's settings, so it is made before the engine's thread starts.
+        self._encode("")
 
     def loop_for(self, row: Row, request: Arrays, send_piece: SendPiece) -> RowLoop:
         rows = len(next(iter(request.values())))
@@ -163,10 +154,10 @@ def _stop_words(row: Row) -> list[str]:
 
 def _with_overrides(generation: Generation, row: Row) -> Generation:
     """Applies a request's changes. As in TensorRT-LLM, a top_p of 0 means none."""
-    for name, (low, high) in BOUNDS.items():
-        if name in row and not low <= row[name] <= high:
-            allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-            raise BadRequest(f"{name} must be {allowed}, not {row[name]:g}")
+    for name, (least, greatest) in REQUEST_RANGES.items():
+        # A request's numbers are float32, in which 0.01 is a little less than it is here.
+        if name in row and not np.float32(least) <= row[name] <= greatest:
+            raise BadRequest(f"{name} must be {allowed_range(least, greatest)}, not {row[name]:g}")
     changes = {name: row[name] for name in PASSED_ON if name in row}
     if row.get("top_p"):
         changes["top_p"] = row["top_p"]

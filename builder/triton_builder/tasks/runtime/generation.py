@@ -1,5 +1,6 @@
 """transformers' generation config, and what it does to the scores of the next token."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,6 +8,18 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from .interfaces import Array
+
+RANGES = {
+    "temperature": (0, 100),
+    "top_k": (0, math.inf),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "num_beams": (1, math.inf),
+    "length_penalty": (-math.inf, math.inf),
+    "repetition_penalty": (0.01, 100),
+    "frequency_penalty": (-100, 100),
+    "presence_penalty": (-100, 100),
+}
 
 
 @dataclass(frozen=True)
@@ -90,7 +103,15 @@ class Generation:
         phrases = [phrase for phrase in self.bad_words_ids if phrase not in ends]
         if size := self.no_repeat_ngram_size:
             phrases += [tokens[start : start + size] for start in range(len(tokens) - size + 1)]
-        return [phrase[-1] for phrase in phrases if tokens[len(tokens) + 1 - len(phrase) :] == phrase[:-1]]
+        return [phrase[-1] for phrase in phrases if _ends_with(tokens, phrase[:-1])]
+
+
+def allowed_range(least: float, greatest: float) -> str:
+    return f"at least {least}" if greatest == math.inf else f"from {least} to {greatest}"
+
+
+def _ends_with(tokens: list[int], end: list[int]) -> bool:
+    return not end or tokens[-len(end) :] == end
 
 
 def _force(scores: Array, tokens: list[int]) -> None:

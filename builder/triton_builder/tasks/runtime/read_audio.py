@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .audio import read_audio
+from .audio import decode_audio
 from .folder import load_feature_extractor, load_settings
 from .interfaces import Array, Arrays, OutsideDims, Row
 
@@ -26,7 +26,7 @@ class Reader:
         self.rate: int = self._extractor.sampling_rate
 
     def read(self, row: Row) -> list[Arrays]:
-        return [self.features(window) for window in self._windows(read_audio(row, self.rate))]
+        return [self.features(window) for window in self._windows(decode_audio(row, self.rate))]
 
     def features(self, samples: Array) -> Arrays:
         settings, seconds = self.settings, len(samples) / self.rate

@@ -66,7 +66,7 @@ def _require_sound_size(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
         raise BadRequest(f"image has {width} x {height} pixels, and the limit is {MAX_PIXELS} in all")
     if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
-        raise BadRequest(f"image has {width} x {height} pixels, and no side may be {MAX_ASPECT_RATIO} times the other")
+        raise BadRequest(f"image has {width} x {height} pixels, so one side is over {MAX_ASPECT_RATIO} times the other")
 
 
 def _require_within(side: str, size: int, least: int, greatest: int, step: int) -> None:

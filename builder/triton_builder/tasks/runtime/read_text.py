@@ -1,6 +1,7 @@
 """Tokenizes a text, or a query with a text, as sentence-transformers or a pipeline would."""
 
 import functools
+import math
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +16,7 @@ from .rows import text_in
 
 @dataclass(frozen=True)
 class TextSettings:
-    min_tokens: int  # these three are the dim of the model's input
+    min_tokens: int  # the min, max and step of the model's length dim
     max_tokens: int
     step: int
     padding_values: dict[str, int]
@@ -99,7 +100,8 @@ class Reader:
 def padded_to_dim(features: Arrays, settings: TextSettings, side: str) -> dict[str, Array]:
     """Pads each token's features to the next length that the model takes."""
     count = len(features["input_ids"])
-    gap = max(settings.min_tokens - count, (settings.min_tokens - count) % settings.step)
+    steps = math.ceil(max(count - settings.min_tokens, 0) / settings.step)
+    gap = settings.min_tokens + steps * settings.step - count
     if not gap:
         return dict(features)
     padded = {}

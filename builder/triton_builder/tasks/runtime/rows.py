@@ -37,8 +37,11 @@ def file_in(row: Row, name: str, max_bytes: int) -> bytes:
     """Returns a file's bytes. JSON cannot hold those, so they may come as a data URL."""
     content: bytes = row[name]
     if content.startswith(b"data:"):
+        _, marker, encoded = content.partition(b";base64,")
+        if not marker:
+            raise BadRequest(f"{name} is a data URL that is not base64: it lacks ';base64,'")
         try:
-            content = base64.b64decode(content.partition(b";base64,")[2])
+            content = base64.b64decode(encoded)
         except binascii.Error as error:
             raise BadRequest(f"{name} is a data URL that is not base64: {error}") from None
     if len(content) > max_bytes:

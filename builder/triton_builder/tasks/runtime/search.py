@@ -14,7 +14,7 @@ Watch = Callable[[Array], None]  # sees the scores that a single text's next tok
 
 
 @dataclass(frozen=True)
-class Text:
+class Hypothesis:
     tokens: list[int]  # the new ones, with the end token if it has one
     log_probability: float  # of them all; for a single text, only if the search is `scored`
 
@@ -33,7 +33,7 @@ class Search:
     def __post_init__(self) -> None:
         self._random = np.random.default_rng(self.generation.seed)
 
-    def run(self, logits: Array) -> Generator[Step, Array, Text]:
+    def run(self, logits: Array) -> Generator[Step, Array, Hypothesis]:
         """Takes the logits after the prompt, and yields the steps that the engine is to run."""
         return self._beam_search(logits) if self.generation.num_beams > 1 else self._single_text(logits)
 
@@ -41,7 +41,7 @@ class Search:
         """Whether a text ends by itself, and not for its length."""
         return new[-1] in self.generation.eos_token_id or bool(self.is_stopped and self.is_stopped(new))
 
-    def _single_text(self, logits: Array) -> Generator[Step, Array, Text]:
+    def _single_text(self, logits: Array) -> Generator[Step, Array, Hypothesis]:
         new: list[int] = []
         log_probability = 0.0
         while True:
@@ -52,7 +52,7 @@ class Search:
             if self.scored:
                 log_probability += float(log_softmax(scores)[new[-1]])
             if len(new) >= self.max_new or self.has_ended(new):
-                return Text(new, log_probability)
+                return Hypothesis(new, log_probability)
             if self.on_token:
                 self.on_token(new)
             logits = yield Step(new[-1:])
@@ -61,10 +61,10 @@ class Search:
         tokens, tempered = self.generation.candidates(scores)
         return int(self._random.choice(tokens, p=softmax(tempered)))
 
-    def _beam_search(self, logits: Array) -> Generator[Step, Array, Text]:
+    def _beam_search(self, logits: Array) -> Generator[Step, Array, Hypothesis]:
         width = self.generation.num_beams
-        beams: list[Text] = [Text([], 0.0)]
-        finished: list[Text] = []
+        beams: list[Hypothesis] = [Hypothesis([], 0.0)]
+        finished: list[Hypothesis] = []
         while True:
             continuations = self._best_continuations(beams, logits)
             beams, parents = [], []
@@ -80,7 +80,7 @@ class Search:
                 return finished[0]
             logits = yield Step([beam.tokens[-1] for beam in beams], parents)
 
-    def _best_continuations(self, beams: Sequence[Text], logits: Array) -> list[tuple[int, Text]]:
+    def _best_continuations(self, beams: Sequence[Hypothesis], logits: Array) -> list[tuple[int, Hypothesis]]:
         """Returns each with the index of its beam, the best first. They are enough even if every beam ends."""
         generation = self.generation
         per_beam = max(2, 1 + len(generation.eos_token_id))
@@ -102,15 +102,15 @@ class Search:
         for place in best[np.lexsort((best, -totals[best]))].tolist():
             parent, token = divmod(place, logits.shape[1])
             if totals[place] > -np.inf:
-                continuations.append((parent, Text([*beams[parent].tokens, token], float(totals[place]))))
+                continuations.append((parent, Hypothesis([*beams[parent].tokens, token], float(totals[place]))))
         if not continuations:
             raise ArithmeticError("the generation config rules out every token")
         return continuations
 
-    def _score(self, text: Text, length: int | None = None) -> float:
+    def _score(self, text: Hypothesis, length: int | None = None) -> float:
         return float(text.log_probability / (length or len(text.tokens)) ** self.generation.length_penalty)
 
-    def _may_beat(self, beam: Text, finished: Text) -> bool:
+    def _may_beat(self, beam: Hypothesis, finished: Hypothesis) -> bool:
         early_stopping = self.generation.early_stopping
         if early_stopping is True:
             return False

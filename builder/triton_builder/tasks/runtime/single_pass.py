@@ -98,7 +98,11 @@ class SinglePass:
         for row, own in zip(rows_of(request), results, strict=True):
             if errors := [result for result in own if isinstance(result, Exception)]:
                 raise errors[0]
-            answers.append(self.finish(row, [result for result in own if isinstance(result, Pass)]))
+            passes = [result for result in own if isinstance(result, Pass)]
+            # NaN would pass for an answer: the first label, or nothing found.
+            if any(np.isnan(output).any() for done in passes for output in done.outputs):
+                raise ArithmeticError(f"the answer of {self.model.name} holds NaN")
+            answers.append(self.finish(row, passes))
         return as_tensors(answers, request)
 
     def _run_all(self, pieces: Sequence[Arrays]) -> list[Pass | Exception]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from .audio import read_audio
+from .audio import decode_audio
 from .decoding import Decoding, RowLoop, SendPiece
 from .engine import Prompt
 from .folder import load_settings
@@ -24,7 +24,7 @@ class SpeechToText(Decoding):
         self._encoder = load_settings(folder, EncoderSettings)
 
     def loop_for(self, row: Row, request: Arrays, send_piece: SendPiece) -> RowLoop:
-        samples = read_audio(row, self.reader.rate)
+        samples = decode_audio(row, self.reader.rate)
         features, dtypes = self.reader.features(samples), self._encoder.dtypes
         inputs = {name: features[own][None].astype(dtypes[name]) for name, own in self._encoder.features.items()}
         return self._loop(Prompt(self.start_tokens, inputs, self.generation.num_beams), len(samples) / self.reader.rate)

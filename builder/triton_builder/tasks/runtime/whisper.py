@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from .activations import softmax
-from .audio import log_mel, read_audio
+from .audio import decode_audio, log_mel
 from .decoding import Decoding, RowLoop, SendPiece
 from .engine import Prompt, Step
 from .folder import load_feature_extractor, load_settings
 from .interfaces import Array, Arrays, BadRequest, Row
 from .rows import text_in
-from .search import Search, Text
+from .search import Hypothesis, Search
 from .whisper_tokens import FRAMES_PER_TIMESTAMP, WhisperTokens
 
 HOT = 0.5  # a text that needed this temperature is no context for the next window
@@ -63,13 +63,16 @@ class Whisper(Decoding):
         self._filters = self._extractor.mel_filters.astype(np.float32)
         self._window: int = self._extractor.nb_max_frames
         self._max_context = self.settings.max_target_positions // 2 - 1
-        self.tokenizer("")  # the first call configures the tokenizer, which must not meet the engine's thread
+        # The first call changes the tokenizer's settings, so it is made before the engine's thread starts.
+        self.tokenizer("")
 
     def loop_for(self, row: Row, request: Arrays, send_piece: SendPiece) -> RowLoop:
         settings = self.settings
-        samples = read_audio(row, self._extractor.sampling_rate)
+        if len(np.unique(request.get("timestamps", False))) > 1:
+            raise BadRequest("timestamps must be the same for all rows of a request")
+        samples = decode_audio(row, self._extractor.sampling_rate)
         features = self.features(samples)
-        wants_segments = bool(np.any(request.get("timestamps", False)))
+        wants_segments = row.get("timestamps", False)
         is_timed = wants_segments or settings.return_timestamps or features.shape[1] > self._window
         language = text_in(row, "language").strip() or settings.language
         opening = self.tokens.opening(language, text_in(row, "task") or settings.task, timed=is_timed)
@@ -139,7 +142,7 @@ class Whisper(Decoding):
                 scored=self.settings.logprob_threshold is not None,
             )
             if generation.do_sample and self.watch:
-                self.watch(np.zeros(2))  # a sample is as open as a tie
+                self.watch(np.zeros(2))  # report a tie, so that the check stops comparing where sampling starts
             text = yield from search.run(logits)
             recording.is_conditioned = self.settings.condition_on_prev_tokens and temperature < HOT
             threshold = self.settings.no_speech_threshold
@@ -163,20 +166,23 @@ class Whisper(Decoding):
 
         That and the language show in the logits after the start token, so it stops there if either is needed.
         """
-        start, logits = [*before, self.tokens.start], None
+        start, after_start = [*before, self.tokens.start], None
         if None in recording.opening:
+            # The language is detected without the earlier text, so these logits serve again only if there is none.
             logits = yield Prompt([self.tokens.start], audio, beams)
             language = self._detected(logits[0])
             recording.opening = [token or language for token in recording.opening]
+            after_start = None if before else logits
         opening = list(filter(None, recording.opening))
-        if logits is None or before:
-            if self.settings.no_speech_threshold is None:
-                return (yield Prompt([*start, *opening], audio, beams)), 0.0
-            logits = yield Prompt(start, audio, beams)
-        no_speech = float(softmax(logits[0])[self.tokens.no_timestamps - 1])
+        if after_start is None and self.settings.no_speech_threshold is None:
+            logits = yield Prompt([*start, *opening], audio, beams)
+            return logits, 0.0
+        if after_start is None:
+            after_start = yield Prompt(start, audio, beams)
+        logits = after_start
         for token in opening:
             logits = yield Step([token])
-        return logits, no_speech
+        return logits, float(softmax(after_start[0])[self.tokens.no_speech])
 
     def _detected(self, logits: Array) -> int:
         tokens = sorted(self.tokens.languages.values())
@@ -184,11 +190,11 @@ class Whisper(Decoding):
             self.watch(logits[tokens])
         return tokens[logits[tokens].argmax()]
 
-    def _is_unlikely(self, text: Text) -> bool:
+    def _is_unlikely(self, text: Hypothesis) -> bool:
         threshold = self.settings.logprob_threshold
         return threshold is not None and text.log_probability / len(text.tokens) < threshold
 
-    def _is_repetitive(self, text: Text) -> bool:
+    def _is_repetitive(self, text: Hypothesis) -> bool:
         threshold = self.settings.compression_ratio_threshold
         return threshold is not None and compression_ratio(text.tokens, self.settings.vocab_size) > threshold
 

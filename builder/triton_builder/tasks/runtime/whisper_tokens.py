@@ -16,12 +16,16 @@ class WhisperTokens:
     start: int
     end: int  # the tokens below it are text
     previous: int | None  # it opens a prompt
-    no_timestamps: int  # the one before it means no speech, and those after it are times
+    no_timestamps: int  # the tokens after it are times
     languages: dict[str, int]  # by code; none for an English model
     language_names: dict[str, str]  # their codes
     tasks: dict[str, int]
     forced: list[int | None]  # what older configs put after `start`; None is a language to detect
     latest_start: int | None  # the latest first timestamp
+
+    @property
+    def no_speech(self) -> int:
+        return self.no_timestamps - 1
 
     def language_code(self, name: str) -> str:
         code = name.strip().strip("<|>").lower()
@@ -74,9 +78,9 @@ class WhisperTokens:
         is_time = [self.is_time(token) for token in new]
         ends = [index for index, pair in enumerate(itertools.pairwise(is_time), 1) if all(pair)]
         frames = None
-        if not ends or is_time[-2:] == [False, True]:
+        if not ends or is_time[-2:] == [False, True]:  # no phrase is cut off, so the whole window is used
             ends.append(len(new))
-        else:
+        else:  # the next window starts at the last closing time
             frames = (new[ends[-1] - 1] - self.no_timestamps - 1) * FRAMES_PER_TIMESTAMP
             ends[-1] += 1  # the next phrase's opening time
         return [new[start:end] for start, end in itertools.pairwise([0, *ends])], frames

@@ -17,7 +17,7 @@ def model_for(drafted: DraftedModel) -> str | None:
     return drafted.last if drafted.is_a("ForCTC") or (takes_speech and decodes) else None
 
 
-def Builder(reference: LibraryReference, folder: Path) -> TaskBuilder:
+def make_builder(reference: LibraryReference, folder: Path) -> TaskBuilder:
     if not reference.project.decodes(reference.name):
         return CtcBuilder(reference, folder)
     if reference.model.config.model_type == "whisper":

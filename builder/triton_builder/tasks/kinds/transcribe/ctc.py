@@ -23,7 +23,7 @@ class CtcBuilder(SinglePassBuilder):
     runtime = Ctc
     ranks = (3,)
     medium: Audio
-    task: Ctc
+    served: Ctc
 
     def make_medium(self) -> Audio:
         audio = Audio(self.reference)
@@ -34,8 +34,10 @@ class CtcBuilder(SinglePassBuilder):
         return audio
 
     def settings(self) -> CtcSettings:
-        save_tokenizer(self.reference.files.tokenizer, self.folder)
         return CtcSettings(self._convolutions)
+
+    def write(self) -> None:
+        save_tokenizer(self.reference.files.tokenizer, self.folder)
 
     def outputs(self) -> list[Tensor]:
         return columns("string", "text")
@@ -47,15 +49,15 @@ class CtcBuilder(SinglePassBuilder):
             options["chunk_length_s"] = (audio.max_length - audio.max_length % audio.frame) / self.medium.rate
         return {"text": self._pipeline(sound, **options)["text"]}
 
-    def certain(self, row: Row, passes: Sequence[Pass], expected: Arrays, tolerance: float) -> Arrays:
+    def without_ties(self, row: Row, passes: Sequence[Pass], expected: Arrays, tolerance: float) -> Arrays:
         """Returns the transcript up to the first tie that would change it."""
-        frames = self.task.joined(passes)
+        frames = self.served.joined(passes)
         second, best = np.argsort(frames, -1)[:, -2:].T
         gaps = np.diff(np.sort(frames, -1)[:, -2:])[:, 0]
-        whole, before_tie = self.task.spelt(best), None
+        whole, before_tie = self.served.spelt(best), None
         for frame in np.flatnonzero(gaps <= 2 * tolerance * np.sqrt(np.mean(frames**2))):
-            if self.task.spelt(np.where(np.arange(len(best)) == frame, second, best)) != whole:
-                before_tie = self.task.spelt(best[:frame])
+            if self.served.spelt(np.where(np.arange(len(best)) == frame, second, best)) != whole:
+                before_tie = self.served.spelt(best[:frame])
                 break
         return {"text": as_bytes([[up_to_tie(expected["text"].item().decode(), before_tie)]])}
 

@@ -62,14 +62,15 @@ class TranscriptBuilder(DecodingBuilder):
             got = self.answer(request)
             text, beams_tie = got["text"].item().decode(), self.local.beams_tie(request, got)
             choices = self.local.choices
-            in_fp32 = "" if beams_tie else self._text_before([choice.is_tie_in_fp32 for choice in choices])
-            on_a_server = "" if beams_tie else self._text_before([choice.is_tie for choice in choices])
+            # Each is None if there is no tie, and empty if one comes at once.
+            before_fp32_tie = "" if beams_tie else self._text_before([choice.is_tie_in_fp32 for choice in choices])
+            before_served_tie = "" if beams_tie else self._text_before([choice.is_tie for choice in choices])
             theirs = one_row(self._library_answer(row), self.contract.outputs)
-            if in_fp32 is None:
+            if before_fp32_tie is None:
                 self.require_same(got, theirs)
-            else:  # the library's text may go on otherwise than ours
-                self.require_same(theirs, {"text": as_bytes([[up_to_tie(text, in_fp32)]])})
-        expected = got if on_a_server is None else {"text": as_bytes([[up_to_tie(text, on_a_server)]])}
+            else:  # only our side knows where the tie is, so the library's text must begin as ours does
+                self.require_same(theirs, {"text": as_bytes([[up_to_tie(text, before_fp32_tie)]])})
+        expected = got if before_served_tie is None else {"text": as_bytes([[up_to_tie(text, before_served_tie)]])}
         return Compared(Case({BATCH: 1}, request, expected, why))
 
     def _text_before(self, ties: list[bool]) -> str | None:

@@ -33,7 +33,7 @@ class SpeechToTextBuilder(TranscriptBuilder):
         save_settings(self.folder, EncoderSettings(self._audio.wiring, self._audio.dtypes))
 
     def samples(self) -> tuple[Samples, Samples]:
-        audio, reader = self._audio, self.local.task.reader  # type: ignore[attr-defined]
+        audio, reader = self._audio, self.local.served.reader  # type: ignore[attr-defined]
         usual = audio.fitting(audio.usual_samples(), reader)
         return usual or audio.usual_samples(), audio.fitting(audio.unusual_samples(), reader)
 
