@@ -237,6 +237,7 @@ def test_infer_prints_a_stream_as_one_text_and_rows_as_json(built, server, origi
     command = "infer", built.repository, "generate", "--url", server.grpc_url, "max_tokens=20"
     expected = [greedy_text(*original, prompt, 20) for prompt in ("@a=b", "c")]
     assert subprocess.check_output([*COMMAND, *command, "text_input=@@a=b"]).decode() == f"{expected[0]}\n"
+    assert run(*command, "text_input=c", "return_num_output_tokens=true").stdout.endswith("tokens [1, 1]: [[20]]\n")
     answer = json.loads(run(*command, "text_input=@@a=b", "text_input=c", "--json").stdout)
     outputs = {"text_output": [[text] for text in expected], "finish_reason": [["length"]] * 2}
     assert answer == {"model": "generate", "outputs": outputs, "shapes": {name: [2, 1] for name in outputs}}

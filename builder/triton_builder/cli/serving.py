@@ -77,7 +77,8 @@ def infer(
     inputs: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[NAME=VALUE | NAME=@FILE]...", help="Texts, or numbers as JSON. Default: a recorded case."
+            metavar="[NAME=VALUE | NAME=@FILE]...",
+            help="Texts, or numbers as JSON. Repeat a name for several rows. Default: a recorded case.",
         ),
     ] = None,
     server: ServerOption = "auto",

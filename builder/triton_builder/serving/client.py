@@ -104,7 +104,8 @@ class Client:
         """Yields each response as it comes."""
         if request.decoupled:
             raise InputError(
-                f"{request.model} is decoupled, so it answers only over gRPC", "Use the server's gRPC port."
+                f"{request.model} is decoupled, so it answers only over gRPC",
+                "Use the server's gRPC port, 8001 by default.",
             )
         arguments = request.model, request.inputs, request.version, request.outputs
         yield await self._call("infer", *arguments, **vars(request.position))

@@ -64,7 +64,9 @@ def infer(
     arrays = request_of(manifest, inputs) if inputs else recorded_cases(published.root / model, manifest)[0].inputs
     if not inputs:
         log.info("%s: no inputs were given, so a recorded case is sent", model)
-    if on_response and manifest.task and manifest.decoupled and all(len(array) == 1 for array in arrays.values()):
+    is_one_row = all(len(array) == 1 for array in arrays.values())
+    wants_counts = any(name.startswith("return_num_") for name in arrays)  # a stream would give each piece's own
+    if on_response and manifest.task and manifest.decoupled and is_one_row and not wants_counts:
         arrays = {"stream": np.array([[True]])} | arrays
 
     @contextmanager

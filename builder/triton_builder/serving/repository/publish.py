@@ -40,6 +40,8 @@ class Repository:
         if self._journal.exists():
             with self.locked():
                 pass
+        if self.root.is_file():
+            raise InputError(f"{self.root} is not a folder", "Name the repository, such as model_repository.")
         if not self.root.is_dir():
             raise InputError(f"{self.root} is not a folder", "Build it first: triton-builder build.")
         if (self.root / "config.pbtxt").exists():
