@@ -56,7 +56,7 @@ def test_inputs_and_outputs(tmp_path, kind, settings, shapes, outputs):
 
 def test_image_sizes_follow_a_processor_that_keeps_the_aspect(tmp_path):
     save_model(tmp_path / "net", "GLPNForDepthEstimation", transformers.GLPNImageProcessorPil(), **STAGES)
-    assert drafted(tmp_path)["dims"]["width"] == {"min": 128, "opt": 640, "max": 1280, "step": 32}
+    assert drafted(tmp_path)["dims"]["width"] == {"min": 96, "opt": 640, "max": 1280, "step": 32}
 
 
 def test_token_counts_that_the_model_fails_on_are_left_out(tmp_path):

@@ -89,7 +89,8 @@ def _text(name: str, takes: Any, config: Any, files: Processors) -> Iterator[Lay
     if "token_type_ids" in takes and isinstance(kinds := getattr(config, "type_vocab_size", 0), int) and kinds > 1:
         inputs["token_type_ids"] = Noted(ids | {"range": [0, kinds - 1]}, "remove it to mean zeros")
     most = drafted_length(token_limit(config, files), USUAL_TOKENS)
-    yield Layout(inputs, {"tokens": {"min": 1, "opt": min(32, most), "max": most}})
+    for length in (most, max(most - 2, 1)):  # RoBERTa's first two positions are for padding
+        yield Layout(inputs, {"tokens": {"min": 1, "opt": min(32, length), "max": length}})
 
 
 def _pixels(name: str, takes: Any, config: Any, files: Processors) -> Iterator[Layout]:
