@@ -1,7 +1,10 @@
 """AOTInductor, on the real compiler and the real server. Compiling takes half a minute, so one package serves all."""
 
 import json
+import platform
+import re
 import shutil
+import zipfile
 
 import pytest
 import torch
@@ -49,6 +52,13 @@ def test_the_back_end_gets_its_names_and_clients_keep_theirs(built):
     ]
     assert [tensor.name for tensor in (*front.input, *front.output)] == ["ids", "gain", "logits", "best"]
     assert built[1].notes == ["A Triton that you start yourself needs AOTI_RUNTIME_CHECK_INPUTS=1."]
+
+
+def test_the_package_is_not_tuned_to_the_processor_that_built_it(built):
+    with zipfile.ZipFile(built[1].repository / "m.aoti/1/model.pt2") as package:  # its sources record the commands
+        sources = b"".join(package.read(name) for name in package.namelist() if name.endswith(".cpp"))
+    baseline = {"x86_64": b"x86-64-v3", "aarch64": b"armv8-a"}[platform.machine()]
+    assert set(re.findall(rb"-march=(\S+)", sources)) == {baseline}
 
 
 def test_a_bad_request_fails_alone(built, tmp_path):

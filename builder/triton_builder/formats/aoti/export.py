@@ -5,13 +5,14 @@ import os
 import platform
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 import torch._inductor
+from torch._inductor import config, cpp_builder
 
 from triton_builder.core.cases import Arrays
 from triton_builder.core.contract import Contract, Dim
@@ -57,7 +58,7 @@ def _export(request: ExportRequest, folder: Path, *, whole_range: bool) -> Artif
             request.module(), request.example_tensors(), dynamic_shapes=(shapes,), strict=False
         )
         check_indices(program, request.contract)
-        with compiling_size_checks(request.contract):
+        with compiling_size_checks(request.contract), _any_processor():
             torch._inductor.aoti_compile_and_package(
                 program, package_path=str(folder / "model.pt2"), inductor_configs=_settings(program)
             )
@@ -80,6 +81,21 @@ def _any_convolution() -> Iterator[None]:
         yield
 
 
+def _any_processor() -> AbstractContextManager[Any]:
+    """Sets -march to the architecture's baseline."""
+    march = PROCESSORS[platform.machine()][0]
+    if hasattr(config.cpp, "march"):
+        return config.patch({"cpp.march": march})
+    # torch 2.11, which Triton 26.03 has, lacks that setting and always passes -march=native.
+    own_flags = cpp_builder._get_optimization_cflags
+
+    def flags(*arguments: Any) -> tuple[list[str], list[str]]:
+        compiling, linking = own_flags(*arguments)
+        return [f"march={march}" if flag == "march=native" else flag for flag in compiling], linking
+
+    return mock.patch.object(cpp_builder, "_get_optimization_cflags", flags)
+
+
 def _symbol(name: str, dim: Dim) -> Any:
     if dim.min == dim.max:
         return torch.export.Dim.STATIC
@@ -88,9 +104,8 @@ def _symbol(name: str, dim: Dim) -> Any:
 
 
 def _settings(program: torch.export.ExportedProgram) -> dict[str, object]:
-    march, width, _ = PROCESSORS[platform.machine()]
+    _, width, _ = PROCESSORS[platform.machine()]
     settings: dict[str, object] = {
-        "cpp.march": march,
         "cpp.simdlen": width,
         "aot_inductor.check_lowerbound": False,  # the check assumes that every dim is at least 2
         "aot_inductor.precompile_headers": False,  # they would be kept outside the cache
