@@ -23,11 +23,16 @@ class Net(torch.nn.Module):
 """
 
 
-def build(folder, inputs, *lines, scriptable=True, dims=DIMS, **keys):
-    """Returns the cache entry and the module. The first of `lines` is model.py:11."""
+def write(folder, inputs, *lines, scriptable=True, dims=DIMS, **keys):
+    """Returns the spec's path. The first of `lines` is model.py:11."""
     arguments = ", ".join([*inputs, *([] if scriptable else ["**unused"])])
     (folder / "model.py").write_text(NET.format(arguments=arguments, body="\n".join(" " * 8 + line for line in lines)))
     model = {"source": "net", "format": "torchscript", "inputs": inputs} | keys
     spec = {"sources": {"net": {"factory": "model.py:Net"}}, "dims": dims, "models": {"m": model}}
     (folder / "builder.yaml").write_text(yaml.safe_dump(spec, sort_keys=False))
-    return export(folder / "builder.yaml"), runpy.run_path(str(folder / "model.py"))["Net"]().eval()
+    return folder / "builder.yaml"
+
+
+def build(folder, *arguments, **keys):
+    """Returns the cache entry and the module, of the model that `write` makes."""
+    return export(write(folder, *arguments, **keys)), runpy.run_path(str(folder / "model.py"))["Net"]().eval()

@@ -1,9 +1,10 @@
-"""These need an NVIDIA GPU and a CUDA build of torch. Without TensorRT, they use TensorRT-RTX.
+"""These need an NVIDIA GPU and a CUDA build of torch. Without TensorRT, they use TensorRT-RTX if it supports the card.
 
 Only those that serve on the GPU need a container engine. `--rehearse` runs the others on the CPU, as far as they can.
 """
 
 import importlib.util
+import os
 import subprocess
 import sys
 
@@ -13,16 +14,19 @@ import torch
 
 import triton_builder
 from helpers import CODEC_MODELS, MASKED_INPUTS, X, ask, config_of, export, levels, save_weights, write_spec
+from inline_models import SIGNAL, write
 from tiny_transformers import SIZES, greedy_text, save_generator
 from triton_builder import CheckError
+from triton_builder.core.releases import find_release
+from triton_builder.pipeline.gpu_runtime import install_gpu_runtime
 from triton_builder.serving.client import RequestFailed
 from triton_builder.serving.repository.manifest_file import read_manifest
+from triton_builder.system.cache.store import Cache
 from triton_builder.system.containers.engine import find_engine
 from triton_builder.system.hardware import choose_gpu
 
 pytestmark = pytest.mark.gpu
 
-FORMATS = ["torchscript", "onnx", "tensorrt"]
 IDS = {"ids": {"dtype": "int64", "shape": ["batch", "seq"], "range": [0, 49]}}
 
 
@@ -48,13 +52,27 @@ def on_triton(target):
     return {"target": "gpu", "in_container": True}
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def _either_tensorrt(target, tmp_path_factory, monkeypatch):
     """Triton cannot load TensorRT-RTX's plans, so a build never takes it on a GPU. Workers inherit this import path."""
     if target == "gpu" and importlib.util.find_spec("tensorrt") is None:
+        capability = choose_gpu("gpu").compute_capability
+        if not hasattr(importlib.import_module("tensorrt_rtx").ComputeCapability, "SM" + capability.replace(".", "")):
+            pytest.skip(f"TensorRT is not installed, and TensorRT-RTX runs no plan on compute capability {capability}")
         folder = tmp_path_factory.mktemp("tensorrt")
         (folder / "tensorrt.py").write_text("import sys, tensorrt_rtx\nsys.modules[__name__] = tensorrt_rtx\n")
         monkeypatch.syspath_prepend(folder)
+        yield
+        sys.modules.pop("tensorrt", None)  # or the next test would take it for an installed TensorRT
+    else:
+        yield
+
+
+@pytest.fixture(params=["torchscript", "onnx", "tensorrt"])
+def form(request):
+    if request.param == "tensorrt":
+        request.getfixturevalue("_either_tensorrt")
+    return request.param
 
 
 def checked(spec, target, *overrides):
@@ -79,6 +97,7 @@ def test_the_driver_and_torch_see_the_same_card(gpu):
     assert gpu.compute_capability == "{}.{}".format(*torch.cuda.get_device_capability())
 
 
+@pytest.mark.usefixtures("_either_tensorrt")
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
 def test_a_plan_is_run_in_each_of_its_profiles(tmp_path, gpu, precision):
     if lack := gpu.why_lacks(precision):
@@ -94,7 +113,7 @@ def test_a_plan_is_run_in_each_of_its_profiles(tmp_path, gpu, precision):
 
 
 @pytest.fixture
-def _full_tensorrt():
+def _full_tensorrt(_either_tensorrt):
     if importlib.import_module("tensorrt").__name__ != "tensorrt":
         pytest.skip("TensorRT-RTX lacks this")
 
@@ -114,6 +133,7 @@ def test_settings_and_the_timing_cache(tmp_path, gpu):
     assert [path.stat().st_size > 0 for path in (tmp_path / "cache/timings").iterdir()] == [True]
 
 
+@pytest.mark.usefixtures("_either_tensorrt")
 def test_a_wrong_plan_is_refused(tmp_path, gpu):
     with pytest.raises(CheckError, match="'seq'"):
         export(write_spec(tmp_path, "LongBranch", {"m": {"format": "tensorrt"}}), gpu=gpu)
@@ -145,7 +165,6 @@ def test_a_device_side_assert_ends_the_build(tmp_path, gpu):
         triton_builder.build(write_spec(tmp_path, "Tied", {"m": {"inputs": inputs}}), target="gpu", server="none")
 
 
-@pytest.mark.parametrize("form", FORMATS)
 def test_state_is_carried_through_a_sequence(tmp_path, target, form):
     hidden = {"dtype": "float32", "shape": [2, "batch", 5]}
     model = {
@@ -159,17 +178,12 @@ def test_state_is_carried_through_a_sequence(tmp_path, target, form):
     assert manifest.contract.state == model["state"]
 
 
-@pytest.mark.parametrize("form", FORMATS)
 def test_a_decoder_runs_with_an_empty_cache(tmp_path, target, form):
     manifests = checked(draft_generator(tmp_path, form)[0], target)
     assert any(check.sizes["past"] == check.sizes["recent"] == 0 for check in manifests["net"].checks)
 
 
-def test_an_aoti_package(tmp_path, target):
-    manifest = checked(write_spec(tmp_path, "Tied", {"m": {"format": "aoti", "inputs": IDS}}), target)["m"]
-    assert manifest.needs_gpu == (target == "gpu")
-
-
+@pytest.mark.usefixtures("_either_tensorrt")
 @pytest.mark.parametrize("precision", ["int8", "fp8"])
 def test_a_plan_in_8_bits(tmp_path, target, precision):
     if lack := (gpu := choose_gpu(target)) and gpu.why_lacks(precision):
@@ -183,21 +197,67 @@ def test_a_plan_in_8_bits(tmp_path, target, precision):
 
 BAD_ID_THEN_GOOD = """
 import sys, torch
-module, device = torch.jit.load(sys.argv[1], map_location=sys.argv[2]), sys.argv[2]
+path, device, answer = sys.argv[1:]
+if path.endswith(".onnx"):
+    import onnxruntime
+    provider = f"{device.upper()}ExecutionProvider"
+    session = onnxruntime.InferenceSession(path, providers=[(provider, {"use_tf32": 0})])
+    assert provider in session.get_providers()
+    run = lambda ids: torch.from_numpy(session.run(None, {"ids": ids.cpu().numpy()})[0])
+else:
+    run = torch.jit.load(path, map_location=device) if path.endswith(".pt") else torch._inductor.aoti_load_package(path)
 try:
-    module(torch.full([1, 4], 50, device=device)).cpu()
+    run(torch.full([1, 4], 50, device=device)).cpu()
 except Exception:
-    torch.save(module(torch.full([1, 4], 49, device=device)).cpu(), sys.argv[3])
+    good = run(torch.full([1, 4], 49, device=device))
+    torch.save(good[0].cpu().reshape(1, 4, -1), answer)
 """
 
 
-def test_a_bad_token_id_leaves_the_device_usable(tmp_path, target):
+@pytest.mark.parametrize("form", ["torchscript", "onnx", "aoti"])
+def test_a_bad_token_id_is_refused_and_leaves_the_device_usable(tmp_path, cache, target, form):
     """In a process of its own, since an assertion in a kernel would fail every later test."""
-    report = triton_builder.build(write_spec(tmp_path, "Tied", {"m": {"inputs": IDS}}), target=target, server="none")
-    arguments = report.repository / "m/1/model.pt", "cuda" if target == "gpu" else "cpu", tmp_path / "answer.pt"
-    subprocess.run([sys.executable, "-c", BAD_ID_THEN_GOOD, *arguments], check=True)
+    manifest = checked(write_spec(tmp_path, "Tied", {"m": {"format": form, "inputs": IDS}}), target)["m"]
+    assert manifest.needs_gpu == (form == "aoti" and target == "gpu")
+    (artifact,) = (tmp_path / "model_repository").glob("m*/1/model.*")
+    has_own_runtime = form == "onnx" and target == "gpu"
+    libraries = install_gpu_runtime(find_release(manifest.triton), Cache(cache)) if has_own_runtime else []
+    arguments = artifact, "cuda" if target == "gpu" else "cpu", tmp_path / "answer.pt"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(libraries)}
+    subprocess.run([sys.executable, "-c", BAD_ID_THEN_GOOD, *arguments], check=True, env=environment)
     expected = save_weights(tmp_path, "Tied")(torch.full([1, 4], 49))
     torch.testing.assert_close(torch.load(tmp_path / "answer.pt"), expected)
+
+
+def test_rounding_that_fused_kernels_hide_is_refused(tmp_path, target):
+    """fp16 cannot hold these positions. A fused kernel never rounds them, but a graph's first runs do."""
+    inputs = SIGNAL | {"start": {"dtype": "int64", "shape": ["batch", 1], "range": [3000, 9000]}}
+    positions = "positions = (start + torch.arange(x.shape[1], device=x.device)).to(x.dtype)"
+    spec = write(tmp_path, inputs, positions, "return self.fc(x + positions[..., None].sin())", precision="fp16")
+    with pytest.raises(CheckError, match="differs from PyTorch"):
+        triton_builder.build(spec, target=target, server="none")
+
+
+def test_a_graph_is_checked_on_each_device_that_may_serve_it(tmp_path, gpu):
+    """ONNX Runtime's ReduceMax passes NaN on as PyTorch does on a GPU, and not on a CPU."""
+    spec = write(tmp_path, SIGNAL, "return self.fc(x.amax(1).nan_to_num(0.0))", format="onnx")
+    with pytest.raises(CheckError, match=r"(?s)right on the GPU, but on a CPU it differs.*instances.kind: gpu"):
+        checked(spec, "gpu")
+    assert checked(spec, "gpu", "models.m.instances.kind=gpu")["m"].needs_gpu
+    with pytest.raises(CheckError, match="the fp32 export differs from PyTorch"):
+        checked(spec, "gpu", "models.m.instances.kind=cpu")
+
+
+def test_attention_gives_zeros_for_a_query_that_sees_no_key(tmp_path, target):
+    inputs = SIGNAL | {"mask": {"dtype": "int64", "shape": ["batch", "seq"], "mask": "attention"}}
+    lines = [
+        "query, steps = self.fc(x)[:, None], torch.arange(x.shape[1], device=x.device)",
+        "is_hidden = (steps[:, None] < steps) | (mask[:, None, None] == 0)",
+        "bias = torch.zeros_like(is_hidden, dtype=x.dtype).masked_fill(is_hidden, -torch.inf)",
+        "return torch.nn.functional.scaled_dot_product_attention(query, query, query, bias)[:, 0]",
+    ]
+    manifest = checked(write(tmp_path, inputs, *lines, format="onnx"), target)["m"]
+    assert any("padding at the start" in check.why for check in manifest.checks)
 
 
 @pytest.mark.parametrize("form", ["torchscript", "onnx", "aoti"])

@@ -107,6 +107,10 @@ class ExportFormat(Format, Protocol):
         """Whether only a GPU can serve the model, if it is built for that target."""
         return False
 
+    def may_differ_on_cpu(self, model: Model) -> bool:
+        """Whether a server with no GPU would load what has passed on one, and could give other answers."""
+        return False
+
     def profiles(self, model: Model, dims: dict[str, Dim]) -> list[dict[str, Dim]]:
         """Returns the ranges of the dims that each get their own checks and warm-up."""
         return [dims]

@@ -58,6 +58,11 @@ class ExportRequest:
         with reported_as(CheckError, f"it cannot be converted to {self.model.precision}"):
             return self.call.in_precision(self.model, wide_results=self.wide_results)
 
+    @property
+    def serving_gpu(self) -> Gpu | None:
+        """The GPU to check the artifact on, or None if Triton runs it on the CPU."""
+        return None if self.model.instances.device == "cpu" else self.target.gpu
+
     def with_settings(self, **changes: object) -> "ExportRequest":
         return replace(self, model=self.model.model_copy(update=changes))
 

@@ -59,6 +59,8 @@ def keys_of(project: Project, name: str, gpu: Gpu | None, cache: Cache) -> Keys:
     checked["labels"] = [model.labels, _data(project, name, cache)]
     if gpu and model.format == Onnx.name:  # the watcher does not see a library in the cache
         checked["ONNX Runtime"] = gpu_runtime_version(project.release)
+    if gpu:  # it is checked on each device that may serve it
+        checked["instances"] = model.instances.device
     checked["criteria"] = project.criteria(name)
     checked["calibration"] = [_calibration(project, name, data, cache) for data in project.calibration_of(name)]
     task = project.task_read_by(name)

@@ -50,7 +50,7 @@ def require_can_build(project: Project, names: Iterable[str], *, on_gpu: bool) -
 def needs_on_server(project: Project, name: str, *, on_gpu: bool) -> Needs:
     section = project.section(name)
     instances = getattr(section, "instances", None)
-    is_pinned = instances is not None and (instances.kind == "gpu" or bool(instances.gpus))
+    is_pinned = instances is not None and instances.device == "gpu"
     if name in project.spec.tasks:
         return Needs(gpu=is_pinned, python=True, requirements=server_packages(project, name))
     if name in project.spec.ensembles:

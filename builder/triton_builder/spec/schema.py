@@ -227,6 +227,11 @@ class Instances(Section):
     kind: Literal["auto", "cpu", "gpu"] = Field("auto", description="auto takes the server's GPUs, if it has any.")
     gpus: list[Annotated[int, Field(ge=0, lt=2**31)]] = Field([], description="GPU indices. Default: all.")
 
+    @property
+    def device(self) -> Literal["auto", "cpu", "gpu"]:
+        """The `kind`, which naming GPUs settles too."""
+        return "gpu" if self.gpus else self.kind
+
 
 class TensorRT(Section):
     """Settings of the TensorRT builder."""

@@ -186,13 +186,14 @@ def _unvaried(passed: Sequence[Result], must_vary: Collection[str]) -> Iterable[
 
 
 def _checks(passed: Sequence[Result]) -> list[Check]:
-    """Returns one record for each run of a case, with the error of each output that passed."""
+    """Returns one record for each case and profile, with the largest error of each output that passed."""
     checks: dict[object, Check] = {}
     for result in passed:
         if result.code in ("error", "elements", "text"):
             case = result.case
             empty = Check(sizes=case.sizes, why=case.why, errors={}, profile=result.profile)
-            checks.setdefault((id(case), result.profile), empty).errors[result.output] = result.value
+            errors = checks.setdefault((id(case), result.profile), empty).errors
+            errors[result.output] = max(result.value, errors.get(result.output, 0.0))
     return list(checks.values())
 
 

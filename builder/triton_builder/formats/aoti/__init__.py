@@ -64,7 +64,7 @@ class Aoti(ExportFormat):
 
     def serving(self, evidence: Evidence, model: Model, release: Release) -> Serving:
         # The back end never compares an instance's device with the package's.
-        built_for, asked = "gpu" if evidence.gpu else "cpu", "gpu" if model.instances.gpus else model.instances.kind
+        built_for, asked = "gpu" if evidence.gpu else "cpu", model.instances.device
         if asked not in ("auto", built_for):
             raise InputError(
                 f"instances: a package built for the {built_for} cannot run on a {asked}",

@@ -85,7 +85,8 @@ def _any_processor() -> AbstractContextManager[Any]:
     """Sets -march to the architecture's baseline."""
     march = PROCESSORS[platform.machine()][0]
     if hasattr(config.cpp, "march"):
-        return config.patch({"cpp.march": march})
+        setting: AbstractContextManager[Any] = config.patch({"cpp.march": march})
+        return setting
     # torch 2.11, which Triton 26.03 has, lacks that setting and always passes -march=native.
     own_flags = cpp_builder._get_optimization_cflags
 

@@ -38,6 +38,10 @@ class Onnx(ExportFormat):
     def needs_gpu(self, model: Model, *, on_gpu: bool) -> bool:
         return model.precision == "bf16"
 
+    def may_differ_on_cpu(self, model: Model) -> bool:
+        """ONNX Runtime's kernels for the two devices disagree about NaN and infinities."""
+        return model.instances.device == "auto" and not self.needs_gpu(model, on_gpu=True)
+
     def export_settings(self, model: Model, release: Release) -> dict[str, object]:
         own = model.model_dump(include={"opset", "external_data"})
         return own | {"format": self.name, "triton": [release.onnx_ir, release.onnx_opset]}
@@ -47,7 +51,7 @@ class Onnx(ExportFormat):
         from triton_builder.formats.onnx.export import routes
         from triton_builder.formats.onnx.runner import choose_providers
 
-        choose_providers(request.model.precision, request.target.gpu)  # raises if it cannot be checked here
+        choose_providers(request.model.precision, request.serving_gpu)  # raises if it cannot be checked here
         return routes(request, enforce_bounds)
 
     def quantizer(self, request: "ExportRequest", exported: Path, batches: Sequence["Arrays"]) -> Quantize:
@@ -59,7 +63,7 @@ class Onnx(ExportFormat):
         from triton_builder.formats.onnx.runner import OnnxRunner, graph_file
 
         with request.exporting():
-            arguments = graph_file(folder), request.contract, request.model.precision, request.target.gpu
+            arguments = graph_file(folder), request.contract, request.model.precision, request.serving_gpu
             return [OnnxRunner(*arguments, as_written=self.builds_plans and request.model.is_calibrated)]
 
     def load_with_fixed_noise(self, request: "ExportRequest", artifact: Artifact, exported: Path) -> Sequence["Runner"]:
@@ -69,7 +73,7 @@ class Onnx(ExportFormat):
 
     def serving(self, evidence: Evidence, model: Model, release: Release) -> Serving:
         on_cpu = model.instances.kind == "cpu"
-        if model.is_quantized and model.instances.kind == "auto" and not model.instances.gpus:
+        if model.is_quantized and model.instances.device == "auto":
             on_cpu = True  # ONNX Runtime has no GPU kernels for this int8
         optimization: dict[str, Any] = {}
         if evidence.precision == "fp16":

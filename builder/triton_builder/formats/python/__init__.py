@@ -40,5 +40,5 @@ class Python(Format):
 
     def serving(self, evidence: Evidence, model: Model, release: Release) -> Serving:
         """Defaults to CPU instances, since Triton would otherwise start a Python process for each GPU."""
-        is_open = model.instances.kind == "auto" and not model.instances.gpus
+        is_open = model.instances.device == "auto"
         return Serving({"backend": "python"}, instances={"kind": "KIND_CPU"} if is_open else {})

@@ -19,7 +19,7 @@ def attention(
     """PyTorch gives zeros for a query that an additive mask hides all keys from, as under left padding."""
     if attn_mask is None or not attn_mask.is_floating_point():
         return None
-    is_blind = attn_mask.amax(-1, keepdim=True) == -math.inf
+    is_blind = (attn_mask == -math.inf).all(-1, keepdim=True)  # not amax, which ONNX Runtime makes finite on a GPU
     mask = attn_mask.masked_fill(is_blind, 0)
     return _attend(query, key, value, mask, *rest, **options).masked_fill(is_blind, 0)
 

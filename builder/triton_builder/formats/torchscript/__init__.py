@@ -37,8 +37,13 @@ class TorchScript(ExportFormat):
     def load(self, request: "ExportRequest", artifact: Artifact, folder: Path) -> list["Runner"]:
         from triton_builder.formats.torchscript.export import TorchScriptRunner
 
+        arguments = folder / "model.pt", request.contract, "cuda" if request.serving_gpu else "cpu"
         with request.exporting():
-            return [TorchScriptRunner(folder / "model.pt", request.contract, request.target.device)]
+            runners: list[Runner] = [TorchScriptRunner(*arguments)]
+            # A GPU's fused kernels compute in fp32, which hides rounding. Triton's first runs of a graph are not fused.
+            if request.serving_gpu and request.model.precision != "fp32":
+                runners.insert(0, TorchScriptRunner(*arguments, fuses=False))
+        return runners
 
     def serving(self, evidence: Evidence, model: Model, release: Release) -> Serving:
         config = {"platform": evidence.platform} | threads_parameter("INTRA_OP_THREAD_COUNT", model)

@@ -152,14 +152,16 @@ def _refuse_misleading_indices(tensors: tuple[Tensor, ...]) -> None:
 
 
 class TorchScriptRunner(Runner):
-    def __init__(self, path: Path, contract: Contract, device: str) -> None:
+    def __init__(self, path: Path, contract: Contract, device: str, *, fuses: bool = True) -> None:
         self._module = torch.jit.load(path, map_location=device)
         self._contract = contract
         self._device = device
+        self._fuses = fuses
+        self.keeps_to_cpu = device == "cpu"
 
     def infer(self, inputs: Arrays) -> Arrays:
         tensors = to_tensors(inputs, self._device)
-        with torch.inference_mode():
+        with torch.inference_mode(), torch.jit.optimized_execution(self._fuses):
             results = self._module(*(tensors[tensor.name] for tensor in self._contract.inputs))
         results = results if isinstance(results, tuple) else (results,)
         return to_arrays({tensor.name: result for tensor, result in zip(self._contract.outputs, results, strict=True)})

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from triton_builder.core.cases import Arrays, Case
+from triton_builder.core.errors import CheckError
 from triton_builder.core.evidence import Artifact
 from triton_builder.core.runner import Runner
 from triton_builder.formats import EXPORT_FORMATS
@@ -15,6 +16,7 @@ from triton_builder.formats.base import ExportFormat, Quantize, Route
 from triton_builder.formats.request import ExportRequest
 from triton_builder.pipeline.keys import Keys
 from triton_builder.pipeline.worker.artifacts import ArtifactSteps
+from triton_builder.spec.schema import Instances
 from triton_builder.system.cache.store import ARTIFACT, Entry
 from triton_builder.system.digests import digest_of
 from triton_builder.verification.behaviour.sampling import require_fresh_noise
@@ -25,6 +27,10 @@ from triton_builder.verification.traces.frozen import Finding
 from triton_builder.verification.verdict import Verdict
 
 log = logging.getLogger(__name__)
+
+
+class WrongOnCpu(CheckError):
+    """The artifact has passed on the GPU, and a server with none would give a wrong answer."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +102,8 @@ class Attempts:
         if survey.reference.samples:
             runners = form.load_with_fixed_noise(request, exported.record, exported.folder / ARTIFACT)
         verdict = self._check(runners)
+        if form.may_differ_on_cpu(request.model) and not any(runner.keeps_to_cpu for runner in runners):
+            self._require_right_on_cpu(request, exported)
         for runner in served:
             runner.require_servable()
         if "data" in attempt.route.freezes:
@@ -124,6 +132,19 @@ class Attempts:
             if wrong.result.is_numeric or self.survey.calibration is None:
                 self._hard_cases.insert(0, wrong.case)
             raise
+
+    def _require_right_on_cpu(self, request: ExportRequest, exported: Entry[Artifact]) -> None:
+        """Runs the special values, which are not among the cases that validate it on such a server."""
+        load = self.format.load_with_fixed_noise if self.survey.reference.samples else self.format.load
+        on_cpu = request.with_settings(instances=Instances(kind="cpu"))
+        runners = load(on_cpu, exported.record, exported.folder / ARTIFACT)
+        try:
+            check(runners, [Suite(self.survey.special)], self.survey.standard)
+        except WrongAnswer as wrong:
+            raise WrongOnCpu(
+                f"the export is right on the GPU, but on a CPU it differs from PyTorch {wrong.message}",
+                "Set instances.kind: gpu, so that a server with no GPU refuses it.",
+            ) from wrong
 
     def _compiled(self, request: ExportRequest, exported: Entry[Artifact]) -> Entry[Artifact]:
         def compile_(folder: Path) -> Artifact:

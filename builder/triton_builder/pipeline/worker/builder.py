@@ -25,7 +25,7 @@ from triton_builder.formats.python.check import check_python_model
 from triton_builder.formats.request import ExportRequest, Target
 from triton_builder.pipeline.tasks import Outcome
 from triton_builder.pipeline.worker.artifacts import ArtifactSteps
-from triton_builder.pipeline.worker.attempts import Attempts, Passed
+from triton_builder.pipeline.worker.attempts import Attempts, Passed, WrongOnCpu
 from triton_builder.pipeline.worker.hints import Hint, hint_file, read_hint, write_hint
 from triton_builder.pipeline.worker.job import WorkerJob
 from triton_builder.pipeline.worker.precision.calibration_data import with_calibration
@@ -60,7 +60,7 @@ log = logging.getLogger(__name__)
 
 CHECKED_ON_CPU = "ONNX Runtime could not use the GPU here, so it was checked on the CPU. Build with --in-container."
 # The failure that came closest to passing is the one to report.
-_RANKS = {Unproven: 0, NoFp32SetFound: 0, WrongAnswer: 1}
+_RANKS = {WrongOnCpu: 0, Unproven: 0, NoFp32SetFound: 0, WrongAnswer: 1}
 
 
 class ModelBuilder:
@@ -144,7 +144,8 @@ class ModelBuilder:
         loaded = self._reference.sources[str(model.source)]
         notes = notes_on(self._project, survey, loaded, passed.frozen, self._watcher) + verdict.notes
         gpu = None if any(runner.keeps_to_cpu for runner in passed.runners) else self._target.gpu
-        if self._target.gpu and not gpu and model.precision != "int8":  # int8 is served on the CPU too
+        is_served_on_cpu = model.instances.device == "cpu" or model.precision == "int8"
+        if self._target.gpu and not gpu and not is_served_on_cpu:
             notes.append(CHECKED_ON_CPU)
         return Evidence(
             format=model.format,

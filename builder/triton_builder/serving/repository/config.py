@@ -50,7 +50,7 @@ def single_pass_config(
     config = _signature(name, record, record.contract.dims[BATCH].max)
     config.dynamic_batching.SetInParent()
     own = _python(most_merged_rows=most_merged_rows, rows_per_call_cost=GPU_CALL_COST if on_gpu else CPU_CALL_COST)
-    is_open = task.instances.kind == "auto" and not task.instances.gpus
+    is_open = task.instances.device == "auto"
     return _completed(config, record, task, Serving(own, instances={"kind": "KIND_CPU"} if is_open else {}))
 
 
@@ -65,8 +65,7 @@ def gatherer_config(name: str, record: Evidence, task: Task) -> pb.ModelConfig:
 
 def _completed(config: pb.ModelConfig, record: Evidence, section: Model | Task, serving: Serving) -> pb.ModelConfig:
     instances = section.instances
-    kind = "gpu" if instances.gpus else instances.kind
-    group = {"count": instances.count, "kind": f"KIND_{kind.upper()}", "gpus": instances.gpus}
+    group = {"count": instances.count, "kind": f"KIND_{instances.device.upper()}", "gpus": instances.gpus}
     json_format.ParseDict(serving.config | {"instance_group": [group | serving.instances]}, config)
     labels = {file.split(".")[1]: file for file in record.files if file.startswith(LABELS)}  # labels.OUTPUT.*
     labels = {serving.names.get(output, output): file for output, file in labels.items()}
