@@ -18,6 +18,11 @@ def pytest_addoption(parser):
     parser.addoption("--rehearse", action="store_true", help="run the GPU tests on the CPU, as far as they can")
 
 
+def pytest_configure(config):
+    if config.option.markexpr != "gpu":  # the other tests expect the target `auto` to be the CPU
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 @pytest.fixture(scope="session", autouse=True)
 def cache(tmp_path_factory):
     """An empty cache, except that the embedded server is not downloaded again."""

@@ -5,6 +5,7 @@ Only those that serve on the GPU need a container engine. `--rehearse` runs the 
 
 import importlib.util
 import os
+import runpy
 import subprocess
 import sys
 
@@ -258,6 +259,32 @@ def test_attention_gives_zeros_for_a_query_that_sees_no_key(tmp_path, target):
     ]
     manifest = checked(write(tmp_path, inputs, *lines, format="onnx"), target)["m"]
     assert any("padding at the start" in check.why for check in manifest.checks)
+
+
+def test_masked_attention_over_shared_keys_holds_at_every_length(tmp_path, target):
+    """The fused kernel of torch 2.11 is wrong at 65, so it cannot be the reference."""
+    lines = [
+        "query = torch.stack([x, -x], 1).repeat(1, 1, 1, 2)",
+        "keys = self.fc(x).repeat(1, 1, 2)[:, None].expand(-1, 2, -1, -1)",
+        "steps = torch.arange(x.shape[1], device=x.device)",
+        "return torch.nn.functional.scaled_dot_product_attention(query, keys, keys, steps[:, None] >= steps)",
+    ]
+    dims = {"batch": {"min": 1, "opt": 2, "max": 4}, "seq": {"min": 4, "opt": 8, "max": 65}}
+    manifest = checked(write(tmp_path, SIGNAL, *lines, dims=dims, format="onnx"), target)["m"]
+    assert any(check.sizes["seq"] == 65 for check in manifest.checks)
+
+
+@pytest.mark.parametrize("built_on", ["cpu", "gpu"])
+def test_a_traced_size_goes_with_tensors_on_the_gpu(tmp_path, gpu, built_on):
+    lines = [
+        "size, steps = x.shape[1], torch.arange(20, device=x.device)",
+        "places = torch.searchsorted(steps, size) + torch.bucketize(size, steps) + torch.isin(steps, size).sum()",
+        "return (x * 20).clamp(max=size).repeat_interleave(size, 2) + x.quantile(1 / size, 1)[:, None, :1] + places",
+    ]
+    spec, x = write(tmp_path, SIGNAL, *lines), torch.randn(2, 6, 4)
+    entry = export(spec, gpu=choose_gpu(built_on))
+    got = torch.jit.load(entry.folder / "artifact/model.pt", map_location="cuda")(x.cuda())
+    torch.testing.assert_close(got.cpu(), runpy.run_path(str(tmp_path / "model.py"))["Net"]()(x))
 
 
 @pytest.mark.parametrize("form", ["torchscript", "onnx", "aoti"])

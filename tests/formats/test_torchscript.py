@@ -1,9 +1,13 @@
+import re
+import traceback
 import zipfile
 
 import pytest
 import torch
 
 from helpers import CODEC_MODELS, MASKED_INPUTS, export, save_weights, write_spec
+from inline_models import SIGNAL, build
+from triton_builder import CheckError
 
 
 def load(entry, **options):
@@ -42,6 +46,19 @@ def test_a_module_that_a_call_returns(tmp_path):
 def test_the_file_follows_its_input_to_another_device(tmp_path):
     module = load(export(write_spec(tmp_path, "Positions")), map_location="meta")
     assert module(torch.empty(2, 10, 8, device="meta")).shape == (2, 10, 8)
+
+
+def test_a_size_that_an_operator_takes_as_a_tensor_follows_the_input_too(tmp_path):
+    entry, _ = build(tmp_path, SIGNAL, "return x.clamp(max=x.shape[1])")
+    graph = str(load(entry).inlined_graph)
+    (bound,) = re.findall(r"aten::clamp\(%\S+, %\S+, (%\S+)\)", graph)
+    assert re.search(rf"{re.escape(bound)} : Tensor = aten::to\(", graph)
+
+
+def test_a_failed_export_keeps_its_cause_for_verbose_to_show(tmp_path):
+    with pytest.raises(CheckError, match="oops") as raised:
+        build(tmp_path, SIGNAL, "if torch.jit.is_tracing(): raise KeyError('oops')", "return x", scriptable=False)
+    assert "raise KeyError('oops')" in "".join(traceback.format_exception(raised.value))
 
 
 def test_the_file_holds_no_path_of_the_machine_that_traced_it(tmp_path):

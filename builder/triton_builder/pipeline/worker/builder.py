@@ -7,6 +7,7 @@ import platform
 import tempfile
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ from triton_builder.pipeline.worker.precision.search import kept_modules
 from triton_builder.pipeline.worker.provenance import notes_on, weights_of
 from triton_builder.pipeline.worker.routes import RouteSearch
 from triton_builder.pipeline.worker.task_cases import task_cases
+from triton_builder.sources.eager.device import plain_masked_attention
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.sources.ensemble import ensemble_case, wire
 from triton_builder.sources.labels import labels_of, require_fitting, write_labels
@@ -179,7 +181,7 @@ class ModelBuilder:
         file = hint_file(self._cache, request)
         search = RouteSearch(attempts, read_hint(file) if self._job.policy.reuse else Hint())
         if (passed := search.first_that_passes(request)) is None:
-            raise self._explained(attempts.survey, search.failures) from next(iter(search.failures.values()))
+            raise self._explained(attempts.survey, search.failures)
         kept = kept_modules(passed) if request.model.searches_fp32 else []
         wide_results = passed.attempt.request.wide_results or not kept
         write_hint(file, Hint(route=passed.attempt.name, keep_fp32=kept, wide_results=wide_results))
@@ -225,7 +227,9 @@ class ModelBuilder:
         with needs_extra("huggingface", "a task"):
             from triton_builder.tasks.check import check_task
 
-        evidence, cases = check_task(self._project, self._reference, name, folder / ARTIFACT, self._provenance())
+        # The task's library must compute as its models' references do.
+        with plain_masked_attention() if self._target.gpu else nullcontext():
+            evidence, cases = check_task(self._project, self._reference, name, folder / ARTIFACT, self._provenance())
         _record_cases(folder, cases, [])
         return evidence
 

@@ -10,12 +10,14 @@ import torch
 from triton_builder.core.contract import Contract
 from triton_builder.core.errors import InputError, suggest
 from triton_builder.sources.eager.binding import bind
+from triton_builder.sources.eager.device import plain_masked_attention
 from triton_builder.sources.eager.fast_path import unfused_transformers
 from triton_builder.sources.eager.modules import attribute
 from triton_builder.sources.eager.noise import FixedNoise
 from triton_builder.sources.eager.outputs import name_outputs
 from triton_builder.sources.eager.precision import COMPUTE_TYPE, Islands, MatchedOperands, cast, narrowed
 from triton_builder.sources.eager.state import for_module, from_module
+from triton_builder.sources.eager.traced_sizes import SizesFollowOperands
 from triton_builder.spec.schema import Model
 from triton_builder.spec.state import Carried
 
@@ -36,7 +38,7 @@ class Call:
 
     def __call__(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Runs the model in the form that is exported."""
-        with unfused_transformers():
+        with unfused_transformers(), SizesFollowOperands() if torch.jit.is_tracing() else nullcontext():
             return self.unchanged(inputs)
 
     def unchanged(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -49,11 +51,18 @@ class Call:
         with (
             nullcontext() if self._dtype == torch.float32 else MatchedOperands(self._dtype, self._islands),
             nullcontext() if self.noise_seed is None else FixedNoise(self.noise_seed),
+            plain_masked_attention() if self._is_gpu_reference_of_graph(inputs) else nullcontext(),
         ):
             outputs = name_outputs(function(*positional, **keywords), self._model.selected_outputs)
         for name in axes.keys() - inputs.keys() - outputs.keys():
             raise InputError(f"batch_axis: there is no tensor '{name}'; {suggest(name, [*inputs, *outputs])}")
         return from_module({name: _move(one, axes.get(name, 0), 0) for name, one in outputs.items()}, self.state)
+
+    def _is_gpu_reference_of_graph(self, inputs: Mapping[str, torch.Tensor]) -> bool:
+        """Whether this run is on a GPU, and an ONNX graph or a plan is compared with it."""
+        if torch.jit.is_tracing() or torch.compiler.is_exporting():
+            return False
+        return self._model.format in ("onnx", "tensorrt") and any(tensor.is_cuda for tensor in inputs.values())
 
     def in_precision(self, model: Model, *, hooks: bool = True, wide_results: bool = False) -> Self:
         """Returns a copy that computes in this model's precision."""

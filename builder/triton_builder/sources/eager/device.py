@@ -2,9 +2,13 @@
 
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from typing import Any
+from unittest import mock
 
 import torch
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from triton_builder.core.errors import BuilderError
 
@@ -29,6 +33,23 @@ def cudnn_tf32(*, allowed: bool) -> Iterator[None]:
         yield
     finally:
         use_exact_fp32()
+
+
+@contextmanager
+def plain_masked_attention() -> Iterator[None]:
+    """Computes attention with a mask by its formula, as an ONNX graph does, and not with a GPU's fused kernel.
+
+    That kernel gives other numbers for padded queries, and in torch 2.11 a wrong last row of 65 if heads share keys.
+    Attention with no mask stays fused, since a long sequence's scores may not fit in memory.
+    """
+    own = functional.scaled_dot_product_attention
+
+    def attend(query: Any, key: Any, value: Any, attn_mask: Any = None, *rest: Any, **options: Any) -> Any:
+        with nullcontext() if attn_mask is None else sdpa_kernel(SDPBackend.MATH):
+            return own(query, key, value, attn_mask, *rest, **options)
+
+    with mock.patch.object(functional, "scaled_dot_product_attention", attend):
+        yield
 
 
 def require_working_device(failure: str) -> None:
