@@ -1,5 +1,8 @@
 """Requests outside the contract, sent to the artifact itself, as a native back end would."""
 
+import subprocess
+import sys
+
 import onnx
 import onnxruntime
 import pytest
@@ -8,7 +11,10 @@ import torch
 import triton_builder
 from helpers import load
 from inline_models import build
+from triton_builder.core.releases import DEFAULT_RELEASE, find_release
 from triton_builder.formats.bounds import refusal_in
+from triton_builder.pipeline.gpu_runtime import gpu_runtime_version
+from triton_builder.system.pip import install_apart
 
 DIMS = {"batch": {"max": 4}, "seq": {"min": 4, "opt": 8, "max": 12, "step": 2}}
 IDS = {"dtype": "int64", "shape": ["batch", "seq"], "range": [0, 3]}
@@ -93,6 +99,26 @@ def test_what_pytorch_takes_is_answered_whatever_the_range(model):
     artifact, net = model
     tensors = request(ids=199999, slots=-4)
     torch.testing.assert_close(artifact(*tensors)[0], net(*tensors))
+
+
+def test_a_batch_of_one_size_is_enforced_too(tmp_path):
+    inputs = {"x": {"dtype": "float32", "shape": ["batch", 4]}}
+    entry, _ = build(tmp_path, inputs, "return self.fc(x)", dims={"batch": {"max": 1}}, format="onnx")
+    with pytest.raises(Exception, match=r"'batch' .* must be from 1 to 1"):
+        load(entry)(torch.ones(2, 4))
+
+
+@pytest.mark.slow
+def test_the_servers_older_onnx_runtime_loads_the_checks(tmp_path):
+    version = gpu_runtime_version(find_release(DEFAULT_RELEASE))
+    runtime = install_apart(f"onnxruntime=={version}.*", tmp_path / "runtime")
+    shapes = {"x": ["batch", "seq", 4], "scale": [], "pairs": [2, 2]}
+    inputs = {name: {"dtype": "float32", "shape": shape} for name, shape in shapes.items()}
+    entry, _ = build(tmp_path, inputs, "return x * scale + pairs.reshape(4)", dims=DIMS, format="onnx")
+    graph = entry.folder / "artifact/model.onnx"
+    script = "import sys, onnxruntime; onnxruntime.InferenceSession(sys.argv[1]); print(onnxruntime.__version__)"
+    said = subprocess.check_output([sys.executable, "-c", script, graph], env={"PYTHONPATH": runtime}, text=True)
+    assert said.startswith(version)
 
 
 def test_onnx_runtime_still_fuses_what_follows_a_checked_index(tmp_path):

@@ -35,8 +35,10 @@ def enforce_sizes(model: onnx.ModelProto, contract: Contract) -> None:
     for index, rule in enumerate(rules):
         passed = nodes.fail_unless_zero(nodes.add("Gather", broken, nodes.constant(index)), rule.message, after=passed)
     # A shape of zeros keeps an input's own and copies nothing. It makes all that read the input wait for the checks.
+    # An input of one size does not wait: up to 1.30, ONNX Runtime cannot load this before a Reshape to a fixed shape.
     checked = {}
-    for value, tensor in zip(graph.input, contract.inputs, strict=True):
+    for position in sorted({rule.place.input for rule in rules if len(rule.sizes) > 1}):
+        value, tensor = graph.input[position], contract.inputs[position]
         zeros = nodes.add("Concat", *[passed] * len(tensor.served_shape), axis=0)
         checked[value.name] = nodes.add("Reshape", value.name, zeros)
         graph.value_info.append(onnx.helper.make_value_info(checked[value.name], value.type))

@@ -23,6 +23,7 @@ def quantize(request: ExportRequest, exported: Path) -> None:
     if not weights:
         raise InputError("int8 would change nothing: the model has no linear layer", "Set precision: fp32.")
     kept = sorted(nodes_of(request.model.kept, request.call.module, weights, strict=not request.is_searched))
+    del model.graph.value_info[:]  # older quantizers transpose a weight and keep its noted shape
     for file in exported.parent.iterdir():
         file.unlink()
     with request.exporting():
