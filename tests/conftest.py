@@ -1,5 +1,6 @@
 import contextlib
 import os
+import re
 import shutil
 import sys
 import uuid
@@ -19,7 +20,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if config.option.markexpr != "gpu":  # the other tests expect the target `auto` to be the CPU
+    if not re.search(r"(?<!not )\bgpu\b", config.option.markexpr):  # the others expect the target `auto` to be the CPU
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 

@@ -240,9 +240,9 @@ def test_rounding_that_fused_kernels_hide_is_refused(tmp_path, target):
 
 
 def test_a_graph_is_checked_on_each_device_that_may_serve_it(tmp_path, gpu):
-    """ONNX Runtime's ReduceMax passes NaN on as PyTorch does on a GPU, and not on a CPU."""
+    """ONNX Runtime's ReduceMax keeps NaN on a GPU, like PyTorch, but drops it on a CPU."""
     spec = write(tmp_path, SIGNAL, "return self.fc(x.amax(1).nan_to_num(0.0))", format="onnx")
-    with pytest.raises(CheckError, match=r"(?s)right on the GPU, but on a CPU it differs.*instances.kind: gpu"):
+    with pytest.raises(CheckError, match=r"(?s)right on the GPU, but not on a CPU.*NaN.*instances.kind: gpu"):
         checked(spec, "gpu")
     assert checked(spec, "gpu", "models.m.instances.kind=gpu")["m"].needs_gpu
     with pytest.raises(CheckError, match="the fp32 export differs from PyTorch"):
@@ -279,6 +279,7 @@ def test_a_traced_size_goes_with_tensors_on_the_gpu(tmp_path, gpu, built_on):
     lines = [
         "size, steps = x.shape[1], torch.arange(20, device=x.device)",
         "places = torch.searchsorted(steps, size) + torch.bucketize(size, steps) + torch.isin(steps, size).sum()",
+        "places = places + steps.cpu().clamp(max=size).sum().to(x.device)",
         "return (x * 20).clamp(max=size).repeat_interleave(size, 2) + x.quantile(1 / size, 1)[:, None, :1] + places",
     ]
     spec, x = write(tmp_path, SIGNAL, *lines), torch.randn(2, 6, 4)

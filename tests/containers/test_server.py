@@ -105,7 +105,8 @@ def test_versions_that_the_image_reports_are_compared_before_launch(engine, repo
         launcher.require_can_serve({"decoder": as_plan})
 
 
-def test_a_gpu_that_the_engine_cannot_give(engine, triton_image):
+def test_a_gpu_that_the_engine_cannot_give(engine, triton_image, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     with pytest.raises(MachineError) as caught:
         InContainer(engine, triton_image, gpus=True).require_can_serve({})
     assert "NVIDIA Container Toolkit" in caught.value.fix

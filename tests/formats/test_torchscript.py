@@ -1,4 +1,3 @@
-import re
 import traceback
 import zipfile
 
@@ -48,11 +47,12 @@ def test_the_file_follows_its_input_to_another_device(tmp_path):
     assert module(torch.empty(2, 10, 8, device="meta")).shape == (2, 10, 8)
 
 
-def test_a_size_that_an_operator_takes_as_a_tensor_follows_the_input_too(tmp_path):
+def test_a_traced_size_follows_the_tensor_that_it_clamps(tmp_path):
     entry, _ = build(tmp_path, SIGNAL, "return x.clamp(max=x.shape[1])")
-    graph = str(load(entry).inlined_graph)
-    (bound,) = re.findall(r"aten::clamp\(%\S+, %\S+, (%\S+)\)", graph)
-    assert re.search(rf"{re.escape(bound)} : Tensor = aten::to\(", graph)
+    graph = load(entry).inlined_graph
+    tensor, _, bound = graph.findNode("aten::clamp").inputs()
+    move = bound.node().findNode("aten::to")
+    assert [one.node().input() for one in move.inputs() if one.node().kind() == "prim::device"] == [tensor]
 
 
 def test_a_failed_export_keeps_its_cause_for_verbose_to_show(tmp_path):

@@ -52,9 +52,11 @@ def check(
     must_vary: Collection[str] = (),
 ) -> Verdict:
     """Returns the verdict on an artifact that has passed, or raises Rejected."""
+    # A plan's profiles share a sequence's requests. Any other runner takes them all.
+    teams = [[runner] for runner in runners] if runners[0].profile is None else [runners]
     results = itertools.chain(
         *(results_of(runners, suite, standard) for suite in suites),
-        *(_results_of_rollout(runners, rollout, standard) for rollout in rollouts),
+        *(_results_of_rollout(team, rollout, standard) for rollout in rollouts for team in teams),
     )
     verdict = decide(results, corners, must_vary)
     failure = verdict.failure

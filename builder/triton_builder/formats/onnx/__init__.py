@@ -62,9 +62,11 @@ class Onnx(ExportFormat):
     def load(self, request: "ExportRequest", artifact: Artifact, folder: Path) -> Sequence["Runner"]:
         from triton_builder.formats.onnx.runner import OnnxRunner, graph_file
 
+        arguments = graph_file(folder), request.contract, request.model.precision, request.serving_gpu
+        as_written = self.builds_plans and request.model.is_calibrated
+        is_kept_off_gpu = request.target.gpu and not request.serving_gpu
         with request.exporting():
-            arguments = graph_file(folder), request.contract, request.model.precision, request.serving_gpu
-            return [OnnxRunner(*arguments, as_written=self.builds_plans and request.model.is_calibrated)]
+            return [OnnxRunner(*arguments, as_written=as_written, stands_for_gpu=not is_kept_off_gpu)]
 
     def load_with_fixed_noise(self, request: "ExportRequest", artifact: Artifact, exported: Path) -> Sequence["Runner"]:
         from triton_builder.formats.onnx.export import copy_with_fixed_noise

@@ -1,4 +1,4 @@
-"""Makes an ONNX graph fail a request that is outside its contract, before any of its own nodes runs on it."""
+"""Makes an ONNX graph fail a request that is outside its contract, before its own nodes run on a size that varies."""
 
 import itertools
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ def enforce_sizes(model: onnx.ModelProto, contract: Contract) -> None:
     for index, rule in enumerate(rules):
         passed = nodes.fail_unless_zero(nodes.add("Gather", broken, nodes.constant(index)), rule.message, after=passed)
     # A shape of zeros keeps an input's own and copies nothing. It makes all that read the input wait for the checks.
-    # An input of one size does not wait: up to 1.30, ONNX Runtime cannot load this before a Reshape to a fixed shape.
+    # Inputs of one size are left out: up to 1.30, ONNX Runtime fails to fuse this Reshape with one to a fixed shape.
     checked = {}
     for position in sorted({rule.place.input for rule in rules if len(rule.sizes) > 1}):
         value, tensor = graph.input[position], contract.inputs[position]

@@ -32,9 +32,19 @@ def choose_providers(precision: Precision, gpu: Gpu | None) -> list[Any]:
 
 class OnnxRunner(Runner):
     def __init__(
-        self, path: Path, contract: Contract, precision: Precision, gpu: Gpu | None, *, as_written: bool = False
+        self,
+        path: Path,
+        contract: Contract,
+        precision: Precision,
+        gpu: Gpu | None,
+        *,
+        as_written: bool = False,
+        stands_for_gpu: bool = True,
     ) -> None:
-        """`as_written` keeps Q/DQ nodes from being fused into a CPU's own integer kernels, which round otherwise."""
+        """`as_written` keeps Q/DQ nodes from being fused into a CPU's own integer kernels, which round otherwise.
+
+        With `stands_for_gpu`, a run on the CPU rounds fp16 as a GPU would.
+        """
         self._outputs = [tensor.name for tensor in contract.outputs]
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
@@ -51,7 +61,7 @@ class OnnxRunner(Runner):
         self._inferred = {output.name: output.shape for output in self._session.get_outputs()}
         self._contract = contract
         self.keeps_to_cpu = self._session.get_providers() == CPU  # also if CUDA's libraries did not load
-        if precision == "fp16" and self.keeps_to_cpu:
+        if precision == "fp16" and self.keeps_to_cpu and stands_for_gpu:
             del self._session
             model = onnx.load(path, load_external_data=False)
             rounding = round_after_every_node(model).SerializeToString()

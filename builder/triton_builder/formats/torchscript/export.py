@@ -21,6 +21,7 @@ from triton_builder.formats.rewrites import inlined_autograd_functions
 from triton_builder.formats.torchscript.bounds import enforce_bounds
 from triton_builder.sources.eager.device import cudnn_tf32
 from triton_builder.sources.eager.tensors import to_arrays, to_tensors
+from triton_builder.sources.eager.traced_sizes import SizesFollowOperands, to_device_of
 
 # Unlike a traced aten::_convolution, these have no TF32 argument, and libtorch allows TF32 in cuDNN by default.
 FOLLOWS_CUDNN_SETTING = re.compile(
@@ -43,7 +44,9 @@ def _trace(request: ExportRequest, folder: Path) -> Artifact:
             yield
 
     module = request.module(rewrites)
-    with request.exporting(), _KeepExplicitCpu(), cudnn_tf32(allowed=request.model.tf32):  # traced convs record this
+    movable_sizes = SizesFollowOperands(torch.jit.script(to_device_of))  # scripted, to hold on any device
+    recorded_tf32 = cudnn_tf32(allowed=request.model.tf32)  # traced convolutions record this
+    with request.exporting(), _KeepExplicitCpu(), movable_sizes, recorded_tf32:
         traced = torch.jit.trace(module, request.example_tensors(), check_trace=False)
     torch._C._jit_pass_inline(traced.graph)
     for part in traced.modules():

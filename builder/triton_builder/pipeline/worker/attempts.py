@@ -137,14 +137,14 @@ class Attempts:
         """Runs the special values, which are not among the cases that validate it on such a server."""
         load = self.format.load_with_fixed_noise if self.survey.reference.samples else self.format.load
         on_cpu = request.with_settings(instances=Instances(kind="cpu"))
-        runners = load(on_cpu, exported.record, exported.folder / ARTIFACT)
         try:
+            runners = load(on_cpu, exported.record, exported.folder / ARTIFACT)
             check(runners, [Suite(self.survey.special)], self.survey.standard)
-        except WrongAnswer as wrong:
+        except CheckError as error:
             raise WrongOnCpu(
-                f"the export is right on the GPU, but on a CPU it differs from PyTorch {wrong.message}",
+                f"the export is right on the GPU, but not on a CPU: {error.message}",
                 "Set instances.kind: gpu, so that a server with no GPU refuses it.",
-            ) from wrong
+            ) from error
 
     def _compiled(self, request: ExportRequest, exported: Entry[Artifact]) -> Entry[Artifact]:
         def compile_(folder: Path) -> Artifact:

@@ -227,7 +227,7 @@ class ModelBuilder:
         with needs_extra("huggingface", "a task"):
             from triton_builder.tasks.check import check_task
 
-        # The task's library must compute as its models' references do.
+        # The library and the references must compute alike, whichever formats the task's models have.
         with plain_masked_attention() if self._target.gpu else nullcontext():
             evidence, cases = check_task(self._project, self._reference, name, folder / ARTIFACT, self._provenance())
         _record_cases(folder, cases, [])

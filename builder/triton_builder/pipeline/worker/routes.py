@@ -8,7 +8,7 @@ from triton_builder.core.cases import OTHER_VALUES
 from triton_builder.core.contract import corners, describe
 from triton_builder.core.errors import CheckError
 from triton_builder.formats.request import ExportRequest
-from triton_builder.pipeline.worker.attempts import Attempt, Attempts, Passed
+from triton_builder.pipeline.worker.attempts import Attempt, Attempts, Passed, WrongOnCpu
 from triton_builder.pipeline.worker.hints import Hint
 from triton_builder.pipeline.worker.precision.search import run_lowered
 from triton_builder.verification.cases.stretching import with_values_of
@@ -49,7 +49,7 @@ class RouteSearch:
 
     def _to_keep(self, attempt: Attempt, error: CheckError) -> CheckError:
         """A wrong answer holds its loaded artifact. Only the first and the plain trace's may be needed to explain."""
-        if attempt.name == "trace" or not self._wrong_answer():
+        if attempt.name == "trace" or isinstance(error, WrongOnCpu) or not self._wrong_answer():
             return error
         return CheckError(error.message, error.fix, code=error.code)
 

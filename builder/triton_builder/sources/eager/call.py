@@ -42,7 +42,7 @@ class Call:
             return self.unchanged(inputs)
 
     def unchanged(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Runs the model as the user's own inference does, with PyTorch's defaults."""
+        """Runs the model as the user's own inference does, but for a GPU's masked attention."""
         axes = self._model.batch_axis
         moved = {name: _move(tensor, 0, axes.get(name, 0)) for name, tensor in for_module(inputs, self.state).items()}
         positional, keywords = self.binding.arguments(cast(moved, self._dtype))
