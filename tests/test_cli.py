@@ -46,7 +46,7 @@ def test_a_first_build_counts_its_steps_and_says_that_a_plan_never_ran(tmp_path)
     ],
 )
 def test_a_failure_has_a_status_and_a_message_but_no_traceback(spec, arguments, status, complaint):
-    done = run("build", *arguments, "--server", "none", "--json", cwd=spec.parent, CUDA_VISIBLE_DEVICES="")
+    done = run("build", *arguments, "--server", "none", "--json", cwd=spec.parent)
     assert done.returncode == json.loads(done.stdout)["error"]["exit_status"] == status
     assert complaint in done.stderr
     assert "Traceback" not in done.stderr
@@ -66,7 +66,7 @@ def test_two_builds_at_once_take_turns(spec):
 
 
 def test_doctor():
-    done = run("doctor", "--json", CUDA_VISIBLE_DEVICES="")
+    done = run("doctor", "--json")
     findings = {finding["name"]: finding for finding in json.loads(done.stdout)["findings"]}
     assert all(
         findings[name]["ok"] for name in ("torchscript", "onnx", "tensorrt on a CPU", "embedded server", "cache")

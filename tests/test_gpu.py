@@ -210,8 +210,7 @@ else:
 try:
     run(torch.full([1, 4], 50, device=device)).cpu()
 except Exception:
-    good = run(torch.full([1, 4], 49, device=device))
-    torch.save(good[0].cpu().reshape(1, 4, -1), answer)
+    torch.save(run(torch.full([1, 4], 49, device=device)).cpu(), answer)
 """
 
 

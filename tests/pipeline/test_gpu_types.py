@@ -36,7 +36,6 @@ def stand_ins(tmp_path_factory):
 def spec(stand_ins, tmp_path, monkeypatch):
     monkeypatch.setenv(URL, str(tmp_path / "shared"))
     monkeypatch.setenv("TRITON_BUILDER_CACHE", str(tmp_path / "assembler"))
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     ignore = shutil.ignore_patterns("*model_repository*")
     return shutil.copytree(stand_ins / "project", tmp_path / "project", ignore=ignore) / "builder.yaml"
 

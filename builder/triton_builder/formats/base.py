@@ -134,7 +134,7 @@ class ExportFormat(Format, Protocol):
         raise Bug(f"format {self.name} has settings for a compile step, and no such step")
 
     def load(self, request: "ExportRequest", artifact: Artifact, folder: Path) -> Sequence["Runner"]:
-        """Loads the final files as Triton's back end would: one runner, or one for each profile."""
+        """Loads the final files as Triton's back end would: a runner for each way that it may run them."""
 
     def load_with_fixed_noise(self, request: "ExportRequest", artifact: Artifact, exported: Path) -> Sequence["Runner"]:
         """Loads the export of a model that samples, so that it draws the same noise as the reference."""

@@ -135,10 +135,9 @@ class Attempts:
 
     def _require_right_on_cpu(self, request: ExportRequest, exported: Entry[Artifact]) -> None:
         """Runs the special values, which are not among the cases that validate it on such a server."""
-        load = self.format.load_with_fixed_noise if self.survey.reference.samples else self.format.load
         on_cpu = request.with_settings(instances=Instances(kind="cpu"))
         try:
-            runners = load(on_cpu, exported.record, exported.folder / ARTIFACT)
+            runners = self._runners_to_compare(self.format, on_cpu, exported)
             check(runners, [Suite(self.survey.special)], self.survey.standard)
         except CheckError as error:
             raise WrongOnCpu(
@@ -168,9 +167,14 @@ class Attempts:
     def _fp32_runners(self, attempt: Attempt) -> Sequence[Runner]:
         """A plan's graph is run as it is, since compiling it would tell nothing more about the route."""
         form = EXPORT_FORMATS["onnx"] if self.format.builds_plans else self.format
-        entry = self._fp32_export(attempt)
+        return self._runners_to_compare(form, attempt.in_fp32.request, self._fp32_export(attempt))
+
+    def _runners_to_compare(
+        self, form: ExportFormat, request: ExportRequest, exported: Entry[Artifact]
+    ) -> Sequence[Runner]:
+        """Loads an export, with the reference's noise if the model samples."""
         load = form.load_with_fixed_noise if self.survey.reference.samples else form.load
-        return load(attempt.in_fp32.request, entry.record, entry.folder / ARTIFACT)
+        return load(request, exported.record, exported.folder / ARTIFACT)
 
     def _calibrated(self, attempt: Attempt) -> Entry[Artifact]:
         """The fp32 export must pass every case first, since generated values may be unlike the calibration's."""
