@@ -6,6 +6,7 @@ services:
     environment:
       AOTI_RUNTIME_CHECK_INPUTS: "1"
       TORCH_ALLOW_TF32_CUBLAS_OVERRIDE: "0"
+      TRITON_BUILDER_API_KEY: ${TRITON_BUILDER_API_KEY:-}
     command:
       - sh
       - -c
@@ -26,12 +27,22 @@ services:
         needed=$$(field shared_memory_bytes | awk '{ sum += $$1 } END { printf "%.0f", sum / 2^30 + 1.5 }')
         [ "$$(df -Pk /dev/shm | awk 'END { print $$2 }')" -ge $$((needed * 1048576)) ] ||
           echo "warning: the largest requests need more shared memory; set SHM_SIZE=$${needed}gb" >&2
-        exec tritonserver --model-repository=/models --disable-auto-complete-config \
+        set -- tritonserver --model-repository=/models --disable-auto-complete-config \
           --backend-config=tensorrt,version-compatible=true "$$@"
+        field task | grep -qv null || exec "$$@"
+        # Tasks need packages that NVIDIA's image lacks, and get the API. An image that has them needs no network.
+        cd /opt/triton-builder-api
+        { field requirements; python3 -Bc 'import json, api.settings as api; print(json.dumps(api.REQUIREMENTS))'; } |
+          python3 -c 'import json, sys; [print(one) for line in sys.stdin for one in json.loads(line)]' > /tmp/packages.txt
+        PIP_BREAK_SYSTEM_PACKAGES=1 python3 -m pip install --quiet --requirement /tmp/packages.txt &&
+          exec python3 api/with_triton.py "$$@"
     volumes:
       - ${MODEL_REPOSITORY:-../model_repository}:/models:ro
+      - ../builder/triton_builder/serving/api:/opt/triton-builder-api/api:ro
     ports:
       - 127.0.0.1:${HTTP_PORT:-8000}:8000
       - 127.0.0.1:${GRPC_PORT:-8001}:8001
       - 127.0.0.1:${METRICS_PORT:-8002}:8002
+      - 127.0.0.1:${API_PORT:-9000}:9000
+    stop_grace_period: 75s  # for the requests under way
     shm_size: ${SHM_SIZE:-16gb}  # a limit: only what is used takes memory

@@ -1,6 +1,7 @@
 """The real server: starting it, failing to, and leaving nothing behind."""
 
 import json
+import os
 import platform
 import signal
 import socket
@@ -60,14 +61,17 @@ def test_serve_listens_on_loopback_and_leaves_no_process(repository, number, sta
         try:
             urls = json.loads(serve.stdout.readline())
             family = psutil.Process(serve.pid).children(recursive=True)
+            regions = {one.path for process in family for one in process.memory_maps() if "/dev/shm/" in one.path}
             sockets = [link for process in family for link in process.net_connections() if link.status == "LISTEN"]
         finally:
             serve.send_signal(number)
     assert serve.returncode == status
     listening = {f"{link.laddr.ip.removeprefix('::ffff:')}:{link.laddr.port}" for link in sockets}
-    assert listening == {urls["http_url"], urls["grpc_url"]}
+    assert listening == {urls["http_url"], urls["grpc_url"], urls["metrics_url"]}
     assert urls["http_url"].startswith("127.0.0.1:")
     wait_for(lambda: not running(family))
+    assert regions
+    assert not list(filter(os.path.exists, regions))
 
 
 @pytest.mark.parametrize(("program", "arguments"), [("tritonserver", []), ("worker.main", ["--no-cache"])])

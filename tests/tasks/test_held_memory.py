@@ -33,7 +33,7 @@ class Triton:
 @pytest.fixture
 def triton():
     with mock.patch.dict(sys.modules, triton_python_backend_utils=(triton := Triton())):
-        triton.models = importlib.import_module("triton_builder.tasks.runtime.calls").ServedModels(0)
+        triton.models = importlib.import_module("triton_builder.tasks.runtime.calls").ServedModels(0, {})
         yield triton
 
 

@@ -187,7 +187,7 @@ def test_bench_sends_a_mix_or_the_users_own_data(built, server, tmp_path):
     for data, reference in ((None, "pytorch"), (tmp_path / "texts.txt", "idle server")):
         (result,) = triton_builder.bench(built.repository, data=data, batch=[3], **options).results
         assert (result.reference, result.errors, result.wrong, result.checked > 0) == (reference, 0, 0, True)
-    with pytest.raises(InputError, match="line 2 is not a JSON object"):
+    with pytest.raises(InputError, match="line 2 is neither a text nor a JSON object"):
         triton_builder.bench(built.repository, data=tmp_path / "texts.jsonl", **options)
 
 

@@ -11,7 +11,7 @@ from triton_builder.system.processes import adopt_orphans
 
 COMMANDS: list[Callable[..., None]] = [
     *(making.init, making.inspect, making.fetch, making.build, making.export),
-    *(serving.validate, serving.serve, serving.infer, serving.image),
+    *(serving.validate, serving.serve, serving.api, serving.infer, serving.image),
     *(deploying.deploy, deploying.rollback, deploying.deployments, deploying.prune, deploying.manifests),
     *(measuring.bench, measuring.tune, measuring.report),
     *(making.replay, upkeep.doctor, upkeep.schema),

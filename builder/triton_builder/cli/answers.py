@@ -5,10 +5,12 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from triton_builder.core.manifest import Manifest
+from triton_builder.serving.api.with_triton import API_PORT
 from triton_builder.serving.reports import Report
 from triton_builder.serving.repository.publish import Repository
 
@@ -63,7 +65,7 @@ def ways_to_ask(report: Report) -> Iterator[str]:
         pairs = (f"{name}={shlex.quote(str(value))}" for name, value in values.items())
         yield " ".join(["Try it:", shlex.join([_program(), "infer", str(folder), manifest.name]), *pairs])
         if values:
-            yield f"Or, under triton-builder serve: {_curl(manifest.name, values)}"
+            yield f"Or, under triton-builder serve: {_curl(manifest)}"
 
 
 def _program() -> str:
@@ -72,10 +74,21 @@ def _program() -> str:
     return sys.argv[0] if is_hidden else PROGRAM
 
 
-def _curl(model: str, values: dict[str, str | int]) -> str:
-    command = f"curl localhost:8000/v2/models/{model}/generate -H 'Content-Type: application/json' -d"
-    files = {name: str(value)[1:] for name, value in values.items() if str(value).startswith("@")}
-    body = shlex.quote(json.dumps(values | dict.fromkeys(files, "data:;base64,%s")))
-    if files:
-        return f'printf {body} "$(base64 -w0 {next(iter(files.values()))})" | {command} @-'
-    return f"{command} {body}"
+def _curl(task: Manifest) -> str:
+    """Returns the task's example as a request to the API."""
+    address, values = f"localhost:{API_PORT}", task.example
+    if file := values.get("image") or values.get("audio"):
+        return f"curl {address}/models/{task.name} --data-binary {file}"
+    named = {"model": task.name}
+    body: Mapping[str, object]
+    if "messages" in values:
+        route, body = "v1/chat/completions", named | values | {"messages": json.loads(str(values["messages"]))}
+    elif "text_input" in values:
+        route, body = "v1/completions", named | {"prompt": values["text_input"], "max_tokens": values["max_tokens"]}
+    elif "query" in values:
+        route, body = "v1/rerank", named | {"query": values["query"], "documents": [values["text"]]}
+    elif task.task == "embed":
+        route, body = "v1/embeddings", named | {"input": values["text"]}
+    else:
+        route, body = f"models/{task.name}", {"inputs": values["text"]}
+    return f"curl {address}/{route} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"

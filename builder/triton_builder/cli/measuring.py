@@ -31,7 +31,8 @@ Models = Annotated[list[str] | None, typer.Option("--model", help="This model al
 Budget = Annotated[float | None, typer.Option(min=0, metavar="MS", help="The most that the latency may be.")]
 PercentileOption = Annotated[Percentile, typer.Option(help="Which latency counts.")]
 Window = Annotated[float, typer.Option(metavar="SECONDS", help="A run is stable when three such windows agree.")]
-Data = Annotated[Path | None, typer.Option(help="Requests for a task: lines of text, .jsonl, or a folder of files.")]
+Data = Annotated[Path | None, typer.Option(help="Requests for a task: lines of text, a table, or a folder of files.")]
+Column = Annotated[str | None, typer.Option(help="The column of --data that holds the texts.")]
 Save = Annotated[Path | None, typer.Option(help="Write the results here, as JSON.")]
 
 
@@ -88,6 +89,7 @@ def bench(
     dim: Annotated[list[str] | None, typer.Option(metavar="NAME=16,64", help="Default: its opt; repeatable.")] = None,
     mixed: Annotated[bool, typer.Option("--mixed", help="Send all the sizes in one run.")] = False,
     data: Data = None,
+    column: Column = None,
     shared_memory: Annotated[bool, typer.Option("--shared-memory", help="Pass tensors through /dev/shm.")] = False,
     window: Window = 1.0,
     max_seconds: Annotated[float, typer.Option(help="For each measurement, if it is not stable before.")] = 30.0,
@@ -127,6 +129,7 @@ def bench(
             dims=_dims(dim),
             mixed=mixed,
             data=data,
+            column=column,
             shared_memory=shared_memory,
             window=window,
             max_seconds=max_seconds,
@@ -157,6 +160,7 @@ def tune(
     batch: Annotated[int | None, typer.Option(min=1, help="Rows in a request. Default: the fewest.")] = None,
     dim: Annotated[list[str] | None, typer.Option(metavar="NAME=SIZE", help="Default: its opt; repeatable.")] = None,
     data: Data = None,
+    column: Column = None,
     latency_budget: Budget = None,
     percentile: PercentileOption = "p95",
     time_limit: Annotated[float, typer.Option(metavar="SECONDS", help="No candidate starts after this.")] = 600,
@@ -187,6 +191,7 @@ def tune(
             batch=batch,
             dims={name: listed[0] for name, listed in sizes.items()},
             data=data,
+            column=column,
             latency_budget=latency_budget,
             percentile=percentile,
             time_limit=time_limit,

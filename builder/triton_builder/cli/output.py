@@ -213,9 +213,20 @@ def show_inspection(found: "Inspection", *, every_key: bool, as_json: bool) -> N
 
 def show_server(server: Server, *, as_json: bool) -> None:
     if as_json:
-        print_json({"server": server.kind, "http_url": server.http_url, "grpc_url": server.grpc_url})
+        urls = {name: getattr(server, name) for name in ("http_url", "grpc_url", "metrics_url", "api_url")}
+        print_json({"server": server.kind, **urls})
+        return
+    ports = f"HTTP on {server.http_url}, gRPC on {server.grpc_url}, metrics on {server.metrics_url}"
+    print(f"Triton is ready: {ports}. Ctrl-C stops it.", flush=True)
+    if server.api_url:
+        show_api(server.api_url, as_json=False)
+
+
+def show_api(url: str, *, as_json: bool) -> None:
+    if as_json:
+        print_json({"api_url": url})
     else:
-        print(f"Triton is ready: HTTP on {server.http_url}, gRPC on {server.grpc_url}. Ctrl-C stops it.", flush=True)
+        print(f"The API is ready: base URL http://{url}/v1, described at http://{url}/docs", flush=True)
 
 
 def show_replay(name: str, record: Evidence, *, as_json: bool) -> None:

@@ -1,4 +1,4 @@
-"""The commands validate, serve, infer and image."""
+"""The commands validate, serve, api, infer and image."""
 
 import contextlib
 from pathlib import Path
@@ -20,11 +20,13 @@ from triton_builder.cli.options import (
 )
 from triton_builder.core.arguments import ImageRuntime
 from triton_builder.core.errors import InputError
-from triton_builder.serving.launchers.base import DEFAULT_TIMEOUT, LOOPBACK, Protocol
+from triton_builder.serving.api.with_triton import API_PORT
+from triton_builder.serving.launchers.base import DEFAULT_TIMEOUT, LOOPBACK, Protocol, is_free
 
 if TYPE_CHECKING:
     from triton_builder.serving.infer import Answer
 
+HTTP_PORT, METRICS_PORT = 8000, 8002
 
 Url = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Use a Triton that is running.")]
 UrlProtocol = Annotated[Protocol | None, typer.Option(help="What --url speaks. Default: try both.")]
@@ -53,22 +55,56 @@ def serve(
     server: ServerOption = "auto",
     image: ImageOption = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = LOOPBACK,
-    http_port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free port.")] = 8000,
+    http_port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free port.")] = HTTP_PORT,
     grpc_port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free port.")] = 8001,
+    metrics_port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, help=f"Default: {METRICS_PORT} beside the usual HTTP port, else a free one."),
+    ] = None,
+    api_port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help=f"Default: {API_PORT}, or a free one if that is taken.")
+    ] = None,
+    api: Annotated[bool, typer.Option(help="Start the API too, if the repository has a task.")] = True,
     timeout: Timeout = DEFAULT_TIMEOUT,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Run Triton in the foreground, until Ctrl-C or SIGTERM."""
+    """Run Triton, and the API for its tasks, until Ctrl-C or SIGTERM."""
+    if metrics_port is None:
+        # Triton binds it only once its models have loaded, so of two that start together, both would find it free.
+        metrics_port = METRICS_PORT if http_port == HTTP_PORT and is_free(host, METRICS_PORT) else 0
     with (
         progress.running(as_json=as_json, verbose=verbose, until_stopped=True) as display,
         triton_builder.serve(
-            repository, server=server, image=image, host=host, http_port=http_port, grpc_port=grpc_port, timeout=timeout
+            repository,
+            server=server,
+            image=image,
+            host=host,
+            http_port=http_port,
+            grpc_port=grpc_port,
+            metrics_port=metrics_port,
+            api_port=api_port,
+            api=api,
+            timeout=timeout,
         ) as running,
     ):
         display.finish()
         output.show_server(running, as_json=as_json)
         running.wait()
+
+
+def api(
+    url: Annotated[str, typer.Option(metavar="HOST:PORT", help="The gRPC port of a running Triton.")],
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = LOOPBACK,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free port.")] = API_PORT,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Serve a Triton's tasks to OpenAI's, Cohere's and Hugging Face's clients."""
+    from triton_builder.serving.api_process import run_api
+
+    with progress.running(as_json=as_json, verbose=verbose, until_stopped=True):
+        run_api(url, host, port, on_ready=lambda address: output.show_api(address, as_json=as_json))
 
 
 def infer(

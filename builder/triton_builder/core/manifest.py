@@ -37,7 +37,7 @@ class Manifest(Evidence):
     triton: str
     target: Literal["gpu", "cpu"]
     fell_back: bool = False  # a plan fell back to its ONNX graph because no GPU was found
-    max_batch_size: int
+    max_batch_size: int  # for a task, the most rows of a request, whatever its config says
     dynamic_batching: bool
     ragged: bool = False  # requests of different shapes merge
     takes_sequences: bool = False  # each request must have a sequence id

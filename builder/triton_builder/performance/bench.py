@@ -49,6 +49,7 @@ from triton_builder.serving.repository.publish import Repository
 from triton_builder.serving.repository.safeguards import whole_models, with_needs
 from triton_builder.system.cache.store import Cache, cache_folder
 from triton_builder.system.files import write_atomically
+from triton_builder.system.row_files import Data, data_of
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +69,7 @@ def bench(
     dims: Mapping[str, Sequence[int]] | None = None,
     mixed: bool = False,
     data: PathLike | None = None,
+    column: str | None = None,
     shared_memory: bool = False,
     window: float = 1.0,
     max_seconds: float = 30.0,
@@ -116,7 +118,8 @@ def bench(
     published.open()
     manifests = whole_models(published, cache.digests)
     chosen = _chosen(called_by_clients(manifests), as_list(models))
-    if data:
+    requests = data_of(data, column)
+    if requests:
         chosen = [without_text_checks(one) for one in chosen if one.task or models]
         if not chosen or not all(one.task for one in chosen):
             raise InputError("--data drives tasks only", "Give a tensor model sizes with --dim.")
@@ -126,7 +129,7 @@ def bench(
     sweeps = {name: list(dict.fromkeys(sizes)) for name, sizes in swept.items()}
     require_known_dims(chosen, sweeps)
     workloads = [
-        (one, payloads) for one in chosen for payloads in _workloads(published.root, one, sweeps, data, mixed=mixed)
+        (one, payloads) for one in chosen for payloads in _workloads(published.root, one, sweeps, requests, mixed=mixed)
     ]
     base = Load(shared_memory=shared_memory, window=window, max_seconds=max_seconds)
     loads = [dataclasses.replace(base, concurrency=count) for count in concurrency or ([] if request_rate else [1])]
@@ -207,11 +210,11 @@ def _chosen(manifests: Mapping[str, Manifest], names: Sequence[str]) -> list[Man
 
 
 def _workloads(
-    root: Path, manifest: Manifest, sweeps: Mapping[str, Sequence[int]], data: PathLike | None, *, mixed: bool
+    root: Path, manifest: Manifest, sweeps: Mapping[str, Sequence[int]], data: Data | None, *, mixed: bool
 ) -> list[list[Payload]]:
     cases, sizes = recorded_cases(root / manifest.name, manifest), sizes_to_send(manifest, sweeps)
     if manifest.task:
-        each = [task_payloads(manifest, cases, one[BATCH], Path(data) if data else None) for one in sizes]
+        each = [task_payloads(manifest, cases, one[BATCH], data) for one in sizes]
         return [list(itertools.chain(*each))] if mixed else each
     if mixed and manifest.contract.state:
         return [varied_sequence(manifest, cases)]

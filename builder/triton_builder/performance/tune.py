@@ -26,9 +26,11 @@ from triton_builder.serving.launchers.base import DEFAULT_TIMEOUT
 from triton_builder.serving.launchers.choice import ServerChoice, choose_launcher
 from triton_builder.sources.fetching import with_files
 from triton_builder.spec.project import Project
+from triton_builder.system.cache.locking import using_cache
 from triton_builder.system.cache.store import Cache, cache_folder
 from triton_builder.system.files import write_atomically
 from triton_builder.system.hardware import choose_gpu
+from triton_builder.system.row_files import data_of
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +39,7 @@ _FORM = "{format} {precision}"
 
 
 @machine_errors()
+@using_cache()
 def tune(
     spec: str | os.PathLike[str] = "builder.yaml",
     overrides: Sequence[str] = (),
@@ -46,6 +49,7 @@ def tune(
     batch: int | None = None,
     dims: Mapping[str, int] | None = None,
     data: str | os.PathLike[str] | None = None,
+    column: str | None = None,
     latency_budget: float | None = None,
     percentile: Percentile = "p95",
     time_limit: float = 600,
@@ -75,7 +79,8 @@ def tune(
     gpu = choose_gpu(target or project.spec.target)
     launcher = choose_launcher(server, cache.folder, project.release, image=image, gpus=gpu is not None)
     names = _chosen(project, as_list(models), list(sizes))
-    if data and not project.spec.tasks.keys() & names.values():
+    requests = data_of(data, column)
+    if requests and not project.spec.tasks.keys() & names.values():
         raise InputError("--data drives tasks only", "Give a tensor model sizes with --dim.")
     overlay = Path(output) if output else path.with_suffix(".tuned.yaml")
     earlier = read_overlay(overlay, path)
@@ -103,7 +108,7 @@ def tune(
                 project=project,
                 name=name,
                 driver=names[name],
-                data=Path(data) if data else None,
+                data=requests,
                 repository=scratch / "models",
                 target="gpu" if gpu else "cpu",
                 launcher=launcher,

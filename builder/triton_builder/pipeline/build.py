@@ -24,6 +24,7 @@ from triton_builder.serving.repository.publish import Repository
 from triton_builder.sources.fetcher import freshness_of
 from triton_builder.sources.fetching import SourceFiles
 from triton_builder.spec.project import Project
+from triton_builder.system.cache.locking import using_cache
 from triton_builder.system.cache.shared import SharedCache
 from triton_builder.system.cache.store import Cache, cache_folder
 from triton_builder.system.network import offline_if
@@ -82,7 +83,7 @@ def build(
     if project.folder.is_relative_to(destination.root):
         raise InputError(f"the repository {destination.root} holds the spec", "Give the models a folder of their own.")
     local = Cache(cache_folder())
-    with offline_if(offline), ExitStack() as stack:
+    with using_cache(), offline_if(offline), ExitStack() as stack:
         caches = Caches(local, SharedCache.from_environment(local))
         stack.callback(local.digests.save)
         cluster = None if ray is None else stack.enter_context(_ray_executor(ray, project, caches, ray_wait))

@@ -17,6 +17,7 @@ from triton_builder.pipeline.scheduler import Scheduler
 from triton_builder.pipeline.tasks import Policy, Task
 from triton_builder.sources.fetcher import freshness_of
 from triton_builder.sources.fetching import SourceFiles
+from triton_builder.system.cache.locking import using_cache
 from triton_builder.system.cache.shared import SharedCache
 from triton_builder.system.cache.store import Cache, cache_folder
 from triton_builder.system.digests import Digests
@@ -43,6 +44,7 @@ class ExportReport(Frozen):
 
 
 @machine_errors()
+@using_cache()
 def export(
     spec: str | os.PathLike[str] = "builder.yaml",
     overrides: Sequence[str] = (),

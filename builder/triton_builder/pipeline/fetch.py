@@ -24,6 +24,7 @@ from triton_builder.serving.launchers.container import with_requirements
 from triton_builder.sources.fetching import with_files
 from triton_builder.sources.kinds import SOURCES
 from triton_builder.spec.project import Project
+from triton_builder.system.cache.locking import using_cache
 from triton_builder.system.cache.store import Cache, cache_folder
 from triton_builder.system.containers.engine import connect
 from triton_builder.system.hardware import find_gpu
@@ -38,6 +39,7 @@ class FetchReport(Frozen):
 
 
 @machine_errors()
+@using_cache()
 def fetch(
     spec: str | os.PathLike[str] = "builder.yaml",
     overrides: Sequence[str] = (),

@@ -17,6 +17,7 @@ from triton_builder.sources.base import DraftRequest, relative_to_spec
 from triton_builder.sources.drafting.draft import Draft
 from triton_builder.sources.fetcher import Fetcher
 from triton_builder.sources.kinds import SOURCES
+from triton_builder.system.cache.locking import using_cache
 from triton_builder.system.cache.store import Cache, cache_folder
 
 log = logging.getLogger(__name__)
@@ -29,6 +30,7 @@ class InitReport(Frozen):
 
 
 @machine_errors()
+@using_cache()
 def init(
     source: str | os.PathLike[str],
     output: str | os.PathLike[str] = "builder.yaml",

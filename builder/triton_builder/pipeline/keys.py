@@ -22,7 +22,7 @@ EAGER_KEYS = {"module", "method", "inputs", "constants", "outputs", "examples", 
 FORMAT_KEYS = {"format", "opset", "external_data", "tf32", "profiles", "tensorrt"}  # each format says which it uses
 # Every other key of a model decides its export, so a new key cannot be forgotten.
 NOT_EXPORTED = SERVING_KEYS | FORMAT_KEYS | EAGER_KEYS | {"source", "dims", "tolerance", "accept_frozen", "export_as"}
-NOT_EXPORTED |= {"labels", "calibration", "accept_special_error"}
+NOT_EXPORTED |= {"labels", "calibration", "calibration_column", "accept_special_error"}
 # The parts of this package that each step runs.
 EXPORT_CODE = ("core/", "spec/", "sources/", "formats/", "system/", "pipeline/worker/", "verification/traces/")
 CHECK_CODE = (*EXPORT_CODE, "verification/")
@@ -123,7 +123,7 @@ def _calibration(project: Project, name: str, data: str, cache: Cache) -> object
             f"models.{name}.calibration: {data} does not exist or cannot be read",
             f"Paths are relative to {project.folder}.",
         )
-    return [data, digest]
+    return [data, digest, project.spec.models[name].calibration_column]
 
 
 def _requests(project: Project, name: str, folder: str, cache: Cache) -> str | None:

@@ -8,12 +8,14 @@ from triton_builder.formats import load_project
 from triton_builder.pipeline.executors.local import LocalExecutor
 from triton_builder.pipeline.tasks import Policy, Task
 from triton_builder.sources.fetching import with_files
+from triton_builder.system.cache.locking import using_cache
 from triton_builder.system.cache.store import Cache, cache_folder
 from triton_builder.system.hardware import choose_gpu
 from triton_builder.verification.explanations.failures import read_failure
 
 
 @machine_errors()
+@using_cache()
 def replay(folder: Path) -> tuple[str, Evidence]:
     """Exports and checks the model with that input first, and publishes nothing."""
     failure = read_failure(folder)

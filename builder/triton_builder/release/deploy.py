@@ -60,7 +60,7 @@ def deploy(
     notes += [
         f"{name} calls its models by name, so during the switch a request may meet old and new versions."
         for name, manifest in manifests.items()
-        if name in live and manifest.calls and len({name, *manifest.calls} & set(changed)) > 1
+        if name in live and manifest.calls and not live[name].pins and len({name, *manifest.calls} & set(changed)) > 1
     ]
     if others := [name for name in live if name not in manifests]:
         notes.append(f"Deployed earlier, and still served: {abridge(others)}.")

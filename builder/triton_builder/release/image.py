@@ -14,6 +14,8 @@ from triton_builder.core.runtime import numbers, release_of_image
 from triton_builder.formats import FORMATS
 from triton_builder.release.layers import image_labels, layer_members
 from triton_builder.release.reports import ImageReport
+from triton_builder.serving.api import settings as api_settings
+from triton_builder.serving.api.with_triton import API_PORT
 from triton_builder.serving.launchers.base import DEFAULT_TIMEOUT, Needs
 from triton_builder.serving.launchers.choice import built_for_gpu, release_of
 from triton_builder.serving.launchers.container import FinishedImage, with_requirements
@@ -22,7 +24,7 @@ from triton_builder.serving.replay import replay_on_launched
 from triton_builder.serving.reports import reports_of
 from triton_builder.serving.repository.publish import Repository
 from triton_builder.serving.repository.safeguards import notes_on_strangers, require_target, whole_models
-from triton_builder.serving.settings import SERVING_COMMAND, server_environment, server_flags
+from triton_builder.serving.settings import API_FOLDER, has_task, server_environment, server_flags, serving_command
 from triton_builder.system.cache.store import Cache, cache_folder
 from triton_builder.system.containers.archives import write_archive
 from triton_builder.system.containers.engine import Engine, asking_engine, connect
@@ -70,7 +72,10 @@ def image(
     all_labels = image_labels(manifests, name.rpartition("/")[2], version, base) | dict(labels or {})
     server = _slim_server(engine, base, manifests) if slim else base
     obtain_image(engine, server, for_gpus=gpus)
-    server = with_requirements(engine, server, map(Needs.of, manifests.values()))
+    needs = [Needs.of(manifest) for manifest in manifests.values()]
+    if has_task(manifests.values()):
+        needs.append(Needs(gpu=False, python=True, requirements=api_settings.REQUIREMENTS))
+    server = with_requirements(engine, server, needs)
     with leased(engine) as lease:
         built = _build(engine, lease.image_name, server, published.root, manifests, all_labels, cache)
         launcher = FinishedImage(engine, lease.image_name, gpus=gpus and not slim)
@@ -115,7 +120,7 @@ def _build(
     base = obtain_image(engine, server)["Config"]
     flags, configs = server_flags(manifests.values(), release_of_image(base)), configs_for_image(base, root)
     settings = [f"ENV {key}={value}" for key, value in server_environment(manifests.values()).items()]
-    settings.append(f"CMD {json.dumps([*SERVING_COMMAND, *flags])}")
+    settings.append(f"CMD {json.dumps(serving_command(manifests.values(), flags))}")
     log.info("building the image, one layer per model")
     with cache.scratch() as scratch:
         layers = {f"{index}.tar": scratch / f"{index}.tar" for index in range(len(manifests))}
@@ -123,7 +128,17 @@ def _build(
             config = {f"models/{name}/config.pbtxt": text for name, text in configs.items() if name == manifest.name}
             with path.open("wb") as file:
                 write_archive(file, {**layer_members(root / manifest.name, manifest), **config})
+        if has_task(manifests.values()):
+            layers = {"api.tar": _api_layer(scratch / "api.tar"), **layers}
+            settings.append(f"EXPOSE {API_PORT}")
         # COPY would give new folders the current time. An archive has its own times, so the digest is reproducible.
         added = [f"ADD {file} /" for file in layers]
         dockerfile = "\n".join([(DOCKERFILES / "serving.Dockerfile").read_text(), *added, *settings])
         return build_image(engine, name, {"Dockerfile": dockerfile.encode(), **layers}, {"BASE": server}, labels)
+
+
+def _api_layer(path: Path) -> Path:
+    code = sorted(Path(api_settings.__file__).parent.glob("*.py"))
+    with path.open("wb") as file:
+        write_archive(file, {f"{API_FOLDER.lstrip('/')}/{module.name}": module for module in code})
+    return path

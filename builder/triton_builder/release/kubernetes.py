@@ -7,12 +7,15 @@ from typing import Any
 from triton_builder.core.errors import InputError
 from triton_builder.core.gpu import AMPERE
 from triton_builder.core.manifest import Manifest
+from triton_builder.serving.api.settings import GRACE, KEY_VARIABLE
+from triton_builder.serving.api.with_triton import API_PORT
 
 Object = dict[str, Any]
 
 GPU = "nvidia.com/gpu"
 MAJOR, MINOR = f"{GPU}.compute.major", f"{GPU}.compute.minor"  # labels from NVIDIA's GPU Feature Discovery
 PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
+SECONDS_TO_STOP = 45  # the pause before the stop, 30 for requests under way, and Triton's exit
 
 
 @dataclass(frozen=True)
@@ -28,22 +31,27 @@ class Workload:
     placement: Object
     environment: Mapping[str, str]
     command: Sequence[str]  # empty for the image's own
+    has_api: bool
 
 
 def deployment_and_service(workload: Workload) -> list[Object]:
     labels = _labels(workload)
-    ports = [{"name": name, "containerPort": port} for name, port in PORTS.items()]
+    numbers = PORTS | ({"api": API_PORT} if workload.has_api else {})
+    ports = [{"name": name, "containerPort": port} for name, port in numbers.items()]
     container = _container(workload, "triton", ports, {"memory": workload.memory})
     # Requests still arrive for a moment after a pod is told to stop.
     container["lifecycle"] = {"preStop": {"exec": {"command": ["sleep", "5"]}}}
-    pod = _pod(workload, container) | {"terminationGracePeriodSeconds": 45, "automountServiceAccountToken": False}
+    pod = _pod(workload, container) | {
+        "terminationGracePeriodSeconds": _seconds_to_stop(workload),
+        "automountServiceAccountToken": False,
+    }
     deployment = {
         "replicas": workload.replicas,
         "selector": {"matchLabels": labels},
         "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 0, "maxSurge": 1}},
         "template": {"metadata": {"labels": _labels(workload)}, "spec": pod},
     }
-    exposed = [{"name": name, "port": port, "targetPort": name} for name, port in PORTS.items()]
+    exposed = [{"name": name, "port": port, "targetPort": name} for name, port in numbers.items()]
     return [
         _object("apps/v1", "Deployment", workload, deployment),
         _object("v1", "Service", workload, {"selector": _labels(workload), "ports": exposed}),
@@ -55,6 +63,8 @@ def inference_service(workload: Workload) -> list[Object]:
     ports = [{"containerPort": PORTS["http"], "protocol": "TCP"}]
     container = _container(workload, "kserve-container", ports, {"cpu": workload.cpu, "memory": workload.memory})
     predictor = {"minReplicas": workload.replicas, **_pod(workload, container)}
+    if workload.has_api:
+        predictor["terminationGracePeriodSeconds"] = _seconds_to_stop(workload)
     service = _object("serving.kserve.io/v1beta1", "InferenceService", workload, {"predictor": predictor})
     # Knative, KServe's other mode, refuses node selectors unless its features are switched on.
     service["metadata"]["annotations"] = {"serving.kserve.io/deploymentMode": "Standard"}
@@ -83,6 +93,19 @@ def _affinity(alternatives: list[list[Object]]) -> Object:
     return {
         "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}}
     }
+
+
+def _seconds_to_stop(workload: Workload) -> int:
+    """The API's requests finish first, and then those that were sent to the tasks directly."""
+    return SECONDS_TO_STOP + (GRACE if workload.has_api else 0)
+
+
+def _environment(workload: Workload) -> list[Object]:
+    variables: list[Object] = [{"name": key, "value": value} for key, value in workload.environment.items()]
+    if workload.has_api:
+        secret = {"name": f"{workload.name}-api", "key": "key", "optional": True}
+        variables.append({"name": KEY_VARIABLE, "valueFrom": {"secretKeyRef": secret}})
+    return variables
 
 
 def _labels(workload: Workload) -> dict[str, str]:
@@ -114,7 +137,7 @@ def _container(workload: Workload, name: str, ports: list[Object], limits: Objec
         "name": name,
         "image": workload.image,
         **({"args": list(workload.command)} if workload.command else {}),
-        "env": [{"name": key, "value": value} for key, value in workload.environment.items()],
+        "env": _environment(workload),
         "ports": ports,
         "resources": {
             "requests": {"cpu": workload.cpu, "memory": workload.memory},

@@ -24,7 +24,13 @@ from triton_builder.release.kubernetes import (
 from triton_builder.serving.launchers.choice import built_for_gpu, release_of
 from triton_builder.serving.repository.publish import Repository
 from triton_builder.serving.repository.safeguards import whole_models
-from triton_builder.serving.settings import SERVING_COMMAND, server_environment, server_flags, shared_memory_bytes
+from triton_builder.serving.settings import (
+    has_task,
+    server_environment,
+    server_flags,
+    serving_command,
+    shared_memory_bytes,
+)
 from triton_builder.system.cache.store import Cache, cache_folder
 from triton_builder.system.containers.images import require_name
 from triton_builder.system.files import write_atomically
@@ -88,7 +94,8 @@ def manifests(
         gpus=count,
         placement=placement_for(models.values()),
         environment=server_environment(models.values()),
-        command=[*SERVING_COMMAND, *flags] if flags else [],
+        command=serving_command(models.values(), flags) if flags else [],
+        has_api=has_task(models.values()),
     )
     objects = inference_service(workload) if kind == "kserve" else deployment_and_service(workload)
     if output:
@@ -96,8 +103,18 @@ def manifests(
     return objects
 
 
+class _Dumper(yaml.SafeDumper):
+    """Kubernetes reads more words as booleans and numbers than PyYAML does, such as y, n and 1e3."""
+
+
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile(r"^[yYnN]$"), list("yYnN"))
+_Dumper.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+.\d][-+.\d_a-fA-FoOxX]*$"), list("-+.0123456789")
+)
+
+
 def as_yaml(objects: list[Object]) -> str:
-    return HEADER + yaml.safe_dump_all(objects, sort_keys=False, width=200)
+    return HEADER + yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, width=200)
 
 
 def _require(what: str, value: str | None, pattern: str, expected: str) -> None:

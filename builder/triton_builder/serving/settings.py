@@ -1,19 +1,29 @@
 """The flags and environment variables that a Triton server needs for a set of models."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from triton_builder.core.manifest import Manifest
 from triton_builder.formats import FORMATS
 
 # The command of a serving image. Auto-complete could change the configs that were validated.
 SERVING_COMMAND = ("tritonserver", "--model-repository=/models", "--disable-auto-complete-config")
+API_FOLDER = "/opt/triton-builder-api/api"  # an image's copy of serving/api
 HTTP_LIMIT = 64 * 2**20  # Triton's default for one request
 FIRST_RELEASE_WITH_LIMIT = "25.06"  # earlier ones have no limit, and refuse the flag
 LARGEST_REQUEST = 2**31 - 1  # gRPC's message size limit
 CUDA_POOL = 64 * 2**20  # Triton's default for each GPU
 LEAST_SHARED_MEMORY = 2**30  # as NVIDIA recommends
 FIRST_RELEASE_LOADING_AOTI_SAFELY = "26.09"  # earlier ones can crash while they load two packages at once
+
+
+def has_task(manifests: Collection[Manifest]) -> bool:
+    return any(manifest.task for manifest in manifests)
+
+
+def serving_command(manifests: Collection[Manifest], flags: Sequence[str]) -> list[str]:
+    with_api = ["python3", f"{API_FOLDER}/with_triton.py"] if has_task(manifests) else []
+    return [*with_api, *SERVING_COMMAND, *flags]
 
 
 def server_flags(manifests: Collection[Manifest], release: str | None) -> list[str]:

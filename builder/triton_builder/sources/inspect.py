@@ -12,6 +12,7 @@ from triton_builder.sources.checkpoints.formats import open_checkpoint
 from triton_builder.sources.checkpoints.keys import ema_prefixes
 from triton_builder.sources.checkpoints.summary import Group, groups_of
 from triton_builder.sources.fetcher import Fetcher, freshness_of
+from triton_builder.system.cache.locking import using_cache
 from triton_builder.system.cache.store import Cache, cache_folder
 
 
@@ -34,6 +35,7 @@ class Inspection(Frozen):
 
 
 @machine_errors()
+@using_cache()
 def inspect(
     checkpoint: str | os.PathLike[str],
     *,

@@ -268,6 +268,7 @@ class Model(Section):
     calibration: Location | None = Field(
         None, description="Data for int8 and fp8: a file or folder of tensors, or of a task's texts, images or audio."
     )
+    calibration_column: str | None = Field(None, description="The column with the texts, if `calibration` is a table.")
     inputs: dict[Identifier, Input] = Field(min_length=1, description="Bound to parameters by name, else by order.")
     constants: dict[str, Any] = Field(
         {}, description="Arguments that are fixed at export, by parameter or dotted path."
@@ -412,7 +413,7 @@ class Model(Section):
 
 
 # These shape config.pbtxt alone, so changing one exports nothing.
-SERVING_KEYS = {"version", "batching", "sequences", "instances", "threads", "warmup", "config"}
+SERVING_KEYS = {"version", "batching", "sequences", "instances", "threads", "warmup", "max_queue", "config"}
 
 
 class Ensemble(Section):
@@ -442,6 +443,7 @@ class Task(Section):
     generation: dict[str, Any] = Field({}, description="Changes to the model's generation config.")
     examples: list[str] = Field([], max_length=1000, description="Further texts or files to check it on.")
     tolerance: Tolerance | None = Field(None, description="Largest error. Default: the sum of its models'.")
+    max_queue: Count = Field(256, description="The requests that each instance holds. It refuses further ones.")
     version: Count = Field(1, description="Triton's model version.")
     instances: Annotated[Instances, shorthand(int, Instances, "count")] = Field(default_factory=Instances)
     config: Passthrough = Field({}, description="Further fields of Triton's ModelConfig.")

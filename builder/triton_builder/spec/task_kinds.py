@@ -55,6 +55,6 @@ TASK_KINDS = {
         decodes=True,
     ),
     "transcribe": TaskKind(
-        "a WAV or FLAC file in, its text out", media=("audio",), keys=("output", "generation"), decodes=True
+        "an audio file in, its text out", media=("audio",), keys=("output", "generation"), decodes=True
     ),
 }

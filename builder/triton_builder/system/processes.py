@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -22,6 +22,7 @@ class Output:
 
     def __init__(self, stream: Iterable[str]) -> None:
         self._lines: collections.deque[str] = collections.deque(maxlen=2000)
+        self.listeners: list[Callable[[str], None]] = []  # each gets the lines to come
         self._reader = threading.Thread(target=self._read, args=(stream,), daemon=True)
         self._reader.start()
 
@@ -29,6 +30,8 @@ class Output:
         for line in stream:
             self._lines.append(line.rstrip())
             log.debug("%s", line.rstrip())
+            for listener in self.listeners:
+                listener(line.rstrip())
 
     def lines(self) -> list[str]:
         """Returns the lines kept, after waiting up to a second for the last output of a writer that has ended."""
@@ -70,6 +73,21 @@ def supervised(
                         pass
 
 
+@contextmanager
+def removing(*prefixes: Path) -> Iterator[None]:
+    """Removes the paths that begin with these, on leaving or else a moment after this process is killed."""
+    script = 'read _ || sleep 1; for prefix; do rm -rf -- "$prefix"*; done'
+    command = ["sh", "-c", script, "sh", *map(str, prefixes)]
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
+    ) as remover:
+        try:
+            yield
+        finally:
+            remover.communicate(b"now\n")
+
+
 def adopt_orphans() -> None:
     """Adopts the children of killed children, so that `supervised` can reap them. Many containers have no init."""
     if sys.platform == "linux":
@@ -80,6 +98,10 @@ def trim_heap() -> None:
     """Returns freed memory to the system. glibc would keep it, and the next step's large blocks would add to it."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def ending_of(process: subprocess.Popen[str]) -> str | None:
+    return None if process.poll() is None else describe_exit(process.returncode)
 
 
 def describe_exit(status: int) -> str:

@@ -2,22 +2,21 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import torch
 
-from triton_builder.core.cases import Array, Arrays, joined
-from triton_builder.core.errors import BuilderError, CheckError, InputError
+from triton_builder.core.cases import Array, Arrays
 from triton_builder.serving.repository.gatherer import gatherer_graph
 from triton_builder.sources.eager.precision import COMPUTE_TYPE
 from triton_builder.spec.schema import DEFAULT_TOLERANCE
+from triton_builder.tasks.in_process import answer_from
 from triton_builder.tasks.reference import EagerModels, LibraryReference
 from triton_builder.tasks.runtime.decoding import Decoding
 from triton_builder.tasks.runtime.engine import Engine
-from triton_builder.tasks.runtime.interfaces import BadRequest
 
 ULPS = 4
 
@@ -30,21 +29,6 @@ class Choice:
     options: int
     is_tie: bool  # within the served models' precision and tolerance
     is_tie_in_fp32: bool
-
-
-@dataclass
-class _Collected:
-    responses: list[Arrays] = field(default_factory=list)
-    error: Exception | None = None
-
-    def send(self, outputs: Mapping[str, Array], *, final: bool) -> None:
-        self.responses.append(dict(outputs))
-
-    def fail(self, error: Exception) -> None:
-        self.error = error
-
-    def is_wanted(self) -> bool:
-        return self.error is None
 
 
 class LocalTask(EagerModels):
@@ -61,20 +45,8 @@ class LocalTask(EagerModels):
 
     def answer(self, inputs: Arrays) -> Arrays:
         """Returns a request's responses, joined."""
-        engine, reply = Engine(self, self.served.decoder), _Collected()
         self.choices = []
-        try:
-            for loop in self.served.loops(inputs, reply):
-                engine.add(loop, reply)
-        except BadRequest as error:
-            raise InputError(str(error)) from None
-        while not engine.is_idle:
-            engine.step()
-        if isinstance(reply.error, BuilderError):
-            raise reply.error
-        if reply.error:
-            raise CheckError(f"decoding fails: {type(reply.error).__name__}: {reply.error}") from reply.error
-        return joined(reply.responses)
+        return answer_from(Engine(self, self.served.decoder, self.served.loop_for), inputs)
 
     def beams_tie(self, inputs: Arrays, answer: Arrays) -> bool:
         """Whether an error in the logits that the tolerance allows changes the answer of a beam search.

@@ -1,11 +1,13 @@
 """The texts, images and audio files that every task is checked on, by what each is meant to show."""
 
 import io
+import itertools
 from pathlib import Path
 
 import numpy as np
 
 from triton_builder.core.cases import Array
+from triton_builder.tasks.runtime.audio import blocks_of
 
 SPEECH = Path(__file__).with_name("speech.flac")  # three sentences, spoken by espeak-ng
 STEREO_RATE = 44_100
@@ -96,8 +98,10 @@ def stereo_file(samples: Array, rate: int) -> bytes:
 
 def mono_samples(file: bytes, rate: int) -> Array:
     """transformers takes mono samples at its own rate, so they are mixed and resampled as librosa would."""
-    import soundfile
     import soxr
 
-    samples, own_rate = soundfile.read(io.BytesIO(file), dtype="float32", always_2d=True)
-    return np.asarray(samples.mean(1) if own_rate == rate else soxr.resample(samples.mean(1), own_rate, rate))
+    parts = []
+    for own_rate, blocks in itertools.groupby(blocks_of(file), key=lambda block: block[1]):
+        samples = np.concatenate([channels.mean(0) for channels, _ in blocks])
+        parts.append(samples if own_rate == rate else soxr.resample(samples, own_rate, rate))
+    return np.concatenate(parts)

@@ -12,19 +12,21 @@ import transformers
 
 from triton_builder.core.cases import OPEN_END, Arrays, Case, as_bytes
 from triton_builder.core.contract import BATCH, Tensor, corners
-from triton_builder.core.errors import BuilderError, CheckError, InputError, at, suggest
+from triton_builder.core.errors import InputError, at, suggest
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.sources.huggingface.encoder import with_own_config
 from triton_builder.sources.labels import labels_of
 from triton_builder.tasks.builder import TaskBuilder
+from triton_builder.tasks.in_process import answer_from
 from triton_builder.tasks.media.audio import Audio
-from triton_builder.tasks.media.base import Medium, Samples
+from triton_builder.tasks.media.base import Medium, Samples, pieces_of
 from triton_builder.tasks.media.image import Image
 from triton_builder.tasks.media.text import Text
 from triton_builder.tasks.outcome import Compared, errors_against, merged_case
 from triton_builder.tasks.reference import EagerModels, LibraryReference
 from triton_builder.tasks.runtime.folder import save_settings
-from triton_builder.tasks.runtime.interfaces import BadRequest, Row
+from triton_builder.tasks.runtime.interfaces import Row
+from triton_builder.tasks.runtime.rounds import Rounds
 from triton_builder.tasks.runtime.single_pass import ModelSettings, Pass, SinglePass, length_of
 from triton_builder.tasks.stand_in import StandIn
 from triton_builder.tasks.tensors import columns, contract_of, one_row
@@ -96,7 +98,7 @@ class SinglePassBuilder(TaskBuilder):
     def cause(self, row: Row, got: Arrays) -> str:
         """Says why the task's answer may differ from the library's, and what to do."""
         name = self.reference.task.model
-        (piece, *_), taken = self.served.reader.read(row), self.medium.wiring.values()
+        (piece, *_), taken = pieces_of(row, self.served.reader), self.medium.wiring.values()
         for feature in self.medium.features:
             if feature not in taken and feature in piece and np.any(piece[feature] != _neutral(feature)):
                 return f"The library gives the model {feature}. Add that input to {name}."
@@ -171,12 +173,7 @@ class SinglePassBuilder(TaskBuilder):
     # The check
 
     def answer(self, request: Arrays) -> Arrays:
-        (answer,) = self.served.answer([request])
-        if isinstance(answer, BadRequest):
-            raise InputError(str(answer))
-        if isinstance(answer, Exception):
-            raise answer if isinstance(answer, BuilderError) else CheckError(f"it fails: {answer!r}")
-        return dict(answer)
+        return answer_from(Rounds(self.served), request)
 
     def compare(self) -> list[Compared]:
         usual, unusual = self._fitting_samples
@@ -233,7 +230,7 @@ class SinglePassBuilder(TaskBuilder):
             with reported_as(InputError, "its library fails"):
                 expected = one_row(self.library_answer(row), self.contract.outputs)
             has_text = any(array.dtype.kind == "O" for array in expected.values())
-            passes = [self.served.run([piece])[0] for piece in self.served.reader.read(row)] if has_text else []
+            passes = [self.served.run([piece])[0] for piece in pieces_of(row, self.served.reader)] if has_text else []
             in_fp32 = self.without_ties(row, passes, expected, min(FP32_NOISE, self._tolerance))
             errors = errors_against(got, in_fp32, self._standard(LIBRARY_TOLERANCE), lambda: self.cause(row, got))
         on_a_server = self.without_ties(row, passes, expected, self._tolerance)
@@ -243,7 +240,7 @@ class SinglePassBuilder(TaskBuilder):
         """Lets the task pad where that changes no output of the model. Returns what it changes, if it does."""
         if self._rows == 1 or not self.medium.padding_sides:
             return None
-        pieces = sorted((self.served.reader.read(row)[0] for row in rows), key=length_of)
+        pieces = sorted((pieces_of(row, self.served.reader)[0] for row in rows), key=length_of)
         alone = [self.served.run([piece])[0].outputs[0] for piece in pieces]
         last = len(pieces) - 1
         # The shortest with the median, a short one with the longest, and then all but the longest in full batches.
@@ -284,7 +281,8 @@ class SinglePassBuilder(TaskBuilder):
         return Standard(limit, self.scales, json=self.contract.json_outputs)
 
     def _finished(self, row: Row, passes: Sequence[Pass]) -> Arrays:
-        return one_row(self.served.finish(row, passes), self.contract.outputs)
+        answer = self.served.finish(row, [self.served.reduced(done) for done in passes])
+        return one_row(answer, self.contract.outputs)
 
     def _is_alike(self, got: Arrays, expected: Arrays, name: str) -> bool:
         """Whether a text is the same. In JSON, scores and boxes may be any."""

@@ -8,8 +8,7 @@ import numpy as np
 from triton_builder.core.cases import Arrays, as_bytes
 from triton_builder.core.contract import BATCH, Contract, Dim, Tensor
 from triton_builder.tasks.runtime.interfaces import Row
-
-MAX_ROWS = 256  # in one request; they take their turns in the batch of the model inside
+from triton_builder.tasks.runtime.rows import MAX_ROWS
 
 
 def columns(dtype: Any, *names: str, **keys: bool) -> list[Tensor]:

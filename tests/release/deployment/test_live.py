@@ -111,7 +111,11 @@ def test_every_request_is_answered_rightly(releases, repository, place, cache, t
         adding.join()
 
         # Triton logs "loading" whenever the folder has changed, also for a version that it then keeps as it is.
-        starts = [line for line in server._log() if re.search(r"ModelInstanceInitialize: alone_0_0\b", line)]
+        starts = [
+            line
+            for line in server.processes[0].output.lines()
+            if re.search(r"ModelInstanceInitialize: alone_0_0\b", line)
+        ]
         assert len(starts) == 2, "an upload beside the served version reloaded it"
         triton_builder.prune(place, keep=2)
         triton_builder.rollback(place, to=1)

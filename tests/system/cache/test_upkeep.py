@@ -1,10 +1,11 @@
 import json
 import os
+import subprocess
 import time
 
 import pytest
 
-from helpers import run
+from helpers import COMMAND, run
 from triton_builder.system.cache.store import Cache
 from triton_builder.system.cache.upkeep import DAY, prune
 
@@ -39,7 +40,17 @@ def folder(tmp_path):
 )
 def test_prune(folder, options, kept):
     prune(Cache(folder), **options)
-    assert {path.name for path in folder.rglob("*") if path.is_file()} == {*kept.split(), "busy", "server", "users"}
+    left = {path.name for path in folder.glob("*/**/*") if path.is_file()}
+    assert left == {*kept.split(), "busy", "server", "users"}
+
+
+def test_prune_waits_for_a_build_that_is_running(spec, cache):
+    with subprocess.Popen([*COMMAND, "build", spec, "--server=embedded"], stderr=subprocess.PIPE, text=True) as build:
+        assert any("starting Triton" in line for line in build.stderr)
+        pruned = run("cache", "prune", "--older-than=1000")
+        build.stderr.read()
+    assert "waiting for the builds" in pruned.stderr
+    assert (build.returncode, pruned.returncode) == (0, 0)
 
 
 def test_the_commands(folder):

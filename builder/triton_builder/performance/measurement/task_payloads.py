@@ -3,7 +3,6 @@
 import itertools
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 
 from triton_builder.core.cases import Case, stacked
 from triton_builder.core.contract import BATCH
@@ -11,14 +10,14 @@ from triton_builder.core.errors import InputError, at
 from triton_builder.core.manifest import Manifest
 from triton_builder.performance.measurement.payloads import Payload
 from triton_builder.serving.typed_inputs import request_of
-from triton_builder.system.row_files import rows_in
+from triton_builder.system.row_files import Data
 
 log = logging.getLogger(__name__)
 
 MOST_REQUESTS = 1000
 
 
-def task_payloads(manifest: Manifest, recorded: Sequence[Case], rows: int, data: Path | None) -> list[Payload]:
+def task_payloads(manifest: Manifest, recorded: Sequence[Case], rows: int, data: Data | None) -> list[Payload]:
     """Returns a request of so many rows that starts at each case."""
     cases = _own_cases(manifest, data) if data else recorded[: manifest.usual_cases or 1]
     turns = ([cases[(first + row) % len(cases)] for row in range(rows)] for first in range(len(cases)))
@@ -35,14 +34,16 @@ def without_text_checks(manifest: Manifest) -> Manifest:
     return manifest.model_copy(update={"random_outputs": texts})
 
 
-def _own_cases(manifest: Manifest, data: Path) -> list[Case]:
-    main, cases = manifest.contract.inputs[0].name, []
-    with at(str(data)):
-        for place, values in itertools.islice(rows_in(data, main), MOST_REQUESTS + 1):
+def _own_cases(manifest: Manifest, data: Data) -> list[Case]:
+    names = [tensor.name for tensor in manifest.contract.inputs]
+    main = "text" if "text" in names else names[0]  # a reranker's first is its query
+    cases = []
+    with at(str(data.path)):
+        for place, values in itertools.islice(data.rows(main, names), MOST_REQUESTS + 1):
             with at(place):
                 cases.append(Case({}, request_of(manifest, values), {}))
         if not cases:
             raise InputError("it holds no request")
     if len(cases) > MOST_REQUESTS:
-        log.warning("%s: only its first %d requests are sent", data, MOST_REQUESTS)
+        log.warning("%s: only its first %d requests are sent", data.path, MOST_REQUESTS)
     return cases[:MOST_REQUESTS]

@@ -22,6 +22,7 @@ from triton_builder.serving.launchers.base import Launcher
 from triton_builder.serving.replay import recorded_cases, replay
 from triton_builder.serving.repository.publish import Repository
 from triton_builder.spec.project import Project
+from triton_builder.system.row_files import Data
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ class Trials:
     project: Project
     name: str
     driver: str  # what gets the requests: the model, or a task that calls it
-    data: Path | None
+    data: Data | None
     repository: Path
     target: Target
     launcher: Launcher

@@ -4,6 +4,7 @@ A model's config names the versions to serve, so all other files arrive unseen, 
 changes anything.
 """
 
+import json
 import logging
 import posixpath
 from collections.abc import Collection, Iterator, Mapping
@@ -24,6 +25,7 @@ from triton_builder.system.storage.remote import Remote
 log = logging.getLogger(__name__)
 
 LOCK = "deploy.lock"
+CALLED_VERSIONS = "called_versions"  # a task's parameter: see tasks/runtime/server.py
 HEADER = b"# Deployed by triton-builder. Change it with deploy or rollback; edits here are overwritten.\n"
 # Triton passes over a model whose config does not parse. With no config at all, it might make one up.
 PLACEHOLDER = HEADER + b"The files of this model are still being uploaded.\n"
@@ -42,6 +44,9 @@ class Live:
 
     @property
     def pins(self) -> dict[str, int]:
+        """The versions that an ensemble or a task calls."""
+        if CALLED_VERSIONS in self.config.parameters:
+            return dict(json.loads(self.config.parameters[CALLED_VERSIONS].string_value))
         return {step.model_name: step.model_version for step in self.config.ensemble_scheduling.step}
 
 
@@ -147,8 +152,9 @@ class Destination:
                 self.remote.remove(folder)
 
     def config_for(self, name: str, versions: Mapping[str, int], beside: Collection[int]) -> pb.ModelConfig:
-        """Returns a config that serves `versions[name]` and those `beside` it. An ensemble pins its steps' versions."""
-        paths = self.version(name, versions[name]).paths
+        """Returns a config that serves `versions[name]` and those `beside` it. It pins the versions that it calls."""
+        version = self.version(name, versions[name])
+        paths = version.paths
         config = self._parsed(paths[CONFIG], self._required(paths[CONFIG]))
         config.ClearField("version_policy")
         config.version_policy.specific.versions.extend(sorted({versions[name], *beside}))
@@ -156,6 +162,9 @@ class Destination:
             entry.input_data_file = posixpath.basename(paths[f"{WARMUP}/{entry.input_data_file}"])
         for step in config.ensemble_scheduling.step:
             step.model_version = versions[step.model_name]
+        if "task" in config.parameters:  # the tasks of earlier releases call their models by name
+            called = {model: versions[model] for model in version.manifest.calls}
+            config.parameters[CALLED_VERSIONS].string_value = json.dumps(called)
         return config
 
     def serve(self, config: pb.ModelConfig) -> None:

@@ -16,14 +16,14 @@ CLOCK_TICK = 1.1
 
 
 def pinned_versions(live: Mapping[str, Live], name: str) -> set[int]:
-    """Returns the versions that served ensembles use. They stay loaded: Triton may see a step's new config first."""
+    """Returns the versions that served ensembles and tasks call. They stay loaded, for the requests under way."""
     return {model.pins[name] for model in live.values() if name in model.pins}
 
 
 def require_seamless(live: Mapping[str, Live], coming: Mapping[str, Manifest], *, force: bool) -> list[str]:
     """Refuses a switch that would fail some requests, or with `force` returns notes about it.
 
-    A switch that would leave an ensemble broken is refused even with `force`.
+    A switch that would leave an ensemble or a task broken is refused even with `force`.
     """
     faults = list(_faults(live, coming))
     for name, manifest in coming.items():
@@ -66,7 +66,8 @@ def _faults(live: Mapping[str, Live], coming: Mapping[str, Manifest]) -> Iterato
         if loss := next(_losses(old, new), None):
             yield f"{name}: {loss}, so some requests will fail"
         elif pinned_versions(live, name) and not _share_a_config(old, new):
-            yield f"{name}'s two versions cannot be loaded together, so its ensemble will fail for a moment"
+            caller = next(other for other, model in live.items() if name in model.pins)
+            yield f"{name}'s two versions cannot be loaded together, so {caller} will fail for a moment"
 
 
 def _losses(old: Manifest, new: Manifest) -> Iterator[str]:

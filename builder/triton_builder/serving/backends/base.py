@@ -32,6 +32,7 @@ class Backend:
     def initialize(self, arguments: dict[str, str]) -> None:
         sys.unraisablehook = _ignore_spent_capsules
         config = json.loads(arguments["model_config"])
+        self._name = config.get("name")
         self._batches = config["max_batch_size"] > 0
         path = Path(arguments["model_repository"], arguments["model_version"])
         path /= config.get("default_model_filename") or self.default_filename
@@ -55,6 +56,7 @@ class Backend:
                 for outputs in answers
             ]
         except Exception as error:  # the client gets the model's error message, as from a native back end
+            triton.Logger.log_warn(f"request failed: {self._name}: {' '.join(str(error).split())[:1000]}")
             return [triton.InferenceResponse(error=triton.TritonError(str(error))) for _ in requests]
 
     def answer(self, feeds: Sequence[Arrays]) -> Iterator[Arrays]:

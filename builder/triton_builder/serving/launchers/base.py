@@ -13,6 +13,7 @@ from typing import Literal, Self
 
 from triton_builder.core.errors import CheckError, InputError
 from triton_builder.core.manifest import Manifest
+from triton_builder.system.processes import Output
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +31,26 @@ HARMLESS = re.compile(r"CUDA driver|CudaDriverHelper|pinned|CUDA memory pool|cud
 
 @dataclass(frozen=True)
 class Ports:
-    host: str
-    http: int
-    grpc: int
+    """Port 0 is a free one."""
+
+    host: str = LOOPBACK
+    http: int = 0
+    grpc: int = 0
+    metrics: int = 0
+
+    def urls(self) -> tuple[str, str, str]:
+        return url_of(self.host, self.http), url_of(self.host, self.grpc), url_of(self.host, self.metrics)
+
+
+@dataclass(frozen=True)
+class Process:
+    name: str
+    ending: Callable[[], str | None]  # how it has ended, if it has
+    output: Output
+
+    def require_alive(self) -> None:
+        if ending := self.ending():
+            raise CheckError(f"{self.name} {ending}:\n{explain(self.output.lines())}", "--verbose shows its whole log.")
 
 
 @dataclass(frozen=True)
@@ -42,16 +60,17 @@ class Server:
     kind: str
     http_url: str
     grpc_url: str
-    _ending: Callable[[], str | None]
-    _log: Callable[[], list[str]]
+    metrics_url: str
+    processes: Sequence[Process]  # Triton's, and then the API's if it runs apart
+    api_url: str | None = None
 
     def require_alive(self, seconds: float = 0) -> None:
         """Raises if the server exits within `seconds`. Its connections close before the exit is visible."""
         deadline = time.monotonic() + seconds
-        while self._ending() is None and time.monotonic() < deadline:
+        while self.processes[0].ending() is None and time.monotonic() < deadline:
             time.sleep(0.05)
-        if ending := self._ending():
-            raise CheckError(f"Triton {ending}:\n{explain(self._log())}", "--verbose shows its whole log.")
+        for process in self.processes:
+            process.require_alive()
 
     def wait(self) -> None:
         """Block for as long as the server runs, and raise if it ends."""
@@ -104,14 +123,13 @@ class Launcher(ABC):
         *,
         timeout: float,
         load_all: bool = False,
-        host: str = LOOPBACK,
-        http_port: int = 0,
-        grpc_port: int = 0,
+        ports: Ports | None = None,
         grace: int = 0,
     ) -> Iterator[Server]:
         """Yields once all the models are ready.
 
-        `load_all` also loads the folders that have no manifest. Port 0 is a free one. `grace` is in seconds.
+        `load_all` also loads the folders that have no manifest.
+        With a `grace`, the tasks finish their requests at the end, and Triton then has so many seconds to stop.
         """
         self.require_can_serve(manifests)
         self.prepare([Needs.of(manifest) for manifest in manifests.values()])
@@ -119,10 +137,10 @@ class Launcher(ABC):
         arguments = ["--disable-auto-complete-config", f"--exit-timeout-secs={grace}"]
         if not load_all:
             arguments += ["--model-control-mode=explicit", *(f"--load-model={name}" for name in manifests)]
-        ports = Ports(host, *_reserve(host, [http_port, grpc_port]))
+        ports = _reserved(ports or Ports())
         log.info("starting Triton (%s)", self.kind)
         with self._start(repository, manifests.values(), arguments, ports, grace) as server:
-            _wait_until_ready(server, timeout)
+            wait_until_ready(server.processes[0], f"http://{server.http_url}/v2/health/ready", timeout)
             yield server
 
 
@@ -137,33 +155,45 @@ def explain(lines: Sequence[str]) -> str:
     return "\n".join(f"  {reason[:1000]}" for reason in list(dict.fromkeys(reasons))[:8] or lines[-8:])
 
 
-def _reserve(host: str, ports: Sequence[int]) -> list[int]:
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    try:
+        return socket.create_server((host, port))
+    except (OSError, OverflowError) as error:
+        raise InputError(
+            f"cannot listen on {host}:{port}: {error}", f"Stop what is using it, or choose another with {flag}."
+        ) from error
+
+
+def is_free(host: str, port: int) -> bool:
+    try:
+        socket.create_server((host, port)).close()
+    except OSError:
+        return False
+    return True
+
+
+def _reserved(ports: Ports) -> Ports:
     """Binds and releases the ports, and returns them. That ensures that no other server is listening there."""
-    bound = []
+    wanted = {"--http-port": ports.http, "--grpc-port": ports.grpc, "--metrics-port": ports.metrics}
     with ExitStack() as held:
-        for port in ports:
-            try:
-                bound.append(held.enter_context(socket.create_server((host, port))).getsockname()[1])
-            except (OSError, OverflowError) as error:
-                raise InputError(
-                    f"cannot listen on {host}:{port}: {error}",
-                    "Stop what is using it, or choose others with --http-port and --grpc-port.",
-                ) from error
-    return bound
+        listeners = [held.enter_context(listen(ports.host, port, flag)) for flag, port in wanted.items()]
+        return Ports(ports.host, *(listener.getsockname()[1] for listener in listeners))
 
 
-def _wait_until_ready(server: Server, timeout: float) -> None:
+def wait_until_ready(process: Process, url: str, timeout: float) -> None:
     import urllib3  # imported late, since a no-op build launches nothing
 
     deadline = time.monotonic() + timeout
     # An open connection would delay the server's exit.
     with urllib3.PoolManager(retries=False, timeout=2, headers={"Connection": "close"}) as http:
         while time.monotonic() < deadline:
-            server.require_alive()
+            process.require_alive()
             try:
-                if http.request("GET", f"http://{server.http_url}/v2/health/ready").status == 200:
+                if http.request("GET", url).status == 200:
                     return
             except urllib3.exceptions.HTTPError:
                 pass
             time.sleep(0.05)
-    raise CheckError(f"Triton was not ready after {timeout:g} s:\n{explain(server._log())}", "Raise --timeout.")
+    raise CheckError(
+        f"{process.name} was not ready after {timeout:g} s:\n{explain(process.output.lines())}", "Raise --timeout."
+    )

@@ -1,9 +1,11 @@
 """Triton in a container."""
 
+import dataclasses
 import functools
 import logging
+import socket
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from triton_builder.core.errors import CheckError, MachineError
@@ -11,9 +13,19 @@ from triton_builder.core.gpu import Gpu
 from triton_builder.core.manifest import Manifest, called_by_clients
 from triton_builder.core.runtime import Runtime, release_of_image
 from triton_builder.formats import find_conflicts
-from triton_builder.serving.launchers.base import GET_A_GPU, Launcher, Needs, Ports, Server, url_of
+from triton_builder.serving.api.with_triton import API_PORT, DRAIN, DRAIN_FILE, DRAIN_VARIABLE
+from triton_builder.serving.launchers.base import (
+    GET_A_GPU,
+    Launcher,
+    Needs,
+    Ports,
+    Process,
+    Server,
+    url_of,
+    wait_until_ready,
+)
 from triton_builder.serving.launchers.embedded_backends import configs_for_image
-from triton_builder.serving.settings import server_environment, server_flags, shared_memory_bytes
+from triton_builder.serving.settings import has_task, server_environment, server_flags, shared_memory_bytes
 from triton_builder.system.containers.archives import members_of
 from triton_builder.system.containers.engine import Engine, asking_engine
 from triton_builder.system.containers.images import Image, find_image, obtain_image
@@ -24,7 +36,8 @@ from triton_builder.system.processes import Output
 
 log = logging.getLogger(__name__)
 
-HTTP, GRPC = 8000, 8001
+HTTP, GRPC, METRICS = 8000, 8001, 8002
+API_START_SECONDS = 30
 
 
 class InContainer(Launcher):
@@ -78,17 +91,23 @@ class InContainer(Launcher):
     def _start(
         self, repository: Path, manifests: Collection[Manifest], arguments: list[str], ports: Ports, grace: int
     ) -> Iterator[Server]:
-        published = {HTTP: (ports.host, ports.http), GRPC: (ports.host, ports.grpc)}
-        with leased(self._engine) as lease:
+        published = self._published(ports, manifests)
+        with leased(self._engine) as lease, ExitStack() as stack:
             container = self._run(lease, repository, manifests, arguments, published)
-            urls = url_of(ports.host, ports.http), url_of(ports.host, ports.grpc)
-            try:
-                with reachable(container, HTTP, published[HTTP]), reachable(container, GRPC, published[GRPC]):
-                    yield Server(self.kind, *urls, container.ending, Output(container.lines()).lines)
-                    self._after_use(container)
-            finally:
-                if grace:
-                    container.stop(grace)
+            for port, address in published.items():
+                stack.enter_context(reachable(container, port, address))
+            if grace:
+                stack.callback(container.stop, grace)
+                stack.callback(container.try_to_run, DRAIN)
+            process = Process("Triton", container.ending, Output(container.lines()))
+            api_url = url_of(*published[API_PORT]) if API_PORT in published else None
+            server = Server(self.kind, *ports.urls(), [process], api_url)
+            yield server
+            self._after_use(container, server)
+
+    def _published(self, ports: Ports, manifests: Collection[Manifest]) -> dict[int, tuple[str, int]]:
+        """Returns this machine's address for each port of the container."""
+        return {HTTP: (ports.host, ports.http), GRPC: (ports.host, ports.grpc), METRICS: (ports.host, ports.metrics)}
 
     def _run(
         self,
@@ -114,10 +133,10 @@ class InContainer(Launcher):
             mounts=[models],
             ports=ports,
             shared_memory=shared_memory_bytes(manifests),
-            environment=server_environment(manifests),
+            environment=server_environment(manifests) | {DRAIN_VARIABLE: DRAIN_FILE},
         )
 
-    def _after_use(self, container: Container) -> None:
+    def _after_use(self, container: Container, server: Server) -> None:
         pass
 
 
@@ -126,6 +145,13 @@ class FinishedImage(InContainer):
 
     def prepare(self, models: Collection[Needs]) -> None:
         """It has all that its models need."""
+
+    def _published(self, ports: Ports, manifests: Collection[Manifest]) -> dict[int, tuple[str, int]]:
+        published = super()._published(ports, manifests)
+        if has_task(manifests):
+            with socket.create_server((ports.host, 0)) as free:
+                published[API_PORT] = free.getsockname()[:2]
+        return published
 
     def _run(
         self,
@@ -137,13 +163,16 @@ class FinishedImage(InContainer):
     ) -> Container:
         return lease.start(self._name, None, gpus=self._gpus, ports=ports, shared_memory=shared_memory_bytes(manifests))
 
-    def _after_use(self, container: Container) -> None:
+    def _after_use(self, container: Container, server: Server) -> None:
+        if server.api_url:
+            process = dataclasses.replace(server.processes[0], name="the image's API")
+            wait_until_ready(process, f"http://{server.api_url}/health", API_START_SECONDS)
         api = self._engine.api
         with asking_engine("run the health check"):
             _, *command = api.inspect_container(container.id)["Config"]["Healthcheck"]["Test"]
-            process = api.exec_create(container.id, command)["Id"]
-            output = api.exec_start(process).decode(errors="replace")
-            if api.exec_inspect(process)["ExitCode"]:
+            check = api.exec_create(container.id, command)["Id"]
+            output = api.exec_start(check).decode(errors="replace")
+            if api.exec_inspect(check)["ExitCode"]:
                 raise CheckError(f"the image's health check fails although Triton is ready: {output.strip()}")
 
 

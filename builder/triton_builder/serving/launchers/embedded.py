@@ -1,6 +1,7 @@
 """NVIDIA's tritonserver as a child process, on the CPU, with this package's Python-based back ends."""
 
 import os
+import subprocess
 import sys
 import tempfile
 import uuid
@@ -10,11 +11,12 @@ from pathlib import Path
 
 from triton_builder.core.errors import MachineError
 from triton_builder.core.manifest import Manifest
+from triton_builder.serving.api.with_triton import DRAIN, DRAIN_VARIABLE
 from triton_builder.serving.launchers import embedded_install, embedded_numpy
-from triton_builder.serving.launchers.base import GET_A_GPU, Launcher, Needs, Ports, Server, url_of
+from triton_builder.serving.launchers.base import GET_A_GPU, Launcher, Needs, Ports, Process, Server
 from triton_builder.serving.launchers.embedded_backends import adapted_configs, write_backends
 from triton_builder.serving.settings import server_environment
-from triton_builder.system.processes import describe_exit, supervised
+from triton_builder.system.processes import ending_of, removing, supervised
 from triton_builder.system.requirements import require_installed
 
 
@@ -57,38 +59,32 @@ class Embedded(Launcher):
             f"--http-port={ports.http}",
             f"--grpc-address={ports.host}",
             f"--grpc-port={ports.grpc}",
-            "--allow-metrics=false",
+            f"--metrics-address={ports.host}",
+            f"--metrics-port={ports.metrics}",
+            "--allow-gpu-metrics=false",
             "--pinned-memory-pool-byte-size=0",
             *arguments,
         ]
-        with tempfile.TemporaryDirectory(prefix="triton-builder-") as folder:
+        folder = Path(tempfile.mkdtemp(prefix="triton-builder-"))
+        with removing(folder, Path("/dev/shm", shared_memory)):  # a Triton that is killed leaves its regions
             # Triton pastes paths into a shell command unquoted, so it is given plain names that link to the real ones.
-            _link_repository(repository, Path(folder, "models"))
-            Path(folder, "backends").mkdir()
-            Path(folder, "backends/python").symlink_to(self._home / embedded_install.SERVER / "backends/python")
-            write_backends(Path(folder, "backends"))  # those in the cache may be from another version of this package
-            Path(folder, "libraries").symlink_to(self._home / embedded_install.LIBRARIES)
+            _link_repository(repository, folder / "models")
+            (folder / "backends").mkdir()
+            (folder / "backends/python").symlink_to(self._home / embedded_install.SERVER / "backends/python")
+            write_backends(folder / "backends")  # those in the cache may be from another version of this package
+            (folder / "libraries").symlink_to(self._home / embedded_install.LIBRARIES)
             python = Path(sys.executable).parent
             if embedded_numpy.IS_AVAILABLE and any(repository.glob("*/*/model.py")):
-                python = embedded_numpy.make_environment(Path(folder, "python"), self._cache)
-            running = supervised(
-                command,
-                cwd=Path(folder),
-                env=_environment(Path(folder), python) | server_environment(manifests),
-                grace=grace,
-            )
-            try:
-                with running as (process, output):
-                    yield Server(
-                        self.kind,
-                        url_of(ports.host, ports.http),
-                        url_of(ports.host, ports.grpc),
-                        lambda: None if process.poll() is None else describe_exit(process.returncode),
-                        output.lines,
-                    )
-            finally:
-                for region in Path("/dev/shm").glob(f"{shared_memory}*"):  # left by a server that was killed
-                    region.unlink(missing_ok=True)
+                python = embedded_numpy.make_environment(folder / "python", self._cache)
+            environment = _environment(folder, python) | server_environment(manifests)
+            environment[DRAIN_VARIABLE] = str(folder / "drain")
+            with supervised(command, cwd=folder, env=environment, grace=grace) as (child, output):
+                process = Process("Triton", lambda: ending_of(child), output)
+                try:
+                    yield Server(self.kind, *ports.urls(), [process])
+                finally:
+                    if grace:
+                        subprocess.run(DRAIN, env=environment, check=False)
 
 
 def _link_repository(repository: Path, link: Path) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
+from typing import Any
 
 from google.protobuf import json_format
 from tritonclient.grpc import model_config_pb2 as pb
@@ -38,24 +39,32 @@ def model_config(name: str, record: Evidence, model: Model, serving: Serving) ->
 
 
 def decoding_config(name: str, record: Evidence, task: Task, most_merged_rows: int) -> pb.ModelConfig:
-    """It has no batcher, since it merges requests itself. Its instances are on the GPU that keeps their cache."""
-    config = _signature(name, record, record.contract.dims[BATCH].max)
-    return _completed(config, record, task, Serving(_python(most_merged_rows=most_merged_rows)))
+    """Its instances are on the GPU that keeps their cache."""
+    return _task_config(name, record, task, {"most_merged_rows": most_merged_rows}, instances={})
 
 
 def single_pass_config(
     name: str, record: Evidence, task: Task, most_merged_rows: int, *, on_gpu: bool
 ) -> pb.ModelConfig:
-    """The batcher waits for nothing: requests queue up while the model is busy with those before them."""
-    config = _signature(name, record, record.contract.dims[BATCH].max)
-    config.dynamic_batching.SetInParent()
-    own = _python(most_merged_rows=most_merged_rows, rows_per_call_cost=GPU_CALL_COST if on_gpu else CPU_CALL_COST)
+    call_cost = GPU_CALL_COST if on_gpu else CPU_CALL_COST
+    parameters = {"most_merged_rows": most_merged_rows, "rows_per_call_cost": call_cost}
     is_open = task.instances.device == "auto"
-    return _completed(config, record, task, Serving(own, instances={"kind": "KIND_CPU"} if is_open else {}))
+    return _task_config(name, record, task, parameters, instances={"kind": "KIND_CPU"} if is_open else {})
 
 
-def _python(**parameters: int) -> dict[str, object]:
-    return {"backend": "python", "parameters": {key: {"string_value": str(value)} for key, value in parameters.items()}}
+def _task_config(
+    name: str, record: Evidence, task: Task, parameters: Mapping[str, object], instances: dict[str, Any]
+) -> pb.ModelConfig:
+    max_rows = record.contract.dims[BATCH].max
+    # With a max_batch_size, Triton refuses inputs of different lengths, such as one query with many texts.
+    config = _signature(name, record, max_rows if len(record.contract.inputs) == 1 else 0)
+    # A task queues and merges requests itself. This batcher only bounds those that it has not got round to taking.
+    config.dynamic_batching.default_queue_policy.max_queue_size = task.max_queue
+    if config.max_batch_size:
+        config.dynamic_batching.preferred_batch_size.append(1)  # merged uploads would all be in /dev/shm at once
+    for key, value in {"task": record.task, "max_rows": max_rows, "max_queue": task.max_queue, **parameters}.items():
+        config.parameters[key].string_value = str(value)
+    return _completed(config, record, task, Serving({"backend": "python"}, instances=instances))
 
 
 def gatherer_config(name: str, record: Evidence, task: Task) -> pb.ModelConfig:

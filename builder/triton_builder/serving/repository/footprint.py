@@ -6,8 +6,8 @@ from triton_builder.core.contract import Contract, Tensor, item_size
 from triton_builder.core.manifest import Manifest
 
 JSON_FACTOR = 6  # as text, a number takes up to this many times its bytes
-BASE64_FACTOR = 4 / 3
-LARGEST_UPLOAD = {"audio": 2**30, "image": 2**26}  # by a task's input, as in tasks/runtime
+TASK_REQUEST = 2**26  # the most bytes of one, as in tasks/runtime/rows.py
+POOL_GROWTH = 3  # a model's pool in /dev/shm never shrinks, and grows by a whole request when that finds no room
 # A cache is held by the task, copied for each call, and written anew while it is rearranged.
 CACHE_COPIES = 3
 
@@ -15,24 +15,20 @@ CACHE_COPIES = 3
 def request_bytes(manifest: Manifest) -> int:
     """Returns the size of the largest HTTP request that a client sends to a model."""
     if manifest.task:
-        return round(BASE64_FACTOR * _upload_bytes(manifest)) + 2**20  # and room for the other inputs
+        return TASK_REQUEST
     return JSON_FACTOR * _input_bytes(manifest, manifest.contract.for_clients)
 
 
 def shared_memory_bytes(manifest: Manifest) -> int:
     """Returns what one instance passes through /dev/shm, as every Python model does, and any on the embedded server."""
     contract = manifest.contract
-    inputs = BASE64_FACTOR * _upload_bytes(manifest) if manifest.task else _input_bytes(manifest, contract)
-    return round(inputs) + _bytes_of(contract, contract.outputs)
+    inputs = POOL_GROWTH * TASK_REQUEST if manifest.task else _input_bytes(manifest, contract)
+    return inputs + _bytes_of(contract, contract.outputs)
 
 
 def cache_bytes(decoder: Manifest) -> int:
     """Returns what one instance of a decoding task needs for its key-value cache, with every row at full length."""
     return CACHE_COPIES * _bytes_of(decoder.contract, decoder.contract.inputs)
-
-
-def _upload_bytes(manifest: Manifest) -> int:
-    return max(LARGEST_UPLOAD.get(tensor.name, 0) for tensor in manifest.contract.inputs)
 
 
 def _input_bytes(manifest: Manifest, contract: Contract) -> int:

@@ -191,7 +191,7 @@ class Layout:
             name=config.name,
             version=version,
             triton=self.project.spec.triton,
-            max_batch_size=config.max_batch_size,
+            max_batch_size=entry.record.contract.dims[BATCH].max if entry.record.task else config.max_batch_size,
             ragged=any(tensor.allow_ragged_batch for tensor in config.input),
             dynamic_batching=config.HasField("dynamic_batching") or merges_sequences,
         )

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from triton_builder.core.contract import Frozen
+from triton_builder.system.cache.locking import alone_in
 from triton_builder.system.cache.store import Cache
 
 DAY = 24 * 3600
@@ -45,7 +46,12 @@ def items_in(cache: Cache) -> list[Item]:
 
 
 def prune(cache: Cache, *, older_than_days: float, max_bytes: int | None = None) -> list[Item]:
-    """Removes items that are too old or over the size limit, and returns them."""
+    """Removes items that are too old or over the size limit, and returns them. It waits for running builds."""
+    with alone_in(cache.folder):
+        return _prune(cache, older_than_days, max_bytes)
+
+
+def _prune(cache: Cache, older_than_days: float, max_bytes: int | None) -> list[Item]:
     removed, total = [], 0
     for item in items_in(cache):
         if item.part == "server":

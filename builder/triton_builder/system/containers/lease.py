@@ -54,6 +54,11 @@ class Container:
         with asking_engine("wait for its container"):
             return int(self.engine.api.wait(self.id)["StatusCode"])
 
+    def try_to_run(self, command: Sequence[str]) -> None:
+        """Runs a command in the container and waits for it, unless the container has ended."""
+        with suppress(docker.errors.DockerException, requests.RequestException):
+            self.engine.api.exec_start(self.engine.api.exec_create(self.id, list(command))["Id"])
+
     def stop(self, grace: int) -> None:
         with suppress(docker.errors.DockerException, requests.RequestException):  # removal follows anyway
             self.engine.api.stop(self.id, timeout=grace)

@@ -1,5 +1,6 @@
 """Implements `Remote` for a folder, or for any URL that fsspec knows."""
 
+import os
 import posixpath
 import shutil
 import uuid
@@ -21,7 +22,10 @@ class FsspecRemote(Remote):
     def __init__(self, url: str) -> None:
         super().__init__(url)
         with self._reporting():
-            self._fs, self._root = fsspec.core.url_to_fs(url, skip_instance_cache=True, use_listings_cache=False)
+            if os.path.isabs(url):  # fsspec would read a folder named a::b as a chain of URLs
+                self._fs, self._root = fsspec.filesystem("file"), url
+            else:
+                self._fs, self._root = fsspec.core.url_to_fs(url, skip_instance_cache=True, use_listings_cache=False)
 
     def _at(self, path: str) -> str:
         return posixpath.join(self._root, path).rstrip("/")

@@ -18,4 +18,6 @@ def open_remote(url: str, s3: S3 | None = None) -> Remote:
         return S3Remote(url.rstrip("/"), s3 or S3())
     from triton_builder.system.storage.remote_fsspec import FsspecRemote
 
+    if url.startswith("file://") and "::" in url:
+        url = url.removeprefix("file://")
     return FsspecRemote(url if "://" in url else os.path.abspath(os.path.expanduser(url)))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from triton_builder.core.cases import Array, Arrays
+from triton_builder.core.contract import Dim
 from triton_builder.core.errors import InputError
 from triton_builder.tasks import samples
 from triton_builder.tasks.folder import save_processor
@@ -18,6 +19,7 @@ from triton_builder.tasks.runtime.read_audio import AudioSettings
 
 MARGIN_SHARE = 6  # a sixth at each end of a window is only context, as in transformers' pipeline
 SHORTEST_SECONDS = 0.1
+FIXED_SECONDS = 60  # the most audio for features of a fixed size
 
 
 class Audio(Medium):
@@ -30,11 +32,10 @@ class Audio(Medium):
         self.rate: int = self.extractor.sampling_rate
         main = self.extractor.model_input_names[0]
         self.features = (main, "attention_mask")
-        second = self.extractor(np.zeros(self.rate, np.float32), sampling_rate=self.rate, return_tensors="np")
         length = self.sizes_of(0)
         if length.step > 1:
             raise InputError("audio may have any length, so the dim of that length takes no step")
-        self.settings = AudioSettings(length.min, length.max, is_waveform=second[main][0].ndim == 1)
+        self.settings = self._settings_for(length)
         if self.settings.is_waveform:
             self.padding_sides = ("right",)
             self.padding_values = {main: self.extractor.padding_value, "attention_mask": 0}
@@ -74,6 +75,22 @@ class Audio(Medium):
 
     def completed(self, features: Arrays) -> Arrays:
         return {"attention_mask": np.ones(len(features[self.features[0]]), np.int64)} | features
+
+    def _settings_for(self, length: Dim) -> AudioSettings:
+        """Tries the extractor, to learn how much of a recording needs decoding."""
+        one, two = self._features_of(1), self._features_of(2)
+        if one.ndim == 1:
+            return AudioSettings(length.min, length.max, is_waveform=True, max_samples=length.max)
+        if frames_per_second := len(two) - len(one):
+            # With a second to spare: the features themselves tell whether they fit.
+            max_samples = round((length.max / frames_per_second + 1) * self.rate)
+            return AudioSettings(length.min, length.max, is_waveform=False, max_samples=max_samples)
+        drops_the_rest = np.array_equal(self._features_of(FIXED_SECONDS), self._features_of(2 * FIXED_SECONDS))
+        return AudioSettings(length.min, length.max, False, FIXED_SECONDS * self.rate, drops_the_rest)
+
+    def _features_of(self, seconds: int) -> Array:
+        noise = np.random.default_rng(0).uniform(-0.5, 0.5, seconds * self.rate).astype(np.float32)
+        return np.asarray(self.extractor(noise, sampling_rate=self.rate, return_tensors="np")[self.features[0]][0])
 
     def _speech(self, seconds: float) -> Array:
         shortest = self.settings.min_length if self.settings.is_waveform else 0

@@ -9,7 +9,8 @@ from triton_builder.core.cases import Arrays
 from triton_builder.core.contract import Dim
 from triton_builder.core.errors import InputError
 from triton_builder.tasks.reference import LibraryReference
-from triton_builder.tasks.runtime.interfaces import OutsideDims, Reader, Row
+from triton_builder.tasks.runtime.interfaces import OutsideDims, Row
+from triton_builder.tasks.runtime.request import Reader, Usage
 
 Samples = dict[str, Row]  # by what each shows
 SHORTER = 0.9  # the share of a sample that is tried next, if the model's dim is too small for it
@@ -101,9 +102,13 @@ class Medium:
         return self._dims[size]
 
 
+def pieces_of(row: Row, reader: Reader) -> list[Arrays]:
+    return [dict(features) for features in reader.read(row, Usage())]
+
+
 def _fits(row: Row, reader: Reader) -> bool:
     try:
-        reader.read(row)
+        pieces_of(row, reader)
     except OutsideDims:
         return False
     return True

@@ -21,8 +21,12 @@ class Ctc(SinglePass):
         self._settings = load_settings(folder, CtcSettings)
         self._tokenizer = load_tokenizer(folder)
 
+    def reduced(self, done: Pass) -> Pass:
+        """An hour's samples and logits could take gigabytes, so only their number and each frame's token stay."""
+        return Pass({"samples": np.empty([0, length_of(done.features)])}, [done.outputs[0].argmax(-1)])
+
     def finish(self, row: Row, passes: Sequence[Pass]) -> Row:
-        return {"text": self.spelt(self.joined(passes).argmax(-1))}
+        return {"text": self.spelt(self.joined(passes))}
 
     def unpadded(self, output: Array, length: int) -> Array:
         for kernel, stride in self._settings.convolutions:
@@ -30,7 +34,7 @@ class Ctc(SinglePass):
         return output[:length]
 
     def joined(self, passes: Sequence[Pass]) -> Array:
-        """Returns the logits of overlapping windows as one sequence. Each frame comes from the window around it."""
+        """Returns the outputs of overlapping windows as one sequence. Each frame comes from the window around it."""
         if len(passes) == 1:
             return passes[0].outputs[0]
         audio, kept = self.reader.settings, []

@@ -1,18 +1,14 @@
 """The base of the decoding tasks, each of which turns a request's rows into decode loops for the engine."""
 
-from collections.abc import Callable, Generator
 from pathlib import Path
 
 from .batch import DecoderSettings
-from .engine import DecodeLoop, Prompt, Step
+from .engine import DecodeLoop
 from .folder import load_settings, load_tokenizer
 from .generation import Generation
-from .interfaces import Array, Arrays, BadRequest, Reply, Row
-from .rows import as_tensors, rows_of
+from .interfaces import Row
+from .request import Request
 from .search import Watch
-
-RowLoop = Generator[Prompt | Step, Array, Row]  # a decode loop that returns its row's answer
-SendPiece = Callable[[Row], None]
 
 
 class Decoding:
@@ -26,26 +22,9 @@ class Decoding:
     def load(self, folder: Path) -> None:
         """Loads the task's own settings."""
 
-    def loop_for(self, row: Row, request: Arrays, send_piece: SendPiece) -> RowLoop:
-        """Reads a row, and returns its loop. It is no generator itself, so that a bad row fails at once."""
+    def loop_for(self, row: Row, request: Request) -> DecodeLoop:
+        """A generator, so that a row is read only when its turn comes."""
         raise NotImplementedError
-
-    def loops(self, request: Arrays, reply: Reply) -> list[DecodeLoop]:
-        """Returns a loop for each row. The last to end sends the answer. Raises BadRequest before any has run."""
-        rows = rows_of(request)
-        if not rows:
-            raise BadRequest("the request has no inputs")
-        answers: dict[int, Row] = {}
-
-        def send_piece(piece: Row) -> None:
-            reply.send(as_tensors([piece], request), final=False)
-
-        def collected(index: int, loop: RowLoop) -> DecodeLoop:
-            answers[index] = yield from loop
-            if len(answers) == len(rows):
-                reply.send(as_tensors([answers[number] for number in range(len(rows))], request), final=True)
-
-        return [collected(index, self.loop_for(row, request, send_piece)) for index, row in enumerate(rows)]
 
     def decode(self, tokens: list[int]) -> str:
         return str(self.tokenizer.decode(tokens, skip_special_tokens=True))

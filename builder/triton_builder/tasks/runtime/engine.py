@@ -2,14 +2,16 @@
 
 import collections
 import dataclasses
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 
 from .batch import Batch, DecoderSettings
-from .interfaces import Array, Arrays, Models, Reply
+from .interfaces import Array, Arrays, Models, Row
+from .request import Request
 
 
 @dataclass(frozen=True)
@@ -29,17 +31,21 @@ class Step:
     parents: Sequence[int] | None = None  # for beams: the row of the last step that each continues
 
 
-# A decode loop yields a prompt or a step, and is sent the logits that follow, as [rows, vocabulary].
-# It sends its own answers.
-DecodeLoop = Generator[Prompt | Step, Array, None]
+# A decode loop yields a prompt or a step, is sent the logits that follow, as [rows, vocabulary], and returns its
+# row's answer. While it reads a long file it yields None now and then, to give the others their turn.
+DecodeLoop = Generator[Prompt | Step | None, Array, Row]
+UNREAD = Prompt(())
 
 
 @dataclass(eq=False)
 class Job:
+    """One row of a request."""
+
+    request: Request
+    row: int
     loop: DecodeLoop
-    reply: Reply
-    prompt: Prompt  # the last that it asked for
-    fed: list[int]  # the tokens since that prompt, with the coming step's, to resume from after a pause
+    prompt: Prompt = UNREAD  # the last that it asked for
+    fed: list[int] = field(default_factory=list)  # the tokens since then, with the coming step's, for after a pause
     tokens: Sequence[int] = ()  # of the coming step
 
     @property
@@ -48,10 +54,14 @@ class Job:
 
 
 class Engine:
-    def __init__(self, models: Models, settings: DecoderSettings) -> None:
+    def __init__(
+        self, models: Models, settings: DecoderSettings, loop_for: Callable[[Row, Request], DecodeLoop]
+    ) -> None:
         self._models = models
         self._settings = settings
-        self._waiting: collections.deque[Job] = collections.deque()
+        self._loop_for = loop_for
+        # By request, in the order of their turns.
+        self._waiting: collections.OrderedDict[Request, collections.deque[Job]] = collections.OrderedDict()
         self._running: list[Job] = []  # the oldest first
         self._batches: list[Batch] = []  # one, unless the decoder takes no padding or no mask
 
@@ -59,25 +69,76 @@ class Engine:
     def is_idle(self) -> bool:
         return not (self._waiting or self._running)
 
-    def add(self, loop: DecodeLoop, reply: Reply) -> None:
-        job = Job(loop, reply, Prompt(()), [])
-        with self._failing([job]):
-            self._resume(job, None, None)
+    def add(self, request: Request) -> None:
+        jobs = (Job(request, index, self._loop_for(row, request)) for index, row in enumerate(request.rows))
+        self._waiting[request] = collections.deque(jobs)
 
     def step(self) -> None:
         """Starts the texts that there is room for, and gives every text its next token."""
-        for job in [job for job in self._running if not job.reply.is_wanted()]:
-            self._remove(job)
+        for request in self._rows_running():
+            if not request.is_wanted():
+                self._drop(request)
         while not self._fits(self._running):
-            self._pause(self._running[-1])
-        for _ in range(len(self._waiting)):
-            if not self._fits([*self._running, self._waiting[0]]):
-                break
-            if (job := self._waiting.popleft()).reply.is_wanted():
-                self._start(job)
+            self._pause(self._spare_job() or self._running[-1])
+        self._start_waiting()
         for batch in [batch for batch in self._batches if batch.live]:
             self._advance(batch)
         self._batches = [batch for batch in self._batches if batch.live]
+
+    def _start_waiting(self) -> None:
+        """A free place goes to the request with the fewest rows running. Among those, they take turns."""
+        still_reading = set()
+        for _ in range(self._settings.batch):
+            candidates = [request for request in self._waiting if request not in still_reading]
+            if not candidates:
+                return
+            request = min(candidates, key=self._rows_running().__getitem__)
+            job = self._waiting[request][0]
+            if job.prompt is UNREAD and not self._read(job):
+                still_reading.add(request)
+                continue
+            if not self._make_room(job):
+                return
+            self._end_turn(job)
+            if request.is_wanted():
+                self._start(job)
+            else:
+                self._drop(request)
+
+    def _read(self, job: Job) -> bool:
+        """Lets a job read some of its row. Returns whether it has its prompt now."""
+        if not job.request.is_wanted():
+            self._drop(job.request)
+            return False
+        with self._failing([job]):
+            job.prompt = cast("Prompt | None", next(job.loop)) or UNREAD
+            if job.prompt is UNREAD:
+                self._waiting.move_to_end(job.request)
+        return job.prompt is not UNREAD
+
+    def _end_turn(self, job: Job) -> None:
+        others = self._waiting.pop(job.request)
+        others.remove(job)
+        if others:
+            self._waiting[job.request] = others
+
+    def _make_room(self, job: Job) -> bool:
+        """Whether a job can start. For a request with no row running, one with several gives up a place."""
+        while not self._fits([*self._running, job]):
+            spare = self._spare_job()
+            if spare is None or job.request in self._rows_running():
+                return False
+            self._pause(spare)
+        return True
+
+    def _spare_job(self) -> Job | None:
+        """Returns the youngest row of the request with the most, unless that is its only one."""
+        rows = self._rows_running()
+        spare = [job for job in reversed(self._running) if rows[job.request] > 1 and job.prompt.beams == 1]
+        return max(spare, key=lambda job: rows[job.request], default=None)
+
+    def _rows_running(self) -> collections.Counter[Request]:
+        return collections.Counter(job.request for job in self._running)
 
     def _fits(self, jobs: Sequence[Job]) -> bool:
         """Whether these jobs are within the decoder's batch and its budget of tokens. One alone always is."""
@@ -94,7 +155,12 @@ class Engine:
         self._remove(job)
         job.prompt = dataclasses.replace(job.prompt, tokens=[*job.prompt.tokens, *job.fed])
         job.fed = []
-        self._waiting.appendleft(job)
+        self._wait(job)
+        self._waiting.move_to_end(job.request, last=False)
+
+    def _wait(self, job: Job) -> None:
+        """Queues a job that has begun ahead of its request's other rows."""
+        self._waiting.setdefault(job.request, collections.deque()).appendleft(job)
 
     def _start(self, job: Job) -> None:
         with self._failing([job]):
@@ -117,25 +183,32 @@ class Engine:
                 tokens[places[job], 0] = job.tokens
             logits = batch.step(tokens)
             for job in jobs:
-                with self._failing([job]):
-                    self._resume(job, batch, logits[places[job][0] : places[job][-1] + 1])
+                if not job.request.has_ended:  # another of its rows may have just failed
+                    with self._failing([job]):
+                        self._resume(job, batch, logits[places[job][0] : places[job][-1] + 1])
 
-    def _resume(self, job: Job, batch: Batch | None, logits: Array | None) -> None:
+    def _resume(self, job: Job, batch: Batch, logits: Array) -> None:
         """Gives a job its logits, and notes what it asks for next."""
         try:
-            wanted = next(job.loop) if logits is None else job.loop.send(logits)
-        except StopIteration:
+            wanted = job.loop.send(logits)
+        except StopIteration as end:
             self._remove(job)
+            job.request.finish_row(job.row, end.value)
             return
-        if isinstance(wanted, Prompt):
+        if not isinstance(wanted, Step):
             self._remove(job)
-            job.prompt, job.fed = wanted, []
-            self._waiting.append(job)
+            job.prompt, job.fed = wanted or UNREAD, []
+            self._wait(job)
             return
         job.tokens = wanted.tokens
         job.fed.append(wanted.tokens[0])
-        if batch and wanted.parents is not None:
+        if wanted.parents is not None:
             batch.branch(job, wanted.parents)
+
+    def _drop(self, request: Request) -> None:
+        self._waiting.pop(request, None)
+        for job in [job for job in self._running if job.request is request]:
+            self._remove(job)
 
     def _remove(self, job: Job) -> None:
         if job in self._running:
@@ -152,5 +225,5 @@ class Engine:
             yield
         except Exception as error:
             for job in jobs:
-                job.reply.fail(error)
-                self._remove(job)
+                job.request.fail(error, job.row)
+                self._drop(job.request)

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 
 from . import chat
-from .decoding import Decoding, RowLoop, SendPiece
-from .engine import Prompt
+from .decoding import Decoding
+from .engine import DecodeLoop, Prompt
 from .folder import load_settings
 from .generation import RANGES, Generation, allowed_range
-from .interfaces import Arrays, BadRequest, OutsideDims, Row
+from .interfaces import BadRequest, OutsideDims, Row
+from .long_texts import start_of
+from .request import Request
 from .rows import as_text, text_in
 from .search import Search
 
@@ -36,13 +38,10 @@ class GenerateSettings:
 class Generate(Decoding):
     def load(self, folder: Path) -> None:
         self.settings = load_settings(folder, GenerateSettings)
-        # The first call changes the tokenizer's settings, so it is made before the engine's thread starts.
-        self._encode("")
 
-    def loop_for(self, row: Row, request: Arrays, send_piece: SendPiece) -> RowLoop:
-        rows = len(next(iter(request.values())))
-        if row.get("stream") and rows > 1:
-            raise BadRequest(f"a stream takes one prompt, and this request has {rows}")
+    def loop_for(self, row: Row, request: Request) -> DecodeLoop:
+        if row.get("stream") and len(request.rows) > 1:
+            raise BadRequest(f"a stream takes one prompt, and this request has {len(request.rows)}")
         generation = _with_overrides(self.generation, row)
         tokens = self._prompt_tokens(row)
         prompt = self._prompt(tokens, generation.num_beams)
@@ -54,12 +53,10 @@ class Generate(Decoding):
             )
         is_echoed = not row.get("exclude_input_in_output", True)
         output = _Output(self, tokens, echoed=is_echoed, stops=[*generation.stop_strings, *_stop_words(row)])
-        search = Search(generation, prompt.tokens, max_new, self.watch, is_stopped=output.is_stopped)
+        search = Search(generation, prompt.tokens, max_new, request.usage, self.watch, is_stopped=output.is_stopped)
         if row.get("stream"):
-            search.on_token = lambda new: output.send_settled(new, send_piece)
-        return self._loop(prompt, search, output)
-
-    def _loop(self, prompt: Prompt, search: Search, output: "_Output") -> RowLoop:
+            search.on_token = lambda new: output.send_settled(new, request.send_piece)
+        request.usage.input_tokens += len(tokens)
         text = yield from search.run((yield prompt))
         is_forced = bool(search.generation.forced_eos_token_id) and len(text.tokens) == search.max_new
         reason = "stop" if search.has_ended(text.tokens) and not is_forced else "length"
@@ -68,22 +65,20 @@ class Generate(Decoding):
     def _prompt_tokens(self, row: Row) -> list[int]:
         if ("text_input" in row) == ("messages" in row):
             raise BadRequest("send either text_input or messages")
-        if chat.is_chat(row):
-            tokens = self._encode(chat.rendered(row, self.tokenizer), add_special_tokens=False)
-        else:
-            tokens = self._encode(text_in(row, "text_input"))
+        least, greatest = self.settings.min_tokens, self.settings.max_tokens
+        is_chat = chat.is_chat(row)
+        whole = chat.rendered(row, self.tokenizer) if is_chat else text_in(row, "text_input")
+        text = start_of(whole, self.tokenizer, greatest)
+        cut: dict[str, Any] = {"truncation": True, "max_length": greatest} if self.settings.truncate else {}
+        tokens: list[int] = self.tokenizer(text, add_special_tokens=not is_chat, verbose=False, **cut).input_ids
         if not self.decoder.encoder:
             if tokens[:2] == [self.tokenizer.bos_token_id] * 2:  # a chat that the client has rendered brings its own
                 tokens = tokens[1:]
             tokens = tokens or self.generation.bos_token_id
-        least, greatest = self.settings.min_tokens, self.settings.max_tokens
         if not least <= len(tokens) <= greatest:
-            raise OutsideDims(f"the prompt has {len(tokens)} tokens, and this model takes {least} to {greatest}")
+            count = len(tokens) if text == whole else f"at least {len(tokens)}"
+            raise OutsideDims(f"the prompt has {count} tokens, and this model takes {least} to {greatest}")
         return tokens
-
-    def _encode(self, text: str, **options: bool) -> list[int]:
-        cut: dict[str, Any] = {"max_length": self.settings.max_tokens} if self.settings.truncate else {}
-        return list(self.tokenizer(text, truncation=self.settings.truncate, **cut, **options).input_ids)
 
     def _prompt(self, tokens: list[int], beams: int) -> Prompt:
         if not self.decoder.encoder:
@@ -111,7 +106,7 @@ class _Output:
         last_token = self._task.tokenizer.decode(new[-1:])  # a special one is not in the text
         return any(stop in last_token for stop in self._stops) or self._stop_in(self._text(new)) is not None
 
-    def send_settled(self, new: list[int], send: SendPiece) -> None:
+    def send_settled(self, new: list[int], send: Callable[[Row], None]) -> None:
         """Sends what no further token can change or turn into a stop string."""
         text = self._text(new).rstrip("\N{REPLACEMENT CHARACTER}")  # a character whose other bytes are still to come
         open_ends = [*self._stops, *(CLEANED if self._task.tokenizer.clean_up_tokenization_spaces else ())]

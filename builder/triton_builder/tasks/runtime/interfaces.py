@@ -19,20 +19,16 @@ class OutsideDims(BadRequest):
     """A text or a file is sound, but the model was not built for its size."""
 
 
+class Unavailable(Exception):
+    """The request is sound, and may succeed if it is sent again."""
+
+
 class Models(Protocol):
     def call(self, model: str, inputs: Mapping[str, Array | DeviceTensor], outputs: Sequence[str]) -> list[Array]:
         """Runs a model, and returns its outputs as arrays."""
 
     def hold(self, model: str, inputs: Mapping[str, Array | DeviceTensor], output: str) -> DeviceTensor:
         """Runs a model, and leaves its output on the GPU, if there is one."""
-
-
-class Reader(Protocol):
-    def read(self, row: Row) -> list[Arrays]:
-        """Returns a row's features, by transformers' names and without a batch axis. The main one comes first.
-
-        There is one piece, except for audio that is longer than the model's window.
-        """
 
 
 class Reply(Protocol):
@@ -43,4 +39,4 @@ class Reply(Protocol):
     def fail(self, error: Exception) -> None: ...
 
     def is_wanted(self) -> bool:
-        """False once the request has ended or the client has cancelled it."""
+        """False once the client has left."""

@@ -1,21 +1,27 @@
 """Decodes an image file, and runs the model's own image processor on it."""
 
 import io
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
 from .folder import load_image_processor, load_settings
 from .interfaces import Array, Arrays, BadRequest, OutsideDims, Row
+from .request import Usage
 from .rows import file_in
 
-MAX_BYTES, MAX_PIXELS = 2**26, 2**26
+MAX_PIXELS = 25_000_000  # a processor holds several copies at once
 # A processor that keeps the aspect ratio would enlarge a thinner image beyond any memory.
 MAX_ASPECT_RATIO = 200
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # not all of Pillow's, one of which starts Ghostscript
+# An image of 16 bits that stays below this, once it has 8, is probably one of 14 bits or fewer.
+DIMMEST = 64
+AMBIGUOUS = "so its scale is ambiguous; save it with 8 bits a channel"
 
 
 @dataclass(frozen=True)
@@ -30,8 +36,10 @@ class Reader:
         self._settings = load_settings(folder, ImageSettings)
         self._processor: Any = None if self._settings.timm else load_image_processor(folder)
 
-    def read(self, row: Row) -> list[Arrays]:
-        image = _decoded(file_in(row, "image", MAX_BYTES))
+    def read(self, row: Row, usage: Usage) -> Iterator[Arrays]:
+        yield self._features(_decoded(file_in(row, "image")))
+
+    def _features(self, image: Image.Image) -> Arrays:
         if self._settings.timm:
             features = {"pixel_values": _as_timm_does(image, self._settings.timm)}
         else:
@@ -43,23 +51,37 @@ class Reader:
         height, width = features["pixel_values"].shape[-2:]
         _require_within("height", height, *self._settings.heights)
         _require_within("width", width, *self._settings.widths)
-        return [features | {"image_size": np.array(image.size)}]
+        return features | {"image_size": np.array(image.size)}
 
 
 def _decoded(content: bytes) -> Image.Image:
     try:
         image = Image.open(io.BytesIO(content), formats=FORMATS)
         _require_sound_size(*image.size)
-        upright = ImageOps.exif_transpose(image)
-        if upright.mode.startswith("I;16"):  # Pillow would clip it to white
-            upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-        return upright.convert("RGB")
+        return _in_rgb(image)
     except Image.UnidentifiedImageError:
         raise BadRequest(f"image is not one of {', '.join(FORMATS)}") from None
     except Image.DecompressionBombError:
         raise BadRequest(f"image has more pixels than the limit, {MAX_PIXELS}") from None
     except (OSError, ValueError, SyntaxError) as error:
         raise BadRequest(f"image is damaged: {error}") from None
+
+
+def _in_rgb(file: ImageFile.ImageFile) -> Image.Image:
+    image: Image.Image = file
+    if image.mode in ("F", "I"):
+        numbers = "floating-point numbers" if image.mode == "F" else "signed or 32-bit integers"
+        raise BadRequest(f"image holds {numbers}, {AMBIGUOUS}")
+    # Pillow keeps only the high byte of a colour, so only the file's own layout tells, and only until it is loaded.
+    has_16_bits = image.mode.startswith("I;16") or bool(re.search(";16[BLN]", str(file.tile)))
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith("I;16"):  # Pillow would clip it to white
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+    if has_16_bits and np.max(image.getextrema()) < DIMMEST:
+        raise BadRequest(f"image has 16 bits a channel and uses less than a quarter of their range, {AMBIGUOUS}")
+    return image
 
 
 def _require_sound_size(width: int, height: int) -> None:

@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ import numpy as np
 
 from .folder import load_settings, load_tokenizer
 from .interfaces import Array, Arrays, BadRequest, OutsideDims, Row
+from .long_texts import starts_of
+from .request import Usage
 from .rows import text_in
 
 
@@ -35,26 +38,29 @@ class Reader:
         self._settings = load_settings(folder, TextSettings)
         self._template_suffix = functools.cache(self._find_template_suffix)
 
-    def read(self, row: Row) -> list[Arrays]:
+    def read(self, row: Row, usage: Usage) -> Iterator[Arrays]:
         settings = self._settings
         prompt_name = self._prompt_name(row)
         prompt = settings.prompts.get(prompt_name, "")
-        texts = [text_in(row, name) for name in ("query", "text") if name in row]
+        whole = [text_in(row, name) for name in ("query", "text") if name in row]
+        texts = starts_of(whole, self.tokenizer, settings.max_tokens)
         encoding = self._encode_chat(prompt, texts) if settings.chat_format else self._encode(prompt, texts)
         features = {name: np.array(values[0], np.int64) for name, values in encoding.items()}
         count = len(features["input_ids"])
         if not count:
             raise OutsideDims("text has no tokens")
         if count > settings.max_tokens:
+            found = count if texts == whole else f"at least {count}"
             raise OutsideDims(
-                f"text has {count} tokens, and this model takes at most {settings.max_tokens}; "
+                f"text has {found} tokens, and this model takes at most {settings.max_tokens}; "
                 "shorten it, or build the task with truncate: true"
             )
         # A tokenizer leaves these out where the model's own default is meant.
         features.setdefault("attention_mask", np.ones(count, np.int64))
         features.setdefault("token_type_ids", np.zeros(count, np.int64))
         padded = padded_to_dim(features, settings, self.tokenizer.padding_side)
-        return [padded | {"prompt_length": np.array([settings.prompt_lengths.get(prompt_name, 0)])}]
+        usage.input_tokens += int(features["attention_mask"].sum())
+        yield padded | {"prompt_length": np.array([settings.prompt_lengths.get(prompt_name, 0)])}
 
     def _prompt_name(self, row: Row) -> str:
         prompts = self._settings.prompts

@@ -2,21 +2,50 @@
 
 import base64
 import binascii
-from collections.abc import Sequence
+import difflib
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
 from .interfaces import Array, Arrays, BadRequest, Row
 
-MAX_TEXT_BYTES = 2**20
+MAX_ROWS = 256  # in one request; they take their turns in the batch of the model inside
+MAX_REQUEST_BYTES, MAX_TEXT_BYTES = 2**26, 2**20
 LISTS = ("stop_words",)  # the inputs with several values in a row
 ON_REQUEST = ("num_input_tokens", "num_output_tokens")  # outputs that are sent only for return_NAME
+URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
+
+
+def require_known(parameters: Collection[str], inputs: Sequence[str]) -> None:
+    """Triton's `generate` route turns a JSON key that is no input into a parameter, and a task reads none."""
+    for name in parameters:
+        # That route has an id of its own, and a server may forward headers as parameters.
+        if name != "id" and not name.lower().startswith(("x-", "traceparent", "tracestate")):
+            alike = difflib.get_close_matches(name[:100], inputs, 1)
+            hint = f"did you mean '{alike[0]}'?" if alike and alike != [name] else f"it takes {', '.join(inputs)}"
+            raise BadRequest(f"this task has no field or parameter {name!r:.100}; {hint}")
+
+
+def size_of(request: Arrays) -> int:
+    return sum(sum(map(len, array.flat)) if array.dtype.kind == "O" else array.nbytes for array in request.values())
 
 
 def rows_of(request: Arrays) -> list[Row]:
+    """An input with one row goes with every row of the others."""
+    counts = {name: len(array) for name, array in request.items()}
+    rows = max(counts.values(), default=0)
+    if not all(counts.values()) or not rows:
+        raise BadRequest("the request has no rows")
+    if rows > MAX_ROWS:
+        raise BadRequest(f"the request has {rows} rows, and the limit is {MAX_ROWS}")
+    if not set(counts.values()) <= {1, rows}:
+        given = " and ".join(f"{count} of {name}" for name, count in counts.items() if count > 1)
+        raise BadRequest(f"the request has {given}; give each input once, or once for every row")
+    if (size := size_of(request)) > MAX_REQUEST_BYTES:
+        raise BadRequest(f"the request has {size} bytes, and the limit is {MAX_REQUEST_BYTES}")
     columns = {name: (array if name in LISTS else array[:, 0]).tolist() for name, array in request.items()}
-    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+    return [{name: values[index % len(values)] for name, values in columns.items()} for index in range(rows)]
 
 
 def text_in(row: Row, name: str) -> str:
@@ -33,20 +62,20 @@ def as_text(name: str, content: bytes) -> str:
         raise BadRequest(f"{name} is not UTF-8: {error.reason} at byte {error.start}") from None
 
 
-def file_in(row: Row, name: str, max_bytes: int) -> bytes:
-    """Returns a file's bytes. JSON cannot hold those, so they may come as a data URL."""
+def file_in(row: Row, name: str) -> bytes:
+    """Returns a file's bytes. JSON cannot hold those, so they may come as a data URL, in either alphabet of base64."""
     content: bytes = row[name]
-    if content.startswith(b"data:"):
-        _, marker, encoded = content.partition(b";base64,")
-        if not marker:
-            raise BadRequest(f"{name} is a data URL that is not base64: it lacks ';base64,'")
-        try:
-            content = base64.b64decode(encoded)
-        except binascii.Error as error:
-            raise BadRequest(f"{name} is a data URL that is not base64: {error}") from None
-    if len(content) > max_bytes:
-        raise BadRequest(f"{name} has {len(content)} bytes, and the limit is {max_bytes}")
-    return content
+    if not content.startswith(b"data:"):
+        return content
+    _, marker, encoded = content.partition(b";base64,")
+    if not marker:
+        raise BadRequest(f"{name} is a data URL that is not base64: it lacks ';base64,'")
+    # Padding is often left out. Any other stray character is an error: skipping it would shift all that follows.
+    encoded = encoded.translate(URL_SAFE_TO_STANDARD, delete=b"\r\n")
+    try:
+        return base64.b64decode(encoded + b"=" * (-len(encoded) % 4), validate=True)
+    except binascii.Error as error:
+        raise BadRequest(f"{name} is a data URL that is not base64: {error}") from None
 
 
 def as_tensors(answers: Sequence[Row], request: Arrays) -> dict[str, Array]:

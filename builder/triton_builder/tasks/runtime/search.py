@@ -9,6 +9,7 @@ from .activations import log_softmax, softmax
 from .engine import Step
 from .generation import Generation
 from .interfaces import Array
+from .request import Usage
 
 Watch = Callable[[Array], None]  # sees the scores that a single text's next token is chosen from
 
@@ -24,6 +25,7 @@ class Search:
     generation: Generation
     prompt: Sequence[int]
     max_new: int
+    usage: Usage
     watch: Watch | None = None
     restrict: Callable[[list[int], Array], None] | None = None  # may rule out further tokens after these new ones
     is_stopped: Callable[[list[int]], bool] | None = None  # whether these new tokens hold a stop string
@@ -49,6 +51,7 @@ class Search:
             if self.watch:
                 self.watch(scores)
             new.append(self._sampled(scores) if self.generation.do_sample else int(scores.argmax()))
+            self.usage.add_output_token()
             if self.scored:
                 log_probability += float(log_softmax(scores)[new[-1]])
             if len(new) >= self.max_new or self.has_ended(new):
@@ -67,6 +70,7 @@ class Search:
         finished: list[Hypothesis] = []
         while True:
             continuations = self._best_continuations(beams, logits)
+            self.usage.add_output_token()
             beams, parents = [], []
             for rank, (parent, text) in enumerate(continuations):
                 is_done = len(text.tokens) >= self.max_new or self.has_ended(text.tokens)

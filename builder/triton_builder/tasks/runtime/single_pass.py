@@ -1,4 +1,4 @@
-"""The base of the tasks that run their model once on each row: it reads the rows, pads and merges them, and splits."""
+"""The base of the tasks that run their model once on each row: it pads and merges rows, and splits the outputs."""
 
 import importlib
 from collections.abc import Sequence
@@ -11,7 +11,6 @@ import numpy as np
 from .folder import load_settings
 from .grouping import groups
 from .interfaces import Array, Arrays, Models, Row
-from .rows import as_tensors, rows_of
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class SinglePass:
         """A call's own cost is given in rows of the usual length. It decides how much padding is worth a call."""
         self.model = load_settings(folder, ModelSettings)
         self._models = models
-        self._max_rows = max_rows
+        self.max_rows = max_rows
         self._call_cost = rows_per_call_cost * self.model.usual_length
         # Only this reader's packages are installed.
         self.reader: Any = importlib.import_module(f".read_{self.model.medium}", __package__).Reader(folder)
@@ -59,23 +58,9 @@ class SinglePass:
             return output
         return output[-length:] if self.model.padding_side == "left" else output[:length]
 
-    def answer(self, requests: Sequence[Arrays]) -> list[Arrays | Exception]:
-        """An error goes to the client whose request caused it, and the others are served."""
-        answers: dict[int, Arrays | Exception] = {}
-        pieces_by_row: dict[int, list[list[Arrays]]] = {}
-        for number, request in enumerate(requests):
-            try:
-                pieces_by_row[number] = [self.reader.read(row) for row in rows_of(request)]
-            except Exception as error:
-                answers[number] = error
-        results = iter(self._run_all([piece for rows in pieces_by_row.values() for row in rows for piece in row]))
-        for number, rows in pieces_by_row.items():
-            own = [[next(results) for _ in pieces] for pieces in rows]
-            try:
-                answers[number] = self._finished(requests[number], own)
-            except Exception as error:
-                answers[number] = error
-        return [answers[number] for number in range(len(requests))]
+    def reduced(self, done: Pass) -> Pass:
+        """Returns what `finish` needs of a pass. It is kept until the row's last window has run."""
+        return done
 
     def run(self, pieces: Sequence[Arrays]) -> list[Pass]:
         """Runs the model once, on these pieces padded to one length."""
@@ -93,31 +78,7 @@ class SinglePass:
             passes.append(Pass(piece, own))
         return passes
 
-    def _finished(self, request: Arrays, results: Sequence[Sequence[Pass | Exception]]) -> Arrays:
-        answers = []
-        for row, own in zip(rows_of(request), results, strict=True):
-            if errors := [result for result in own if isinstance(result, Exception)]:
-                raise errors[0]
-            passes = [result for result in own if isinstance(result, Pass)]
-            # NaN would pass for an answer: the first label, or nothing found.
-            if any(np.isnan(output).any() for done in passes for output in done.outputs):
-                raise ArithmeticError(f"the answer of {self.model.name} holds NaN")
-            answers.append(self.finish(row, passes))
-        return as_tensors(answers, request)
-
-    def _run_all(self, pieces: Sequence[Arrays]) -> list[Pass | Exception]:
-        results: dict[int, Pass | Exception] = {}
-        waiting = self._batches(pieces)
-        while waiting:
-            batch = waiting.pop()
-            try:
-                results.update(zip(batch, self.run([pieces[index] for index in batch]), strict=True))
-            except Exception as error:  # the model may refuse one row, which must not fail the others
-                results.update(dict.fromkeys(batch, error))
-                waiting += [[index] for index in batch if len(batch) > 1]
-        return [results[index] for index in range(len(pieces))]
-
-    def _batches(self, pieces: Sequence[Arrays]) -> list[list[int]]:
+    def batches(self, pieces: Sequence[Arrays]) -> list[list[int]]:
         """Returns the pieces' indices by batch. Without padding, only pieces of one shape can share one."""
         mergeable: dict[object, list[int]] = {}
         for index, piece in enumerate(pieces):
@@ -126,7 +87,7 @@ class SinglePass:
         batches = []
         for indices in mergeable.values():
             lengths = [length_of(pieces[index]) for index in indices]
-            for group in groups(lengths, self._max_rows, self._call_cost, self.model.budget):
+            for group in groups(lengths, self.max_rows, self._call_cost, self.model.budget):
                 batches.append([indices[place] for place in group])
         return batches
 

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from .audio import decode_audio
-from .decoding import Decoding, RowLoop, SendPiece
-from .engine import Prompt
+from .decoding import Decoding
+from .engine import DecodeLoop, Prompt
 from .folder import load_settings
-from .interfaces import Arrays, Row
+from .interfaces import Row
 from .read_audio import Reader
+from .request import Request, Usage
 from .search import Search
 
 
@@ -23,13 +23,14 @@ class SpeechToText(Decoding):
         self.reader = Reader(folder)
         self._encoder = load_settings(folder, EncoderSettings)
 
-    def loop_for(self, row: Row, request: Arrays, send_piece: SendPiece) -> RowLoop:
-        samples = decode_audio(row, self.reader.rate)
-        features, dtypes = self.reader.features(samples), self._encoder.dtypes
+    def loop_for(self, row: Row, request: Request) -> DecodeLoop:
+        heard = Usage()
+        (features,) = self.reader.read(row, heard)
+        request.usage.audio_seconds += heard.audio_seconds
+        dtypes = self._encoder.dtypes
         inputs = {name: features[own][None].astype(dtypes[name]) for name, own in self._encoder.features.items()}
-        return self._loop(Prompt(self.start_tokens, inputs, self.generation.num_beams), len(samples) / self.reader.rate)
-
-    def _loop(self, prompt: Prompt, seconds: float) -> RowLoop:
+        prompt = Prompt(self.start_tokens, inputs, self.generation.num_beams)
         max_new = self.generation.new_tokens_after(len(prompt.tokens), self.decoder.context)
-        text = yield from Search(self.generation, prompt.tokens, max_new, self.watch).run((yield prompt))
-        return {"text": self.decode(text.tokens).strip(), "duration": seconds}
+        search = Search(self.generation, prompt.tokens, max_new, request.usage, self.watch)
+        text = yield from search.run((yield prompt))
+        return {"text": self.decode(text.tokens).strip(), "duration": heard.audio_seconds}

@@ -11,13 +11,15 @@ from pathlib import Path
 import numpy as np
 
 from .activations import softmax
-from .audio import decode_audio, log_mel
-from .decoding import Decoding, RowLoop, SendPiece
-from .engine import Prompt, Step
+from .decoding import Decoding
+from .engine import DecodeLoop, Prompt, Step
 from .folder import load_feature_extractor, load_settings
 from .interfaces import Array, Arrays, BadRequest, Row
-from .rows import text_in
+from .long_texts import start_of
+from .request import Request, Usage
+from .rows import file_in, text_in
 from .search import Hypothesis, Search
+from .whisper_features import Spectrogram
 from .whisper_tokens import FRAMES_PER_TIMESTAMP, WhisperTokens
 
 HOT = 0.5  # a text that needed this temperature is no context for the next window
@@ -40,11 +42,11 @@ class WhisperSettings:
 
 
 @dataclass
-class _Recording:
+class _Transcript:
     """One row's audio, what is asked of it, and its transcript so far."""
 
-    features: Array
-    seconds: float
+    audio: Spectrogram
+    usage: Usage
     opening: list[int | None]  # the tokens after the start token
     prompt: list[int]
     is_timed: bool
@@ -60,26 +62,24 @@ class Whisper(Decoding):
         self.settings = load_settings(folder, WhisperSettings)
         self.tokens = load_settings(folder, WhisperTokens)
         self._extractor = load_feature_extractor(folder)
-        self._filters = self._extractor.mel_filters.astype(np.float32)
         self._window: int = self._extractor.nb_max_frames
         self._max_context = self.settings.max_target_positions // 2 - 1
-        # The first call changes the tokenizer's settings, so it is made before the engine's thread starts.
-        self.tokenizer("")
 
-    def loop_for(self, row: Row, request: Arrays, send_piece: SendPiece) -> RowLoop:
+    def loop_for(self, row: Row, request: Request) -> DecodeLoop:
         settings = self.settings
-        if len(np.unique(request.get("timestamps", False))) > 1:
+        if len(np.unique(request.inputs.get("timestamps", False))) > 1:
             raise BadRequest("timestamps must be the same for all rows of a request")
-        samples = decode_audio(row, self._extractor.sampling_rate)
-        features = self.features(samples)
+        audio = Spectrogram(file_in(row, "audio"), self._extractor)
+        yield from audio.measure()
+        request.usage.audio_seconds += audio.seconds
         wants_segments = row.get("timestamps", False)
-        is_timed = wants_segments or settings.return_timestamps or features.shape[1] > self._window
+        is_timed = wants_segments or settings.return_timestamps or audio.frames > self._window
         language = text_in(row, "language").strip() or settings.language
         opening = self.tokens.opening(language, text_in(row, "task") or settings.task, timed=is_timed)
         prompt = self._prompt_tokens(text_in(row, "prompt"))
-        recording = _Recording(
-            features=features,
-            seconds=len(samples) / self._extractor.sampling_rate,
+        transcript = _Transcript(
+            audio=audio,
+            usage=request.usage,
             opening=opening,
             prompt=prompt,
             is_timed=is_timed,
@@ -88,63 +88,59 @@ class Whisper(Decoding):
             is_conditioned=settings.condition_on_prev_tokens,
             context=list(prompt),
         )
-        return self._loop(recording)
-
-    def features(self, samples: Array) -> Array:
-        padded = np.pad(samples, (0, max(self._extractor.n_samples - len(samples), 0)))
-        return log_mel(padded, self._filters, self._extractor.hop_length)
+        return (yield from self._transcribed(transcript))
 
     def _prompt_tokens(self, text: str) -> list[int]:
         if not text.strip():
             return []
+        limit = min(self._max_context, self.decoder.context // 2 - 1)
         try:
-            tokens: list[int] = self.tokenizer.get_prompt_ids(text).tolist()[1:]
+            tokens: list[int] = self.tokenizer.get_prompt_ids(start_of(text, self.tokenizer, limit)).tolist()[1:]
         except ValueError as error:
             raise BadRequest(f"prompt: {error}") from None
-        if len(tokens) > (limit := min(self._max_context, self.decoder.context // 2 - 1)):
-            raise BadRequest(f"prompt has {len(tokens)} tokens, and this model takes at most {limit}")
+        if len(tokens) > limit:
+            raise BadRequest(f"prompt is too long: this model takes at most {limit} tokens")
         return tokens
 
-    def _loop(self, recording: _Recording) -> RowLoop:
+    def _transcribed(self, transcript: _Transcript) -> DecodeLoop:
         frame = 0
-        while frame < recording.features.shape[1]:
-            window = recording.features[None, :, frame : frame + self._window]
-            padded = np.pad(window, [(0, 0), (0, 0), (0, self._window - window.shape[2])])
-            new = yield from self._window_tokens(recording, {"input_features": padded})
+        while frame < transcript.audio.frames:
+            new = yield from self._window_tokens(transcript, {"input_features": transcript.audio.window(frame)[None]})
             phrases, frames = self.tokens.whole_phrases(new)
             for phrase in phrases:
-                recording.tokens += phrase
-                recording.context += self.tokens.as_context(phrase)
+                transcript.tokens += phrase
+                transcript.context += self.tokens.as_context(phrase)
             frame += frames or self._window
-        return self._answer(recording)
+        return self._answer(transcript)
 
-    def _window_tokens(self, recording: _Recording, audio: Arrays) -> Generator[Prompt | Step, Array, list[int]]:
+    def _window_tokens(self, transcript: _Transcript, audio: Arrays) -> Generator[Prompt | Step, Array, list[int]]:
         """Returns a window's tokens without the end token, and none if it holds no speech."""
-        before = self._tokens_before(recording)
-        length = len(before) + 1 + len(recording.opening)
-        if recording.max_length:  # transformers adds each window's prompt to it
-            recording.max_length += min(length, self._max_context)
+        before = self._tokens_before(transcript)
+        length = len(before) + 1 + len(transcript.opening)
+        if transcript.max_length:  # transformers adds each window's prompt to it
+            transcript.max_length += min(length, self._max_context)
         for temperature in self.settings.temperature:
             generation = dataclasses.replace(
                 self.generation,
-                max_length=recording.max_length,
+                max_length=transcript.max_length,
                 do_sample=temperature > 0,
                 temperature=temperature or 1.0,
                 num_beams=1 if temperature > 0 else self.generation.num_beams,
             )
-            logits, no_speech = yield from self._read_prompt(recording, before, audio, generation.num_beams)
+            logits, no_speech = yield from self._read_prompt(transcript, before, audio, generation.num_beams)
             search = Search(
                 generation,
-                [*before, self.tokens.start, *filter(None, recording.opening)],
+                [*before, self.tokens.start, *filter(None, transcript.opening)],
                 generation.new_tokens_after(length, self.decoder.context),
+                transcript.usage,
                 self.watch,
-                restrict=self.tokens.keep_timestamps_in_order if recording.is_timed else None,
+                restrict=self.tokens.keep_timestamps_in_order if transcript.is_timed else None,
                 scored=self.settings.logprob_threshold is not None,
             )
             if generation.do_sample and self.watch:
                 self.watch(np.zeros(2))  # report a tie, so that the check stops comparing where sampling starts
             text = yield from search.run(logits)
-            recording.is_conditioned = self.settings.condition_on_prev_tokens and temperature < HOT
+            transcript.is_conditioned = self.settings.condition_on_prev_tokens and temperature < HOT
             threshold = self.settings.no_speech_threshold
             if threshold is not None and no_speech > threshold and self._is_unlikely(text):
                 return []
@@ -152,28 +148,28 @@ class Whisper(Decoding):
                 break
         return text.tokens[:-1] if search.has_ended(text.tokens) else text.tokens
 
-    def _tokens_before(self, recording: _Recording) -> list[int]:
+    def _tokens_before(self, transcript: _Transcript) -> list[int]:
         """Returns what goes before the start token: the text so far, or the request's prompt."""
-        text = recording.prompt
-        if recording.is_conditioned and recording.context:
-            text = recording.context[-self._max_context :]
+        text = transcript.prompt
+        if transcript.is_conditioned and transcript.context:
+            text = transcript.context[-self._max_context :]
         return [*filter(None, [self.tokens.previous]), *text] if text else []
 
     def _read_prompt(
-        self, recording: _Recording, before: list[int], audio: Arrays, beams: int
+        self, transcript: _Transcript, before: list[int], audio: Arrays, beams: int
     ) -> Generator[Prompt | Step, Array, tuple[Array, float]]:
         """Returns the logits after the prompt, and the probability that there is no speech.
 
         That and the language show in the logits after the start token, so it stops there if either is needed.
         """
         start, after_start = [*before, self.tokens.start], None
-        if None in recording.opening:
+        if None in transcript.opening:
             # The language is detected without the earlier text, so these logits serve again only if there is none.
             logits = yield Prompt([self.tokens.start], audio, beams)
             language = self._detected(logits[0])
-            recording.opening = [token or language for token in recording.opening]
+            transcript.opening = [token or language for token in transcript.opening]
             after_start = None if before else logits
-        opening = list(filter(None, recording.opening))
+        opening = list(filter(None, transcript.opening))
         if after_start is None and self.settings.no_speech_threshold is None:
             logits = yield Prompt([*start, *opening], audio, beams)
             return logits, 0.0
@@ -198,18 +194,18 @@ class Whisper(Decoding):
         threshold = self.settings.compression_ratio_threshold
         return threshold is not None and compression_ratio(text.tokens, self.settings.vocab_size) > threshold
 
-    def _answer(self, recording: _Recording) -> Row:
+    def _answer(self, transcript: _Transcript) -> Row:
         seconds_per_timestamp = FRAMES_PER_TIMESTAMP * self._extractor.chunk_length / self._window
         # This is the pipeline's own last step, which has no public name.
         text, more = self.tokenizer._decode_asr(
-            [{"tokens": np.array([recording.tokens], np.int64)}],
-            return_timestamps=recording.wants_segments,
+            [{"tokens": np.array([transcript.tokens], np.int64)}],
+            return_timestamps=transcript.wants_segments,
             return_language=False,
             time_precision=seconds_per_timestamp,
         )
-        spoken = [code for code, token in self.tokens.languages.items() if token in recording.opening]
-        answer = {"text": text.strip(), "language": spoken[0] if spoken else "en", "duration": recording.seconds}
-        if recording.wants_segments:
+        spoken = [code for code, token in self.tokens.languages.items() if token in transcript.opening]
+        answer = {"text": text.strip(), "language": spoken[0] if spoken else "en", "duration": transcript.audio.seconds}
+        if transcript.wants_segments:
             answer["segments"] = json.dumps(more["chunks"], ensure_ascii=False)
         return answer
 

@@ -5,7 +5,7 @@ import dataclasses
 import hashlib
 import itertools
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +17,7 @@ from triton_builder.pipeline.worker.task_cases import inputs_through
 from triton_builder.sources.eager.tensor_files import SUFFIXES
 from triton_builder.sources.reference import ModelReference
 from triton_builder.system.digests import digest_of
-from triton_builder.system.row_files import rows_in
+from triton_builder.system.row_files import Data, files_in
 from triton_builder.verification.cases.recorded import read_request, sizes_of
 from triton_builder.verification.cases.stretching import stretched_samples
 from triton_builder.verification.survey import Calibration, Survey, corners_of
@@ -86,7 +86,7 @@ def _stretched(survey: Survey, held_out: Sequence[Case]) -> list[Case]:
 
 
 def _read(reference: ModelReference, contract: Contract, data: Path) -> Iterator[tuple[str, list[Arrays]]]:
-    files = {name: Path(str(row["image"])) for name, row in rows_in(data, "image")}
+    files = files_in(data) if data.is_dir() else {data.name: data}
     if tensors := {name: file for name, file in files.items() if file.suffix.lower() in SUFFIXES}:
         for name, file in tensors.items():
             with at(name) if data.is_dir() else contextlib.nullcontext():
@@ -108,22 +108,20 @@ def _through_task(reference: ModelReference, data: Path) -> Iterator[tuple[str, 
             f"it holds no {' or '.join(SUFFIXES)} file, and no task calls this model to read texts, images or audio"
         )
     names = project.inputs_of_task(task)
+    taken = [*names, "messages", "prompt_name", "language"]
+    read = Data(data, reference.model.calibration_column).rows(names[-1], taken)
     rows = {}
-    for place, row in itertools.islice(rows_in(data, names[-1]), MOST_SAMPLES):
-        if missing := [name for name in names if name not in row]:
-            raise InputError(
-                f"{place} lacks '{missing[0]}'", f"Give a .jsonl file with {' and '.join(names)} on each line."
-            )
-        rows[place] = _as_bytes(row, [*names, "prompt_name", "language"])
+    for place, row in itertools.islice(read, MOST_SAMPLES):
+        if missing := [name for name in names[:-1] if name not in row]:
+            raise InputError(f"{place} lacks '{missing[0]}'", f"Give a table with the columns {' and '.join(names)}.")
+        if any(isinstance(value, list) for value in row.values()):
+            raise InputError(f"{place} holds a list", "Give one text for each sample.")
+        rows[place] = {name: _as_bytes(value) for name, value in row.items()}
     yield from inputs_through(task, reference, rows)
 
 
-def _as_bytes(row: Mapping[str, object], names: Sequence[str]) -> dict[str, bytes]:
-    return {
-        name: one.read_bytes() if isinstance(one, Path) else str(one).encode()
-        for name, one in row.items()
-        if name in names
-    }
+def _as_bytes(value: object) -> bytes:
+    return value.read_bytes() if isinstance(value, Path) else str(value).encode()
 
 
 def _distinct(samples: Iterator[tuple[str, list[Arrays]]], contract: Contract) -> Samples:

@@ -1,0 +1,68 @@
+"""Puts the routes together, and serves them."""
+
+import os
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import uvicorn
+from fastapi import Depends, FastAPI
+from fastapi.security import HTTPBearer
+
+from . import cohere, errors, hub, openai_audio, openai_embeddings, openai_text
+from .gate import Gate
+from .settings import GRACE, KEY_VARIABLE
+from .triton import Connected, Triton
+
+
+def create_app(url: str, key: str | None) -> FastAPI:
+    @asynccontextmanager
+    async def connected(app: FastAPI) -> AsyncIterator[None]:
+        app.state.triton = Triton(url)
+        yield
+        await app.state.triton.close()
+
+    app = FastAPI(
+        title="triton-builder",
+        description="The tasks of a Triton server. `model` is a task's name.",
+        version="1",
+        lifespan=connected,
+        # Gate checks the key. This gives the page at /docs a field for it.
+        dependencies=[Depends(HTTPBearer(auto_error=False))] if key else [],
+    )
+    app.get("/health")(health)
+    app.get("/v1/models", tags=["OpenAI"])(list_models)
+    app.get("/v1/models/{model}", tags=["OpenAI"])(retrieve_model)
+    for module in (openai_embeddings, openai_text, openai_audio, cohere, hub):
+        app.include_router(module.router)
+    errors.handle_in(app)
+    app.add_middleware(Gate, key=key)
+    return app
+
+
+async def health(triton: Connected) -> dict[str, str]:
+    """200 while Triton is ready, and else 503. It needs no key."""
+    await triton.require_ready()
+    return {"status": "ready"}
+
+
+async def list_models(triton: Connected) -> dict[str, Any]:
+    return {"object": "list", "data": [_as_model(task.name, task.kind) for task in await triton.tasks()]}
+
+
+async def retrieve_model(model: str, triton: Connected) -> dict[str, Any]:
+    return _as_model(model, (await triton.task(model)).kind)
+
+
+def _as_model(name: str, kind: str) -> dict[str, Any]:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "triton-builder", "task": kind}
+
+
+def run(url: str, listener: socket.socket) -> None:
+    app = create_app(url, os.environ.get(KEY_VARIABLE, "").strip() or None)
+    # Clients keep an idle connection for 5 s, and proxies for 60. If this side closed first, it could lose a request.
+    config = uvicorn.Config(
+        app, log_config=None, access_log=False, timeout_keep_alive=75, timeout_graceful_shutdown=GRACE
+    )
+    uvicorn.Server(config).run(sockets=[listener])

@@ -1,0 +1,59 @@
+"""What the routes' request bodies share."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+MAX_ITEMS = 2048  # OpenAI's limit for embeddings
+
+
+class Body(BaseModel):
+    """An unknown field is an error, since ignoring it would answer another question than the one asked."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        """Some clients send null for every field that they know."""
+        return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+
+def only(*allowed: object) -> Any:
+    """Marks a field whose other values would ask for something that a task cannot do."""
+
+    def check(value: object) -> object:
+        if value not in allowed:
+            raise ValueError(f"only {' or '.join(map(repr, allowed))} is supported")
+        return value
+
+    return AfterValidator(check)
+
+
+def _as_list(value: Any) -> Any:
+    values = value if isinstance(value, list) else [value]
+    if any(isinstance(one, int | list) for one in values):
+        raise ValueError(
+            "send text, since this model has tokens of its own. LangChain needs check_embedding_ctx_length=False"
+        )
+    return values
+
+
+def _encodable(text: str) -> str:
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"it holds half a surrogate pair at character {error.start}") from None
+    return text
+
+
+Text = Annotated[str, AfterValidator(_encodable)]
+Texts = Annotated[
+    list[Text],
+    Field(min_length=1, max_length=MAX_ITEMS),
+    BeforeValidator(_as_list, json_schema_input_type=str | list[str]),
+]
+Stops = Annotated[list[Text], BeforeValidator(_as_list, json_schema_input_type=str | list[str])]
+Count = Annotated[int, Field(ge=1, lt=2**31)]
+Seed = Annotated[int, AfterValidator(lambda seed: seed % 2**64)]  # clients send negative ones too

@@ -1,0 +1,194 @@
+"""Finds a Triton's tasks by their configs, and calls them over gRPC."""
+
+import time
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from contextlib import aclosing, contextmanager
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import grpc
+import numpy as np
+from fastapi import Depends, Request
+from tritonclient.grpc import model_config_pb2, service_pb2, service_pb2_grpc
+from tritonclient.utils import deserialize_bytes_tensor, triton_to_np_dtype
+
+from .errors import ApiError, TaskError
+
+Answer = dict[str, Any]  # one row: an array for each output
+
+CONFIG_SECONDS = 5  # how long a task's config is trusted, since a deployment may change it
+CHANNEL_OPTIONS = [
+    ("grpc.max_send_message_length", -1),
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.max_reconnect_backoff_ms", 1000),  # the default would miss a restarted Triton for two minutes
+]
+# Without it, an error in a stream has no status.
+STREAM_HEADERS = [("triton_grpc_error", "true")]
+STATUSES = {
+    grpc.StatusCode.INVALID_ARGUMENT: 400,
+    grpc.StatusCode.UNAVAILABLE: 503,
+    grpc.StatusCode.CANCELLED: 503,  # by a Triton that is stopping
+    grpc.StatusCode.NOT_FOUND: 503,  # a deployment has just replaced the version
+}
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    kind: str
+    inputs: dict[str, str]  # Triton's type of each, in the config's order
+    max_rows: int
+    is_decoupled: bool
+
+    @property
+    def medium(self) -> str:
+        """The name of its main input, such as text, image or audio."""
+        return next(iter(self.inputs))
+
+
+class Triton:
+    def __init__(self, url: str) -> None:
+        self._channel = grpc.aio.insecure_channel(url, CHANNEL_OPTIONS)
+        self._service = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        self._known: dict[str, tuple[Task, float]] = {}
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def require_ready(self) -> None:
+        with _as_api_error():
+            if not (await self._service.ServerReady(service_pb2.ServerReadyRequest())).ready:
+                raise ApiError(503, "Triton is not ready")
+
+    async def tasks(self) -> list[Task]:
+        with _as_api_error():
+            index = await self._service.RepositoryIndex(service_pb2.RepositoryIndexRequest(ready=True))
+        found = [await self._find(name) for name in sorted({model.name for model in index.models})]
+        return [task for task in found if task]
+
+    async def task(self, name: str, kind: str | None = None) -> Task:
+        task = await self._find(name)
+        if task and kind in (None, task.kind):
+            return task
+        fitting = [one.name for one in await self.tasks() if kind in (None, one.kind)]
+        others = f"use {' or '.join(map(repr, fitting))}" if fitting else f"this server has no {kind or 'such'} task"
+        if task:
+            raise ApiError(400, f"{name!r} is a task of the kind {task.kind}; {others}", "model")
+        await self.require_ready()  # it may be loading
+        raise ApiError(404, f"there is no task {name!a:.100}; {others}", "model")
+
+    async def _find(self, name: str) -> Task | None:
+        task, read_at = self._known.get(name, (None, 0.0))
+        if task and time.monotonic() - read_at < CONFIG_SECONDS:
+            return task
+        try:
+            config = (await self._service.ModelConfig(service_pb2.ModelConfigRequest(name=name))).config
+        except (grpc.RpcError, UnicodeError):
+            return None  # if Triton itself is down, the caller's next call says so
+        if "task" not in config.parameters:
+            return None
+        task = Task(
+            name=name,
+            kind=config.parameters["task"].string_value,
+            inputs={one.name: model_config_pb2.DataType.Name(one.data_type) for one in config.input},
+            max_rows=int(config.parameters["max_rows"].string_value),
+            is_decoupled=config.model_transaction_policy.decoupled,
+        )
+        self._known[name] = task, time.monotonic()
+        return task
+
+    async def answers(
+        self, task: Task, rows: Sequence[str | bytes], /, *, main: str | None = None, classes: int = 0, **options: Any
+    ) -> list[Answer]:
+        """Returns an answer for each value of the main input. An option goes with every row, unless it is None.
+
+        `classes` asks Triton for so many of the best `scores`, each as SCORE:INDEX:LABEL.
+        """
+        answers: list[Answer] = []
+        version = ""
+        for start in range(0, len(rows), task.max_rows):
+            request = _request(task, main or task.medium, rows[start : start + task.max_rows], options)
+            request.model_version = version
+            if classes:
+                request.outputs.add(name="scores").parameters["classification"].int64_param = classes
+            with _as_api_error(f"among the inputs from {start + 1} on, " if len(rows) > task.max_rows else ""):
+                response = await self._only_response(task, request)
+            answers += _rows_of(response)
+            version = response.model_version  # so that one answer never holds two models' vectors
+        return answers
+
+    async def pieces(self, task: Task, main: str, value: str, **options: Any) -> AsyncGenerator[Answer, None]:
+        """Yields a text as it grows. Closing the generator cancels the request."""
+        request = _request(task, main, [value], options | {"stream": True})
+        with _as_api_error():
+            async with aclosing(self._responses(request)) as responses:
+                async for response in responses:
+                    yield _rows_of(response)[0]
+
+    async def _only_response(self, task: Task, request: Any) -> Any:
+        if not task.is_decoupled:
+            return await self._service.ModelInfer(request)
+        (response,) = [response async for response in self._responses(request)]
+        return response
+
+    async def _responses(self, request: Any) -> AsyncGenerator[Any, None]:
+        stream = self._service.ModelStreamInfer(iter([request]), metadata=STREAM_HEADERS)
+        try:
+            async for message in stream:
+                if message.error_message:
+                    raise TaskError(500, message.error_message)
+                yield message.infer_response
+        finally:
+            stream.cancel()
+
+
+async def _triton_of(request: Request) -> Triton:
+    triton: Triton = request.app.state.triton
+    return triton
+
+
+Connected = Annotated[Triton, Depends(_triton_of)]
+
+
+@contextmanager
+def _as_api_error(place: str = "") -> Iterator[None]:
+    try:
+        yield
+    except grpc.aio.AioRpcError as error:
+        raise TaskError(STATUSES.get(error.code(), 500), f"{place}{error.details()}") from None
+
+
+def _request(task: Task, main: str, rows: Sequence[str | bytes], options: Mapping[str, Any]) -> Any:
+    request = service_pb2.ModelInferRequest(model_name=task.name)
+    _add_input(request, task, main, rows, [len(rows), 1])
+    for name, value in options.items():
+        if value is None or value == []:
+            continue
+        if name not in task.inputs:
+            raise ApiError(400, f"{name}: the task {task.name!r} does not support this field", name)
+        values = value if isinstance(value, list) else [value]
+        _add_input(request, task, name, values, [1, len(values)])
+    return request
+
+
+def _add_input(request: Any, task: Task, name: str, values: Sequence[Any], shape: list[int]) -> None:
+    datatype = task.inputs[name].removeprefix("TYPE_").replace("STRING", "BYTES")
+    request.inputs.add(name=name, datatype=datatype, shape=shape)
+    if datatype == "BYTES":
+        encoded = [value.encode() if isinstance(value, str) else value for value in values]
+        content = b"".join(part for value in encoded for part in (len(value).to_bytes(4, "little"), value))
+    else:
+        content = np.array(values, triton_to_np_dtype(datatype)).tobytes()
+    request.raw_input_contents.append(content)
+
+
+def _rows_of(response: Any) -> list[Answer]:
+    columns = {}
+    for output, content in zip(response.outputs, response.raw_output_contents, strict=True):
+        if output.datatype == "BYTES":
+            values = np.array([text.decode() for text in deserialize_bytes_tensor(content)], object)
+        else:
+            values = np.frombuffer(content, triton_to_np_dtype(output.datatype))
+        columns[output.name] = values.reshape(output.shape)
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
