@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+import psutil
 import yaml
 
 import triton_builder
@@ -105,6 +106,33 @@ def interleaved(runs: Mapping[str, Callable[[], Figure]], repeats: int) -> dict[
 def seconds_and_megabytes(costs: Mapping[str, Sequence[Cost]]) -> tuple[dict[str, list[float]], dict[str, list[float]]]:
     seconds = {name: [cost.seconds for cost in each] for name, each in costs.items()}
     return seconds, {name: [cost.peak_bytes / 1e6 for cost in each] for name, each in costs.items()}
+
+
+def resident_bytes() -> int:
+    """Of all processes that this one has started. Memory that they share counts once."""
+    total = 0
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            total += process.memory_full_info().pss
+    return total
+
+
+@contextmanager
+def sampling_memory(every: float) -> Iterator[list[int]]:
+    """Yields a list that gets `resident_bytes` every so many seconds."""
+    samples, ended = [resident_bytes()], threading.Event()
+
+    def sample() -> None:
+        while not ended.wait(every):
+            samples.append(resident_bytes())
+
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    try:
+        yield samples
+    finally:
+        ended.set()
+        sampler.join()
 
 
 def judge(what: str, ours: Sequence[float], theirs: Sequence[float], unit: str, low: float, high: float) -> bool:

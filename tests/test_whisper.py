@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import huggingface_hub
 import numpy as np
+import openai
 import pytest
 import requests
 import soundfile
@@ -98,6 +99,29 @@ def test_speech_comes_back_as_its_words(report, server, speech):
     assert answer.json()["text"] == SENTENCE
 
 
+def test_openais_client_gets_subtitles(server, speech):
+    audio = openai.OpenAI(base_url=f"http://{server.api_url}/v1", api_key="unused", max_retries=0).audio
+
+    def ask(response_format, **more):
+        return audio.transcriptions.create(model="transcribe", file=speech, response_format=response_format, **more)
+
+    assert (ask("json").text, ask("text", language="en")) == (SENTENCE, f"{SENTENCE}\n")
+    verbose = ask("verbose_json", timestamp_granularities=["segment"])
+    assert (verbose.language, verbose.duration) == ("en", pytest.approx(soundfile.info(speech).duration, abs=0.01))
+    assert "".join(segment.text for segment in verbose.segments).strip() == verbose.text
+    (first, *_), end = verbose.segments, f"00:00:{verbose.segments[0].end:06.3f}"
+    assert ask("vtt").startswith(f"WEBVTT\n\n00:00:00.000 --> {end}\n{first.text.strip()}\n\n")
+    assert ask("srt").startswith(f"1\n00:00:00,000 --> {end.replace('.', ',')}\n{first.text.strip()}\n\n")
+    with pytest.raises(openai.BadRequestError, match="timestamp_granularities"):
+        ask("verbose_json", timestamp_granularities=["word"])
+    assert (
+        huggingface_hub.InferenceClient(f"http://{server.api_url}/models/transcribe")
+        .automatic_speech_recognition(speech)
+        .text
+        == SENTENCE
+    )
+
+
 def test_six_channels_and_speech_after_the_first_window(report, server, speech, tmp_path):
     samples, rate = soundfile.read(speech)
     soundfile.write(tmp_path / "six.flac", np.stack([samples] * 6, 1), rate, subtype="PCM_24")
@@ -109,8 +133,8 @@ def test_six_channels_and_speech_after_the_first_window(report, server, speech, 
 @pytest.mark.parametrize(
     ("audio", "language", "said"),
     [
-        (b"", "", "not a whole WAV or FLAC"),
-        (b"RIFF, but no more", "", "not a whole WAV"),
+        (b"", "", "not a whole file"),
+        (b"RIFF, but no more", "", "not a whole file"),
         (None, "elvish", "not among"),
     ],
 )

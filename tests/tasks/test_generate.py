@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import shlex
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,9 +13,9 @@ import requests
 
 import triton_builder
 from helpers import COMMAND, config_of, levels, run, statuses
-from tiny_transformers import SIZES, greedy_text, save_generator
+from task_builds import CONTEXT
+from tiny_transformers import greedy_text
 from triton_builder import InputError, MachineError
-from triton_builder.cli.answers import ways_to_ask
 from triton_builder.core.cases import as_bytes
 from triton_builder.pipeline.targets import Hardware
 from triton_builder.serving.client import RequestFailed
@@ -25,27 +24,17 @@ from triton_builder.serving.repository.publish import Repository
 from triton_builder.serving.settings import server_flags, shared_memory_bytes
 from triton_builder.system.event_loop import wait_for
 
-CONTEXT = 256
 PROMPT = "The harbour at dusk"
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("generate")
+def built(generate_build):
+    return generate_build
 
 
 @pytest.fixture(scope="module")
-def original(folder):
-    settings = {"num_key_value_heads": 2, "sliding_window": 24, "max_position_embeddings": CONTEXT}
-    generation = {"repetition_penalty": 1.3}
-    return save_generator(folder / "net", "MistralForCausalLM", generation, **SIZES, **settings, initializer_range=0.2)
-
-
-@pytest.fixture(scope="module")
-def built(folder, original):
-    return triton_builder.build(
-        triton_builder.init(folder / "net", folder / "builder.yaml").spec, target="cpu", server="embedded"
-    )
+def folder(built):
+    return built.repository.parent
 
 
 def post(server, route="generate", **fields):
@@ -241,11 +230,3 @@ def test_infer_prints_a_stream_as_one_text_and_rows_as_json(built, server, origi
     answer = json.loads(run(*command, "text_input=@@a=b", "text_input=c", "--json").stdout)
     outputs = {"text_output": [[text] for text in expected], "finish_reason": [["length"]] * 2}
     assert answer == {"model": "generate", "outputs": outputs, "shapes": {name: [2, 1] for name in outputs}}
-
-
-def test_the_curl_line_that_ends_a_build_is_a_chat_that_works(built, server, original):
-    command = list(ways_to_ask(built))[-1].partition(": ")[2].replace("localhost:8000", server.http_url)
-    _, url, *_, body = shlex.split(command)
-    answer = requests.post(f"http://{url}", body, timeout=60).json()
-    (message,) = json.loads(json.loads(body)["messages"])
-    assert answer["text_output"] == greedy_text(*original, f"<user>{message['content']}</s><assistant>", 40)

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import openai
 import PIL.Image
 import pytest
 import transformers
@@ -76,6 +77,22 @@ def test_whispers_segments(tmp_path):
     expected = pipeline(samples.mono_samples(file, 16_000), return_timestamps=True, generate_kwargs={"num_beams": 1})
     assert json.loads(got["segments"][0][0]) == json.loads(json.dumps(expected["chunks"]))
     assert (len(expected["chunks"]) > 3, got["language"]) == (True, [["en"]])
+
+
+def test_a_streamed_chat_with_history_through_openais_client(tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    turns = [("user", "I keep the lamp at Dunmore."), ("assistant", "A fine job."), ("user", "Where do I work?")]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    report = triton_builder.build(
+        triton_builder.init(name, tmp_path / "builder.yaml").spec, target="cpu", server="none"
+    )
+    with triton_builder.serve(report.repository, server="embedded") as server:
+        sdk = openai.OpenAI(base_url=f"http://{server.api_url}/v1", api_key="unused")
+        stream = sdk.chat.completions.create(model="generate", messages=messages, max_tokens=40, stream=True)
+        pieces = [chunk.choices[0].delta.content for chunk in stream]
+    pipeline = transformers.pipeline("text-generation", name, device="cpu", dtype="float32")
+    (expected,) = pipeline(messages, max_new_tokens=40, do_sample=False)
+    assert ("".join(pieces), len(pieces) > 3) == (expected["generated_text"][-1]["content"], True)
 
 
 def test_bart_drafts_with_its_whole_length(tmp_path):

@@ -12,65 +12,30 @@ import psutil
 import pytest
 import requests
 import torch
-import transformers
 import tritonclient.grpc
-import yaml
 
 import triton_builder
 from helpers import levels, run
-from tiny_transformers import SIZES, save_detector, save_model, save_sentence_encoder, save_tagger
+from task_builds import LABELS, PHOTO, PROCESSOR, vectors
 from triton_builder import CheckError, InputError
 from triton_builder.core.cases import as_bytes
 
 TEXTS = [" ".join(["a word"] * count) for count in range(1, 25)]
-LABELS = dict(enumerate(["cat", 'a "dog"', "Füchsin"]))
-PROCESSOR = transformers.ConvNextImageProcessorPil(size={"shortest_edge": 32}, crop_pct=0.875)
-PHOTO = PIL.Image.fromarray(np.random.default_rng(0).integers(0, 256, [5, 7, 3], np.uint8)).resize((70, 50))
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("single_pass")
+def built(single_pass_build):
+    return single_pass_build
 
 
 @pytest.fixture(scope="module")
-def encoder(folder):
-    return save_sentence_encoder(folder / "net")
-
-
-@pytest.fixture(scope="module")
-def vision(folder):
-    settings = {"image_size": 32, "patch_size": 8, "id2label": LABELS, "initializer_range": 0.3}
-    return save_model(folder / "vit", "ViTForImageClassification", PROCESSOR, **SIZES, **settings)
-
-
-@pytest.fixture(scope="module")
-def built(folder, encoder, vision):
-    save_tagger(folder / "tagger")
-    save_detector(folder / "detector")
-    names = ("net", "vit", "tagger", "detector")
-    drafts = [
-        yaml.safe_load(triton_builder.init(folder / name, folder / f"{name}.yaml").spec.read_text()) for name in names
-    ]
-    for name, draft in zip(names, drafts, strict=True):
-        draft["models"][name]["dims"] = draft.pop("dims")
-    spec = {
-        key: {name: value for draft in drafts for name, value in draft[key].items()}
-        for key in ("sources", "models", "tasks")
-    }
-    (folder / "builder.yaml").write_text(yaml.safe_dump(spec | {"target": "cpu"}, sort_keys=False))
-    return triton_builder.build(folder / "builder.yaml", server="embedded")
+def folder(built):
+    return built.repository.parent
 
 
 def embed(client, *texts, **more):
     inputs = {name: as_bytes([[one] for one in values]) for name, values in {"text": texts, **more}.items()}
     return client.infer("embed", 1, inputs, ["embedding"])["embedding"]
-
-
-def vectors(encoder, *texts):
-    model, tokenizer = encoder
-    states = (model(**tokenizer(text, truncation=True, max_length=120, return_tensors="pt"))[0] for text in texts)
-    return torch.nn.functional.normalize(torch.cat([one.mean(1) for one in states])).detach().numpy()
 
 
 def classify(client, file):
@@ -83,17 +48,17 @@ def saved(image, container="PNG", **options):
 
 
 def test_all_are_validated_in_merged_batches(built):
-    tasks = {model.name: model for model in built.models[4:]}
+    tasks = {model.name: model for model in built.models[5:]}
     assert set(levels(built).values()) == {"served"}
     assert {name: task.served.largest_merged_batch > 1 for name, task in tasks.items()} == dict.fromkeys(
-        ["embed", "classify", "tag", "detect"], True
+        ["embed", "classify", "tag", "detect", "rerank"], True
     )
     assert tasks["embed"].notes == tasks["classify"].notes == []
 
 
 def test_no_task_loads_torch(server, built):
     stubs = [one for one in psutil.Process().children(recursive=True) if one.cmdline()[-1:] == ["DEFAULT"]]
-    assert len(stubs) == 4
+    assert len(stubs) == 5
     assert not [region.path for stub in stubs for region in stub.memory_maps() if "libtorch" in region.path]
 
 
@@ -106,6 +71,16 @@ def test_embed_shortens_its_vectors_and_counts_tokens_on_request(server, encoder
     assert answer["num_input_tokens"] == 4
     refusal = requests.post(url, json={"text": "ab", "dimensions": 33}, timeout=60)
     assert (refusal.status_code, "dimensions must be from 1 to 32, not 33" in refusal.text) == (400, True)
+
+
+def test_one_query_goes_with_many_texts(server):
+    def scores(query):
+        body = {"query": query, "text": TEXTS[:3]}
+        return requests.post(f"http://{server.http_url}/v2/models/rerank/generate", json=body, timeout=60).json()[
+            "score"
+        ]
+
+    assert scores("a query") == scores(["a query"] * 3) != scores("another")
 
 
 def test_infer_prints_what_a_task_finds_as_json(built, server):
@@ -169,7 +144,7 @@ def test_the_classification_extension_names_the_classes(server, vision):
     given = tritonclient.grpc.InferInput("pixel_values", pixels.shape, "FP32").set_data_from_numpy(pixels.numpy())
     with tritonclient.grpc.InferenceServerClient(server.grpc_url) as client:
         answer = client.infer("vit", [given], outputs=[tritonclient.grpc.InferRequestedOutput("logits", class_count=3)])
-    labels = [one.decode().split(":")[2] for one in answer.as_numpy("logits").flat]
+    labels = [one.decode().split(":", 2)[2] for one in answer.as_numpy("logits").flat]
     assert labels == [LABELS[index] for index in vision(pixels).logits[0].argsort(descending=True).tolist()]
 
 

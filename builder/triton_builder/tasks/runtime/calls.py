@@ -1,5 +1,6 @@
 """Calls the other models of the server."""
 
+import re
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from .interfaces import Array, DeviceTensor, Unavailable
 
 NEWEST = -1
 SECONDS_TO_LOAD = 120
+NOT_READY = re.compile("' is not ready|Server not ready|is not at ready state")
 
 
 class _DeviceTensor:
@@ -29,27 +31,11 @@ class ServedModels:
     def __init__(self, gpu: int | None, versions: Mapping[str, int]) -> None:
         """`versions` are those that `deploy` has tied this task to. Of any other model, it calls the newest."""
         self._versions = versions
-        self._has_waited = False
+        self._has_answered: set[str] = set()
+        self._loaded_by = time.monotonic() + SECONDS_TO_LOAD
         self._cpu = triton.PreferredMemory(triton.TRITONSERVER_MEMORY_CPU, 0)
         self._device = self._cpu if gpu is None else triton.PreferredMemory(triton.TRITONSERVER_MEMORY_GPU, gpu)
         self._device_works = gpu is None
-
-    def wait_before_replacing(self, task: str) -> None:
-        """While an older version of the task serves, it had better go on until the new models are there."""
-        if self._versions and _is_ready(task):
-            self._wait()
-
-    def wait_before_first_call(self) -> None:
-        """Triton may notice a deployment's task one poll before its models."""
-        if not self._has_waited:
-            self._has_waited = True
-            self._wait()
-
-    def _wait(self) -> None:
-        deadline = time.monotonic() + SECONDS_TO_LOAD
-        for model, version in self._versions.items():
-            while not _is_ready(model, version) and time.monotonic() < deadline:
-                time.sleep(0.05)
 
     def call(self, model: str, inputs: Mapping[str, Array | DeviceTensor], outputs: Sequence[str]) -> list[Array]:
         return [tensor.as_numpy() for tensor in self._run(model, inputs, outputs, self._cpu)]
@@ -72,23 +58,21 @@ class ServedModels:
             triton.Tensor(name, value) if isinstance(value, np.ndarray) else value.named(name)
             for name, value in inputs.items()
         ]
+        fields = {"requested_output_names": list(outputs), "inputs": tensors, "preferred_memory": memory}
         version = self._versions.get(model, NEWEST)
-        request = triton.InferenceRequest(
-            model_name=model,
-            model_version=version,
-            requested_output_names=list(outputs),
-            inputs=tensors,
-            preferred_memory=memory,
-        )
-        response = request.exec()
-        if response.has_error():
-            kind = RuntimeError if _is_ready(model, version) else Unavailable
-            raise kind(f"{model} failed: {response.error().message()}")
+        while (
+            response := triton.InferenceRequest(model_name=model, model_version=version, **fields).exec()
+        ).has_error():
+            # By its words: triton.is_model_ready can crash a server that is starting or stopping.
+            problem = response.error().message()
+            if not NOT_READY.search(problem):
+                raise RuntimeError(f"{model} failed: {problem}")
+            if not self._may_be_loading(model):
+                raise Unavailable(f"{model} is not loaded: {problem}")
+            time.sleep(0.05)
+        self._has_answered.add(model)
         return [triton.get_output_tensor_by_name(response, name) for name in outputs]
 
-
-def _is_ready(model: str, version: int = NEWEST) -> bool:
-    try:
-        return bool(triton.is_model_ready(model, "" if version == NEWEST else str(version)))
-    except triton.TritonModelException:  # the server is starting or stopping
-        return False
+    def _may_be_loading(self, model: str) -> bool:
+        """Triton loads a deployment's task and its models side by side, so the task may be ready first."""
+        return model in self._versions and model not in self._has_answered and time.monotonic() < self._loaded_by

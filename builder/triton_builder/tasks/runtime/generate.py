@@ -16,7 +16,7 @@ from .engine import DecodeLoop, Prompt
 from .folder import load_settings
 from .generation import RANGES, Generation, allowed_range
 from .interfaces import BadRequest, OutsideDims, Row
-from .long_texts import start_of
+from .long_texts import shortened
 from .request import Request
 from .rows import as_text, text_in
 from .search import Search
@@ -68,7 +68,7 @@ class Generate(Decoding):
         least, greatest = self.settings.min_tokens, self.settings.max_tokens
         is_chat = chat.is_chat(row)
         whole = chat.rendered(row, self.tokenizer) if is_chat else text_in(row, "text_input")
-        text = start_of(whole, self.tokenizer, greatest)
+        (text,) = shortened([whole], self.tokenizer, greatest)
         cut: dict[str, Any] = {"truncation": True, "max_length": greatest} if self.settings.truncate else {}
         tokens: list[int] = self.tokenizer(text, add_special_tokens=not is_chat, verbose=False, **cut).input_ids
         if not self.decoder.encoder:

@@ -1,34 +1,46 @@
-"""Drops the part of a long text that its model would never see. A tokenizer needs 300 bytes for each byte of text."""
+"""Drops the part of a long text that its model would never see.
+
+A tokenizer needs 300 bytes for each byte of text. To truncate a pair, it needs memory for the product of their lengths.
+"""
 
 import re
 from typing import Any
 
-CHARACTERS_PER_TOKEN = 8  # a first guess
+BYTES_PER_TOKEN = 8  # more than most texts take
 SPARE_TOKENS = 256  # between those that are kept and the cut, so that the cut changes none of them
-REST_OF_WORD = re.compile(r"\S{0,1000}")  # a tokenizer may split a word by its whole length
+REST_OF_WORD = re.compile(r"\S{0,100}")  # a tokenizer may split a word by its whole length
 
 
-def start_of(text: str, tokenizer: Any, tokens: int) -> str:
-    """Returns the text, or a start of it that has more than so many tokens. The first so many are the same."""
-    size = CHARACTERS_PER_TOKEN * (tokens + SPARE_TOKENS)
-    while size < len(text) and tokenizer.truncation_side == "right":
-        start: str = text[:size] + REST_OF_WORD.findall(text, size, size + 1000)[0]
-        if _count(start, tokenizer) > tokens + SPARE_TOKENS:
-            return start
+def shortened(texts: list[str], tokenizer: Any, tokens: int) -> list[str]:
+    """Returns a text or a pair that gives the same, when it is truncated to so many tokens.
+
+    A text that is cut still has more than those.
+    """
+    if all(len(text.encode()) <= BYTES_PER_TOKEN * (tokens + SPARE_TOKENS) for text in texts):
+        return texts
+    if len(texts) == 1 and tokenizer.truncation_side == "left":
+        return texts  # its offsets would change
+    parts = [_kept_part(text, tokenizer, tokens) for text in texts]
+    if len(texts) == 2 and min(len(_offsets(part, tokenizer)) for part in parts) > tokens:
+        # The longer one gets the odd token, so it must stay the longer.
+        shorter, longer = sorted((0, 1), key=lambda index: len(_offsets(texts[index], tokenizer)))
+        parts[longer] = _kept_part(texts[longer], tokenizer, len(_offsets(parts[shorter], tokenizer)))
+    return parts
+
+
+def _kept_part(text: str, tokenizer: Any, tokens: int) -> str:
+    keeps_start = tokenizer.truncation_side == "right"
+    wanted = tokens + SPARE_TOKENS
+    size = BYTES_PER_TOKEN * wanted
+    while len(offsets := _offsets(text[:size] if keeps_start else text[-size:], tokenizer)) <= wanted:
+        if size >= len(text):
+            return text
         size *= 2
-    return text
+    if not keeps_start:
+        return text[-size:][offsets[-wanted][0] :]
+    end = offsets[wanted][1]
+    return text[:end] + str(REST_OF_WORD.findall(text[end : end + 100])[0])
 
 
-def starts_of(texts: list[str], tokenizer: Any, tokens: int) -> list[str]:
-    """The same for a text or a pair. The longer of a pair stays the longer, since that decides how both are cut."""
-    starts = [start_of(text, tokenizer, tokens) for text in texts]
-    if len(texts) == 1 or starts == texts:
-        return starts
-    if min(_count(start, tokenizer) for start in starts) > tokens:
-        shorter, longer = sorted((0, 1), key=lambda index: _count(texts[index], tokenizer))
-        starts[longer] = start_of(texts[longer], tokenizer, _count(starts[shorter], tokenizer))
-    return starts
-
-
-def _count(text: str, tokenizer: Any) -> int:
-    return len(tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+def _offsets(text: str, tokenizer: Any) -> list[tuple[int, int]]:
+    return list(tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False).offset_mapping)

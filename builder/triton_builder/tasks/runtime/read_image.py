@@ -37,7 +37,7 @@ class Reader:
         self._processor: Any = None if self._settings.timm else load_image_processor(folder)
 
     def read(self, row: Row, usage: Usage) -> Iterator[Arrays]:
-        yield self._features(_decoded(file_in(row, "image")))
+        yield self._features(decoded_image(file_in(row, "image")))
 
     def _features(self, image: Image.Image) -> Arrays:
         if self._settings.timm:
@@ -54,7 +54,7 @@ class Reader:
         return features | {"image_size": np.array(image.size)}
 
 
-def _decoded(content: bytes) -> Image.Image:
+def decoded_image(content: bytes) -> Image.Image:
     try:
         image = Image.open(io.BytesIO(content), formats=FORMATS)
         _require_sound_size(*image.size)

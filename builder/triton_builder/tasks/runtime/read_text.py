@@ -12,7 +12,7 @@ import numpy as np
 
 from .folder import load_settings, load_tokenizer
 from .interfaces import Array, Arrays, BadRequest, OutsideDims, Row
-from .long_texts import starts_of
+from .long_texts import shortened
 from .request import Usage
 from .rows import text_in
 
@@ -43,7 +43,7 @@ class Reader:
         prompt_name = self._prompt_name(row)
         prompt = settings.prompts.get(prompt_name, "")
         whole = [text_in(row, name) for name in ("query", "text") if name in row]
-        texts = starts_of(whole, self.tokenizer, settings.max_tokens)
+        texts = shortened(whole, self.tokenizer, settings.max_tokens)
         encoding = self._encode_chat(prompt, texts) if settings.chat_format else self._encode(prompt, texts)
         features = {name: np.array(values[0], np.int64) for name, values in encoding.items()}
         count = len(features["input_ids"])

@@ -41,15 +41,14 @@ class Server:
         folder = Path(arguments["model_repository"], arguments["model_version"])
         self._name = arguments["model_name"]
         self._input_names = [tensor["name"] for tensor in config["input"]]
-        self._models = ServedModels(gpu, json.loads(parameters.get("called_versions", "{}")))
-        self._scheduler = self.make_scheduler(folder, self._models, parameters)
+        models = ServedModels(gpu, json.loads(parameters.get("called_versions", "{}")))
+        self._scheduler = self.make_scheduler(folder, models, parameters)
         self._admission = Admission(int(parameters["max_queue"]))
         self._refusal_logged_at = -float(SECONDS_BETWEEN_REFUSALS_LOGGED)
         try:
             self._metrics: Metrics | None = Metrics(self._name)
         except triton.TritonModelException:
             self._metrics = None
-        self._models.wait_before_replacing(self._name)
         self._inbox: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
@@ -75,7 +74,6 @@ class Server:
         is_open = True
         while is_open or not self._scheduler.is_idle:
             is_open = is_open and self._take_arrivals()
-            self._models.wait_before_first_call()
             self._report_queue()
             self._scheduler.step()
             self._report_queue()

@@ -15,7 +15,7 @@ from .decoding import Decoding
 from .engine import DecodeLoop, Prompt, Step
 from .folder import load_feature_extractor, load_settings
 from .interfaces import Array, Arrays, BadRequest, Row
-from .long_texts import start_of
+from .long_texts import shortened
 from .request import Request, Usage
 from .rows import file_in, text_in
 from .search import Hypothesis, Search
@@ -94,8 +94,9 @@ class Whisper(Decoding):
         if not text.strip():
             return []
         limit = min(self._max_context, self.decoder.context // 2 - 1)
+        (text,) = shortened([text], self.tokenizer, limit)
         try:
-            tokens: list[int] = self.tokenizer.get_prompt_ids(start_of(text, self.tokenizer, limit)).tolist()[1:]
+            tokens: list[int] = self.tokenizer.get_prompt_ids(text).tolist()[1:]
         except ValueError as error:
             raise BadRequest(f"prompt: {error}") from None
         if len(tokens) > limit:

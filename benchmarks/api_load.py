@@ -1,0 +1,120 @@
+"""What the API adds to `embed`'s latency, and how the server holds ten times the load that it can carry."""
+
+import asyncio
+import collections
+import contextlib
+import random
+import statistics
+import sys
+import time
+
+import aiohttp
+
+import triton_builder
+from common import MINILM, interleaved, judge, parse_options, sampling_memory, workspace
+from triton_builder.core.cases import as_bytes
+from triton_builder.serving.client import Endpoint, GrpcClient
+from triton_builder.serving.launchers.base import Server
+from triton_builder.system.event_loop import wait_for
+from triton_builder.tasks.samples import WORDS
+
+MOST_ADDED_MS, MOST_ADDED_SHARE = 2, 0.15
+OVERLOAD, SECONDS = 10, 60
+TEXTS_PER_REQUEST = 8  # under overload; the load generator shares the cores, and must be able to keep up
+RANDOM = random.Random(0)
+TEXTS = [" ".join(RANDOM.choices(WORDS, k=RANDOM.randint(4, 40))) for _ in range(200)]
+
+
+def session(server: Server) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(f"http://{server.api_url}", connector=aiohttp.TCPConnector(limit=0))
+
+
+async def embed(http: aiohttp.ClientSession, texts: list[str]) -> int | str:
+    """Returns the status. It asks as OpenAI's clients do."""
+    body = {"model": "embed", "input": texts, "encoding_format": "base64"}
+    try:
+        async with http.post("/v1/embeddings", json=body) as response:
+            await response.read()
+            return response.status
+    except (aiohttp.ClientError, TimeoutError) as error:
+        return type(error).__name__
+
+
+def latency(server: Server, repeats: int) -> bool:
+    async def through_api() -> None:
+        async with session(server) as http:
+            for text in TEXTS:
+                assert await embed(http, [text]) == 200
+
+    async def direct() -> None:
+        for request in requests:
+            await client.send(request)
+
+    def milliseconds(run: object) -> float:
+        start = time.perf_counter()
+        wait_for(run)
+        return 1000 * (time.perf_counter() - start) / len(TEXTS)
+
+    with contextlib.closing(GrpcClient(Endpoint(server.grpc_url, 600))) as client:
+        requests = [client.request("embed", 1, {"text": as_bytes([[text]])}, [], {}) for text in TEXTS]
+        runs = {"api": lambda: milliseconds(through_api()), "grpc": lambda: milliseconds(direct())}
+        times = interleaved(runs, repeats)
+    most = round(1 + max(MOST_ADDED_SHARE, MOST_ADDED_MS / statistics.median(times["grpc"])), 2)
+    return judge("embed, the API against Triton's gRPC", times["api"], times["grpc"], "ms", 0, most)
+
+
+async def capacity(server: Server) -> float:
+    """Returns the requests a second that eight patient clients get."""
+
+    async def one_client() -> None:
+        for _ in range(10):
+            await embed(http, RANDOM.sample(TEXTS, TEXTS_PER_REQUEST))
+
+    async with session(server) as http:
+        start = time.perf_counter()
+        await asyncio.gather(*(one_client() for _ in range(8)))
+        return 80 / (time.perf_counter() - start)
+
+
+async def flood(server: Server, rate: float) -> list[tuple[int | str, float]]:
+    """Sends at this rate whatever comes back, and returns each request's status and seconds."""
+
+    async def timed() -> tuple[int | str, float]:
+        sent_at = time.perf_counter()
+        return await embed(http, RANDOM.sample(TEXTS, TEXTS_PER_REQUEST)), time.perf_counter() - sent_at
+
+    async with session(server) as http:
+        start, sent = time.perf_counter(), []
+        for number in range(round(rate * SECONDS)):
+            await asyncio.sleep(start + number / rate - time.perf_counter())
+            sent.append(asyncio.create_task(timed()))
+        return await asyncio.gather(*sent)
+
+
+def overload(server: Server) -> list[bool]:
+    carried = wait_for(capacity(server))
+    with sampling_memory(every=1) as samples:
+        results = wait_for(flood(server, OVERLOAD * carried))
+    statuses = collections.Counter(status for status, _ in results)
+    print(f"     it carries {carried:.3g} requests/s; of {len(results)} in {SECONDS} s, by status: {dict(statuses)}")
+    for status in statuses:
+        print(f"     status {status}: median {statistics.median(s for one, s in results if one == status):.3g} s")
+    megabytes, third = [size / 1e6 for size in samples[:SECONDS]], min(len(samples), SECONDS) // 3
+    early, late = max(megabytes[:third]), max(megabytes[-third:])
+    return [
+        judge("overload: answered or refused", [statuses[200] + statuses[503]], [len(results)], "requests", 1, 1),
+        judge("overload: peak memory, the last third against the first", [late], [early], "MB", 0, 1.05),
+    ]
+
+
+def main() -> None:
+    options = parse_options(__doc__)
+    with workspace() as folder:
+        built = triton_builder.build(triton_builder.init(MINILM, folder / "builder.yaml").spec, target=options.target)
+        with triton_builder.serve(built.repository) as server:
+            held = [latency(server, options.repeats), *overload(server)]
+    sys.exit(not all(held))
+
+
+if __name__ == "__main__":
+    main()
