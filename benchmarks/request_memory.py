@@ -13,7 +13,7 @@ import soundfile
 import triton_builder
 from common import MINILM, judge, parse_options, sampling_memory, workspace
 from triton_builder.tasks.runtime.read_image import MAX_PIXELS
-from triton_builder.tasks.runtime.rows import MAX_REQUEST_BYTES, MAX_TEXT_BYTES
+from triton_builder.tasks.runtime.rows import MAX_IMAGE_REQUEST_BYTES, MAX_REQUEST_BYTES, MAX_TEXT_BYTES
 from triton_builder.tasks.samples import STORY
 
 MOST_MB = 500
@@ -21,20 +21,26 @@ ROOM = MAX_REQUEST_BYTES - 2**16
 
 
 def longest_texts() -> dict[str, object]:
-    return {"json": {"inputs": [(STORY * MAX_TEXT_BYTES)[:MAX_TEXT_BYTES]] * (ROOM // MAX_TEXT_BYTES)}}
+    return {
+        "json": {"inputs": [(STORY * (MAX_TEXT_BYTES // len(STORY) + 1))[:MAX_TEXT_BYTES]] * (ROOM // MAX_TEXT_BYTES)}
+    }
 
 
-def most_pixels() -> dict[str, object]:
+def image_file() -> bytes:
     """Turned by its EXIF and with an alpha channel, since each makes a copy."""
     exif = PIL.Image.Exif()
     exif[274] = 6
     PIL.Image.new("RGBA", (6250, MAX_PIXELS // 6250), "teal").save(file := io.BytesIO(), "PNG", exif=exif)
-    return {"json": {"inputs": [base64.b64encode(file.getvalue()).decode()] * 4}}
+    return file.getvalue()
+
+
+def most_pixels() -> dict[str, object]:
+    return {"json": {"inputs": [base64.b64encode(image_file()).decode()] * 4}}
 
 
 def largest_image() -> dict[str, object]:
-    PIL.Image.new("RGB", (5000, ROOM // 15_000), "teal").save(file := io.BytesIO(), "BMP")
-    return {"data": file.getvalue()}
+    padded = image_file().ljust(MAX_IMAGE_REQUEST_BYTES * 3 // 4 - 100, b"\0")
+    return {"json": {"inputs": base64.b64encode(padded).decode()}}
 
 
 def silence(seconds: float, rate: int, channels: int, container: str) -> dict[str, object]:
@@ -45,11 +51,14 @@ def silence(seconds: float, rate: int, channels: int, container: str) -> dict[st
 
 
 REQUESTS: dict[tuple[str, str], dict[str, Callable[[], dict[str, object]]]] = {
-    (MINILM, "embed"): {"63 texts of 1 MiB": longest_texts},
-    ("microsoft/resnet-50", "classify"): {"four images of 25 megapixels": most_pixels, "64 MiB of BMP": largest_image},
+    (MINILM, "embed"): {"31 texts of 1 MiB": longest_texts},
+    ("microsoft/resnet-50", "classify"): {
+        "four images of 25 megapixels": most_pixels,
+        "one such image in 16 MiB": largest_image,
+    },
     ("openai/whisper-tiny", "transcribe"): {
         "an hour of stereo FLAC": lambda: silence(3600, 48_000, 2, "FLAC"),
-        "64 MiB of WAV": lambda: silence(ROOM / 192_000, 48_000, 2, "WAV"),
+        "32 MiB of WAV": lambda: silence(ROOM / 192_000, 48_000, 2, "WAV"),
     },
 }
 

@@ -99,7 +99,7 @@ def test_the_models_are_the_tasks(sdk):
         (b"[]", 400, "must be a JSON object"),
         (rb'{"model": "generate", "prompt": "\ud800"}', 400, "half a surrogate pair"),
         (b"[" + b"1," * 1_000_001, 413, "brackets and commas"),
-        (b" " * (2**26 + 1), 413, "larger than the limit"),
+        (b" " * (2**25 + 1), 413, "larger than the limit"),
     ],
     ids=["broken", "list", "surrogate", "many values", "large"],
 )

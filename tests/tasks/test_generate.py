@@ -210,7 +210,7 @@ def test_for_a_gpu_its_models_share_one_device_whose_pool_holds_the_cache(
 def test_a_body_of_60_mb_as_curl_declares_it_gets_an_error_and_the_server_lives(server, original):
     url, body = f"http://{server.http_url}/v2/models/generate/generate", json.dumps({"text_input": "a" * 60_000_000})
     response = requests.post(url, body, headers={"Content-Type": "application/x-www-form-urlencoded"}, timeout=120)
-    assert (response.status_code, "the limit is 1048576" in response.text) == (400, True)
+    assert (response.status_code, "the limit is 33554432" in response.text) == (400, True)
     assert generate(server) == greedy_text(*original, PROMPT, 30)
 
 

@@ -85,7 +85,7 @@ def test_the_rows_of_a_client_that_has_left_do_not_run(embed):
         ({"text": ["a", b"\xe9", "c"]}, "row 2 of 3: text is not UTF-8"),
         ({"text": ["a", "b", "c"], "dimensions": [1, 2]}, "3 of text and 2 of dimensions"),
         ({"text": ["a"] * 257}, "257 rows, and the limit is 256"),
-        ({"text": [bytes(2**20)] * 65}, "bytes, and the limit is 67108864"),
+        ({"text": [bytes(2**20)] * 33}, "bytes, and the limit is 33554432"),
     ],
 )
 def test_a_bad_request_names_its_row_or_its_limit(embed, columns, said):

@@ -174,8 +174,8 @@ def test_an_image_whose_scale_is_ambiguous_is_refused(content, said):
 
 
 def test_bright_images_of_16_bits_and_dark_ones_of_8_are_read():
-    assert decoded_image(colour_png_of_16_bits(200 * 257)).getpixel((0, 0)) == (200, 0, 0)
-    assert decoded_image(saved(np.full([4, 4], 3, np.uint8), "PNG")).getpixel((0, 0)) == (3, 3, 3)
+    assert decoded_image(colour_png_of_16_bits(200 * 257))[0, 0].tolist() == [200, 0, 0]
+    assert decoded_image(saved(np.full([4, 4], 3, np.uint8), "PNG"))[0, 0].tolist() == [3, 3, 3]
 
 
 LONG = " ".join(samples.WORDS * 17)

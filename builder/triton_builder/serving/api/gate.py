@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .errors import ApiError
 
-MAX_BODY_BYTES = 2**26  # as for a task
+MAX_BODY_BYTES = 2**25  # as for a task
 MAX_HELD_BYTES, MAX_REQUESTS = 2**27, 1024  # of all requests under way
 MAX_JSON_MARKS = 1_000_000  # brackets and commas: parsed, a value takes 30 times its few bytes
 SECONDS_BETWEEN_CHUNKS = 60

@@ -63,11 +63,10 @@ class _Call:
 async def run_pipeline(name: str, triton: Connected, request: Request) -> Response:
     """Takes `{"inputs": ..., "parameters": {...}}`, or a file's bytes. In JSON, a file is base64."""
     task = await triton.task(name)
-    content = await request.body()
     if "json" in request.headers.get("content-type", "").lower():
-        call = _from_json(triton, task, content)
+        call = _from_json(triton, task, await _content(request))
     elif task.medium in ("image", "audio"):
-        call = _Call(triton, task, content, {})
+        call = _Call(triton, task, await _content(request), {})
     else:
         raise ApiError(400, "the body must be a JSON object, sent with Content-Type: application/json")
     result = await PIPELINES[task.kind](call)
@@ -77,6 +76,11 @@ async def run_pipeline(name: str, triton: Connected, request: Request) -> Respon
 @router.post("/models/{name}/v1/chat/completions", include_in_schema=False)
 async def chat(name: str, body: dict[str, Any], triton: Connected, request: Request) -> Response:
     return await create_chat_completion(ChatRequest.model_validate(body | {"model": name}), triton, request)
+
+
+async def _content(request: Request) -> bytes:
+    """`request.body()` would keep a copy until the request has ended."""
+    return b"".join([chunk async for chunk in request.stream()])
 
 
 def _from_json(triton: Triton, task: Task, content: bytes) -> _Call:

@@ -6,7 +6,7 @@ from triton_builder.core.contract import Contract, Tensor, item_size
 from triton_builder.core.manifest import Manifest
 
 JSON_FACTOR = 6  # as text, a number takes up to this many times its bytes
-TASK_REQUEST = 2**26  # the most bytes of one, as in tasks/runtime/rows.py
+TASK_REQUEST = 2**25  # the most bytes of one, as in tasks/runtime/rows.py
 POOL_GROWTH = 3  # a model's pool in /dev/shm never shrinks, and grows by a whole request when that finds no room
 # A cache is held by the task, copied for each call, and written anew while it is rearranged.
 CACHE_COPIES = 3

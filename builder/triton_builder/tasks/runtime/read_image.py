@@ -15,7 +15,8 @@ from .interfaces import Array, Arrays, BadRequest, OutsideDims, Row
 from .request import Usage
 from .rows import file_in
 
-MAX_PIXELS = 25_000_000  # a processor holds several copies at once
+MAX_PIXELS = 25_000_000
+STRIP_ROWS = 64  # are converted at once; the whole image would be copied three times
 # A processor that keeps the aspect ratio would enlarge a thinner image beyond any memory.
 MAX_ASPECT_RATIO = 200
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # not all of Pillow's, one of which starts Ghostscript
@@ -39,22 +40,24 @@ class Reader:
     def read(self, row: Row, usage: Usage) -> Iterator[Arrays]:
         yield self._features(decoded_image(file_in(row, "image")))
 
-    def _features(self, image: Image.Image) -> Arrays:
+    def _features(self, pixels: Array) -> Arrays:
+        own_height, own_width, _ = pixels.shape
         if self._settings.timm:
-            features = {"pixel_values": _as_timm_does(image, self._settings.timm)}
+            features = {"pixel_values": _as_timm_does(Image.fromarray(pixels), self._settings.timm)}
         else:
             try:
-                made = self._processor(images=[image], return_tensors="np")
+                made = self._processor(images=[pixels], input_data_format="channels_last", return_tensors="np")
             except ValueError as error:  # as for a strip, of which nothing is left
-                raise OutsideDims(f"an image of {image.width} x {image.height} cannot be resized: {error}") from None
+                raise OutsideDims(f"an image of {own_width} x {own_height} cannot be resized: {error}") from None
             features = {name: made[name][0] for name in ("pixel_values", "pixel_mask") if name in made}
         height, width = features["pixel_values"].shape[-2:]
         _require_within("height", height, *self._settings.heights)
         _require_within("width", width, *self._settings.widths)
-        return features | {"image_size": np.array(image.size)}
+        return features | {"image_size": np.array([own_width, own_height])}
 
 
-def decoded_image(content: bytes) -> Image.Image:
+def decoded_image(content: bytes) -> Array:
+    """Returns the upright image as [height, width, RGB]."""
     try:
         image = Image.open(io.BytesIO(content), formats=FORMATS)
         _require_sound_size(*image.size)
@@ -67,21 +70,22 @@ def decoded_image(content: bytes) -> Image.Image:
         raise BadRequest(f"image is damaged: {error}") from None
 
 
-def _in_rgb(file: ImageFile.ImageFile) -> Image.Image:
-    image: Image.Image = file
+def _in_rgb(image: ImageFile.ImageFile) -> Array:
     if image.mode in ("F", "I"):
         numbers = "floating-point numbers" if image.mode == "F" else "signed or 32-bit integers"
         raise BadRequest(f"image holds {numbers}, {AMBIGUOUS}")
     # Pillow keeps only the high byte of a colour, so only the file's own layout tells, and only until it is loaded.
-    has_16_bits = image.mode.startswith("I;16") or bool(re.search(";16[BLN]", str(file.tile)))
+    has_16_bits = image.mode.startswith("I;16") or bool(re.search(";16[BLN]", str(image.tile)))
     ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith("I;16"):  # Pillow would clip it to white
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.mode != "RGB":
-        image = image.convert("RGB")
-    if has_16_bits and np.max(image.getextrema()) < DIMMEST:
+    pixels = np.empty([image.height, image.width, 3], np.uint8)
+    for top in range(0, image.height, STRIP_ROWS):
+        strip = image.crop((0, top, image.width, min(top + STRIP_ROWS, image.height)))
+        if strip.mode.startswith("I;16"):  # Pillow would clip it to white
+            strip = Image.fromarray((np.asarray(strip) >> 8).astype(np.uint8))
+        pixels[top : top + STRIP_ROWS] = np.asarray(strip.convert("RGB"))
+    if has_16_bits and pixels.max() < DIMMEST:
         raise BadRequest(f"image has 16 bits a channel and uses less than a quarter of their range, {AMBIGUOUS}")
-    return image
+    return pixels
 
 
 def _require_sound_size(width: int, height: int) -> None:

@@ -11,7 +11,8 @@ import numpy as np
 from .interfaces import Array, Arrays, BadRequest, Row
 
 MAX_ROWS = 256  # in one request; they take their turns in the batch of the model inside
-MAX_REQUEST_BYTES, MAX_TEXT_BYTES = 2**26, 2**20
+MAX_REQUEST_BYTES, MAX_TEXT_BYTES = 2**25, 2**20  # on its way here, a request is copied about ten times
+MAX_IMAGE_REQUEST_BYTES = 2**24  # less, to leave room for their pixels
 LISTS = ("stop_words",)  # the inputs with several values in a row
 ON_REQUEST = ("num_input_tokens", "num_output_tokens")  # outputs that are sent only for return_NAME
 URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
@@ -42,8 +43,9 @@ def rows_of(request: Arrays) -> list[Row]:
     if not set(counts.values()) <= {1, rows}:
         given = " and ".join(f"{count} of {name}" for name, count in counts.items() if count > 1)
         raise BadRequest(f"the request has {given}; give each input once, or once for every row")
-    if (size := size_of(request)) > MAX_REQUEST_BYTES:
-        raise BadRequest(f"the request has {size} bytes, and the limit is {MAX_REQUEST_BYTES}")
+    limit = MAX_IMAGE_REQUEST_BYTES if "image" in request else MAX_REQUEST_BYTES
+    if (size := size_of(request)) > limit:
+        raise BadRequest(f"the request has {size} bytes, and the limit is {limit}")
     columns = {name: (array if name in LISTS else array[:, 0]).tolist() for name, array in request.items()}
     return [{name: values[index % len(values)] for name, values in columns.items()} for index in range(rows)]
 
