@@ -177,3 +177,20 @@ def python_base():
         for outdated in archive.parent.glob("base-*.tar"):
             outdated.unlink()
         return Path(scratch, "base.tar").rename(archive)
+
+
+COMPOSE = ["docker-compose", "--project-name=triton-builder-tests", "--file", ROOT / "docker/compose.yaml"]
+
+
+@contextmanager
+def composed(image, repository):
+    """Yields the published ports by their variables, once Triton is ready."""
+    ports = {f"{protocol}_PORT": str(free_port()) for protocol in ("HTTP", "GRPC", "METRICS", "API")}
+    environment = os.environ | ports | {"TRITON_IMAGE": image, "MODEL_REPOSITORY": str(repository)}
+    try:
+        subprocess.run([*COMPOSE, "up", "--detach"], env=environment, check=True)
+        ready = ["curl", "--silent", "--fail", f"127.0.0.1:{ports['HTTP_PORT']}/v2/health/ready"]
+        wait_for(lambda: subprocess.run(ready).returncode == 0)
+        yield ports
+    finally:
+        subprocess.run([*COMPOSE, "down", "--timeout=0"], env=environment, check=True)

@@ -7,13 +7,16 @@ import os
 import re
 import subprocess
 import tarfile
+from concurrent.futures import ThreadPoolExecutor
 
+import openai
 import psutil
 import pytest
+import requests
 import torch
 
 import triton_builder
-from containers.services import PASSWORD
+from containers.services import PASSWORD, composed
 from helpers import COMMAND, run, running, wait_for, write_spec
 from tiny_transformers import save_sentence_encoder
 from triton_builder import CheckError
@@ -164,14 +167,34 @@ def test_an_aoti_package_is_served_by_the_slim_image(engine, triton_image, tmp_p
     assert [(model.name, model.served.server) for model in (*built.models, *report.models)] == [("m", "docker")] * 2
 
 
-def test_an_image_answers_a_text(engine, triton_image, tmp_path, name):
+def test_an_image_answers_openais_client_and_finishes_its_requests_at_a_stop(engine, triton_image, tmp_path, name):
     model, tokenizer = save_sentence_encoder(tmp_path / "net")
     built = triton_builder.build(
         triton_builder.init(tmp_path / "net", tmp_path / "builder.yaml").spec, target="cpu", server="none"
     )
     report = triton_builder.image(built.repository, f"localhost/{name}:1", runtime="triton", base=triton_image)
     manifests = Repository(built.repository).manifests()
-    with FinishedImage(engine, report.image_id, gpus=False).launch(built.repository, manifests, timeout=300) as server:
-        answer = triton_builder.infer(built.repository, "embed", {"text": "a sentence"}, url=server.http_url)
-    expected = torch.nn.functional.normalize(model(**tokenizer("a sentence", return_tensors="pt"))[0].mean(1))
-    assert torch.allclose(torch.tensor(answer.outputs["embedding"]), expected, atol=1e-5)
+    texts = ["a sentence " * 10] * 2048
+    with (
+        FinishedImage(engine, report.image_id, gpus=False).launch(built.repository, manifests, timeout=300) as server,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        sdk = openai.OpenAI(base_url=f"http://{server.api_url}/v1", api_key="unused", max_retries=0)
+        answer = pool.submit(sdk.embeddings.create, model="embed", input=texts)
+        wait_for(
+            lambda: 'way{model="embed"} 1' in requests.get(f"http://{server.metrics_url}/metrics").text or answer.done()
+        )
+        (container,) = engine.api.containers()
+        engine.api.stop(container["Id"], timeout=75)
+        ending = server.processes[0].ending()
+        engine.api.start(container["Id"])  # with the drain file of its last stop
+        wait_for(lambda: run("validate", built.repository, "--url", server.grpc_url).returncode == 0)
+    expected = torch.nn.functional.normalize(model(**tokenizer(texts[0], return_tensors="pt"))[0].mean(1))
+    assert torch.allclose(torch.tensor([one.embedding for one in answer.result().data]), expected, atol=1e-5)
+    assert ending == "exited with status 0"
+
+    with composed(report.image_id, built.repository) as ports:
+        sdk = sdk.with_options(base_url=f"http://127.0.0.1:{ports['API_PORT']}/v1")
+        assert torch.allclose(
+            torch.tensor(sdk.embeddings.create(model="embed", input=texts[0]).data[0].embedding), expected, atol=1e-5
+        )

@@ -8,7 +8,6 @@ import psutil
 import pytest
 
 import triton_builder
-from containers.services import free_port
 from helpers import COMMAND, ROOT, contents, run, running, statuses, wait_for
 from triton_builder import CheckError, MachineError
 from triton_builder.core.releases import find_release
@@ -112,15 +111,8 @@ def test_a_gpu_that_the_engine_cannot_give(engine, triton_image, monkeypatch):
     assert "NVIDIA Container Toolkit" in caught.value.fix
 
 
-def test_the_compose_file_serves_the_repository(repository, triton_image, monkeypatch):
-    ports = {f"{protocol}_PORT": str(free_port()) for protocol in ("HTTP", "GRPC", "METRICS")}
-    for name, value in (ports | {"TRITON_IMAGE": triton_image, "MODEL_REPOSITORY": str(repository)}).items():
-        monkeypatch.setenv(name, value)
-    compose = ["docker-compose", "--project-name=triton-builder-tests", "--file", ROOT / "docker/compose.yaml"]
-    with_gpus = subprocess.check_output([*compose, "--file", ROOT / "docker/compose.gpu.yaml", "config"], text=True)
+def test_the_compose_file_serves_the_repository(repository, triton_image):
+    with_gpus = subprocess.check_output([*COMPOSE, "--file", ROOT / "docker/compose.gpu.yaml", "config"], text=True)
     assert "driver: nvidia" in with_gpus
-    try:
-        subprocess.run([*compose, "up", "--detach"], check=True)
-        wait_for(lambda: run("validate", repository, "--url", f"127.0.0.1:{ports['GRPC_PORT']}").returncode == 0)
-    finally:
-        subprocess.run([*compose, "down", "--timeout=0"], check=True)
+    with composed(triton_image, repository) as ports:
+        assert run("validate", repository, "--url", f"127.0.0.1:{ports['GRPC_PORT']}").returncode == 0

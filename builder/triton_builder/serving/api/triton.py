@@ -17,6 +17,7 @@ from .errors import ApiError, TaskError
 Answer = dict[str, Any]  # one row: an array for each output
 
 CONFIG_SECONDS = 5  # how long a task's config is trusted, since a deployment may change it
+PART_SIZE = 2**22  # characters or bytes
 CHANNEL_OPTIONS = [
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
@@ -72,7 +73,11 @@ class Triton:
         if task and kind in (None, task.kind):
             return task
         fitting = [one.name for one in await self.tasks() if kind in (None, one.kind)]
-        others = f"use {' or '.join(map(repr, fitting))}" if fitting else f"this server has no {kind or 'such'} task"
+        others = (
+            f"use {' or '.join(map(repr, fitting))}"
+            if fitting
+            else f"this server has no {kind or 'such'} task, or only of an older build"
+        )
         if task:
             raise ApiError(400, f"{name!r} is a task of the kind {task.kind}; {others}", "model")
         await self.require_ready()  # it may be loading
@@ -107,12 +112,12 @@ class Triton:
         """
         answers: list[Answer] = []
         version = ""
-        for start in range(0, len(rows), task.max_rows):
-            request = _request(task, main or task.medium, rows[start : start + task.max_rows], options)
+        for part in _parts(rows, task.max_rows):
+            request = _request(task, main or task.medium, part, options)
             request.model_version = version
             if classes:
                 request.outputs.add(name="scores").parameters["classification"].int64_param = classes
-            with _as_api_error(f"among the inputs from {start + 1} on, " if len(rows) > task.max_rows else ""):
+            with _as_api_error(f"among the inputs from {len(answers) + 1} on, " if len(part) < len(rows) else ""):
                 response = await self._only_response(task, request)
             answers += _rows_of(response)
             version = response.model_version  # so that one answer never holds two models' vectors
@@ -157,6 +162,18 @@ def _as_api_error(place: str = "") -> Iterator[None]:
         yield
     except grpc.aio.AioRpcError as error:
         raise TaskError(STATUSES.get(error.code(), 500), f"{place}{error.details()}") from None
+
+
+def _parts(rows: Sequence[str | bytes], max_rows: int) -> Iterator[Sequence[str | bytes]]:
+    """Splits the rows into requests. Small ones save memory, since each is copied many times on its way."""
+    start, size = 0, 0
+    for index, row in enumerate(rows):
+        if index > start and (index - start == max_rows or size + len(row) > PART_SIZE):
+            yield rows[start:index]
+            start, size = index, 0
+        size += len(row)
+    if rows:
+        yield rows[start:]
 
 
 def _request(task: Task, main: str, rows: Sequence[str | bytes], options: Mapping[str, Any]) -> Any:
