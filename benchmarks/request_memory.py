@@ -21,9 +21,9 @@ ROOM = MAX_REQUEST_BYTES - 2**16
 
 
 def longest_texts() -> dict[str, object]:
-    return {
-        "json": {"inputs": [(STORY * (MAX_TEXT_BYTES // len(STORY) + 1))[:MAX_TEXT_BYTES]] * (ROOM // MAX_TEXT_BYTES)}
-    }
+    """One emoji makes Python keep four bytes for every character."""
+    text = "🌍" + STORY * (MAX_TEXT_BYTES // len(STORY) - 1)
+    return {"json": {"inputs": [text] * (ROOM // MAX_TEXT_BYTES)}}
 
 
 def image_file() -> bytes:

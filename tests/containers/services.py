@@ -189,8 +189,13 @@ def composed(image, repository):
     environment = os.environ | ports | {"TRITON_IMAGE": image, "MODEL_REPOSITORY": str(repository)}
     try:
         subprocess.run([*COMPOSE, "up", "--detach"], env=environment, check=True)
-        ready = ["curl", "--silent", "--fail", f"127.0.0.1:{ports['HTTP_PORT']}/v2/health/ready"]
-        wait_for(lambda: subprocess.run(ready).returncode == 0)
+        wait_for(lambda: _is_ready(ports["HTTP_PORT"]))
         yield ports
     finally:
         subprocess.run([*COMPOSE, "down", "--timeout=0"], env=environment, check=True)
+
+
+def _is_ready(port):
+    with suppress(urllib3.exceptions.HTTPError):
+        return urllib3.request("GET", f"http://127.0.0.1:{port}/v2/health/ready", retries=False).status == 200
+    return False

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 import triton_builder
+from containers.services import COMPOSE, composed
 from helpers import COMMAND, ROOT, contents, run, running, statuses, wait_for
 from triton_builder import CheckError, MachineError
 from triton_builder.core.releases import find_release

@@ -49,7 +49,7 @@ def test_a_named_column_and_those_of_other_inputs(tmp_path):
         ("a.json", '[{"title": "a", "body": "b"}]', "no column 'text', only 'title', 'body'"),
         ("a.csv", "text,text\na,b", "two of its columns"),
         ("a.csv", "text\none, two", "line 2 has 2 cells"),
-        ("a.csv", 'text\n"open\nb', "is not CSV"),
+        ("a.csv", 'text\n"open\nb', "a quote that does not close"),
         ("a.csv", "text\né".encode("cp1252"), "not UTF-8"),
         ("a.json", '{"data": ["a"]}', "not a JSON list"),
         ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2 is not JSON"),

@@ -49,7 +49,10 @@ def _delimited(file: TextIO, delimiters: str, column: str) -> Iterator[tuple[str
             if record := {name: cell for name, cell in zip(names, cells, strict=False) if cell.strip()}:
                 yield place, dict(record)
     except csv.Error as error:
-        raise InputError(f"line {skipped + reader.line_num} is not CSV: {error}", "Check its quotes.") from None
+        raise InputError(
+            f"line {skipped + reader.line_num} has a quote that does not close its cell: {error}",
+            'Put a text that begins with " in quotes, and double its own. Or save the texts as JSON Lines.',
+        ) from None
 
 
 def _find_header(lines: Sequence[str], delimiters: str, column: str) -> tuple[int, str]:

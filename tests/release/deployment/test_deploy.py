@@ -293,3 +293,10 @@ def test_a_destination_in_the_first_layout_is_served_again_and_pruned(old, new, 
         triton_builder.deploy(repository, place)
     triton_builder.prune(place, keep=1)
     assert sorted(path.name for path in (place / "alone").iterdir()) == ["3", "4", "config.pbtxt", "warmup"]
+
+
+@pytest.mark.parametrize("prefix", ["", "file://"])
+def test_a_folder_may_have_two_colons_in_its_name(old, tmp_path, prefix):
+    triton_builder.deploy(old, f"{prefix}{tmp_path}/a::b")
+    assert [path.name for path in tmp_path.iterdir()] == ["a::b"]
+    assert served(tmp_path / "a::b")

@@ -12,6 +12,7 @@ from helpers import run
 from triton_builder import InputError
 from triton_builder.core.evidence import Plan
 from triton_builder.core.gpu import Gpu
+from triton_builder.release.manifests import as_yaml
 from triton_builder.serving.repository.manifest_file import read_manifest
 
 IMAGE = "registry.example.com:5000/team/speech_models:1@sha256:" + "ab" * 32
@@ -52,6 +53,23 @@ def test_the_command(repository, tmp_path):
     assert (deployment["spec"]["replicas"], "&id" in text) == (3, False)
     listed = json.loads(run("manifests", repository, "--image", IMAGE, "--kind=kserve", "--json").stdout)
     assert [item["kind"] for item in listed["items"]] == ["InferenceService"]
+
+
+@pytest.mark.parametrize("word", ["y", "n", "1e3", "0o17", "089"])
+def test_a_name_that_kubernetes_would_read_as_another_type_is_quoted(repository, word):
+    assert f"namespace: '{word}'" in as_yaml(triton_builder.manifests(repository, IMAGE, namespace=word))
+
+
+def test_a_task_gets_the_api_its_key_and_time_to_stop(repository):
+    as_plans(repository, "m", "8.9", version_compatible=True)
+    read_manifest(repository / "m").model_copy(update={"task": "embed"}).write(repository / "m")
+    pod, service = pod_of(repository, "deployment"), triton_builder.manifests(repository, IMAGE)[1]
+    (container,) = pod["containers"]
+    assert container["args"][:3] == ["python3", "/opt/triton-builder-api/api/with_triton.py", "tritonserver"]
+    assert {"name": "api", "containerPort": 9000} in container["ports"]
+    assert {"name": "api", "port": 9000, "targetPort": "api"} in service["spec"]["ports"]
+    assert container["env"][-1]["valueFrom"]["secretKeyRef"]["name"] == "speech-models-api"
+    assert pod["terminationGracePeriodSeconds"] == pod_of(repository, "kserve")["terminationGracePeriodSeconds"] == 75
 
 
 @pytest.mark.parametrize("kind", ["deployment", "kserve"])
