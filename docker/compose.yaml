@@ -34,8 +34,9 @@ services:
         cd /opt/triton-builder-api
         { field requirements; python3 -Bc 'import json, api.settings as api; print(json.dumps(api.REQUIREMENTS))'; } |
           python3 -c 'import json, sys; [print(one) for line in sys.stdin for one in json.loads(line)]' > /tmp/packages.txt
-        PIP_BREAK_SYSTEM_PACKAGES=1 python3 -m pip install --quiet --requirement /tmp/packages.txt &&
-          exec python3 api/with_triton.py "$$@"
+        trap exit TERM
+        PIP_BREAK_SYSTEM_PACKAGES=1 python3 -m pip install --quiet --requirement /tmp/packages.txt &
+        wait $$! && exec python3 api/with_triton.py "$$@"
     volumes:
       - ${MODEL_REPOSITORY:-../model_repository}:/models:ro
       - ../builder/triton_builder/serving/api:/opt/triton-builder-api/api:ro

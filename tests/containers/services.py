@@ -17,6 +17,7 @@ import urllib3
 import yaml
 
 from helpers import ROOT, running, wait_for
+from triton_builder.serving.api.settings import REQUIREMENTS as API_REQUIREMENTS
 from triton_builder.serving.launchers.embedded_install import REQUIREMENT
 from triton_builder.serving.launchers.embedded_numpy import REQUIREMENT as NUMPY_1
 from triton_builder.system.digests import digest_of
@@ -154,7 +155,7 @@ def python_base():
     """Debian with Python, whose pip is offline and finds every wheel that the images ask for."""
     assert sys.version_info[:2] == (3, 11), "the wheels are collected for the Python of Debian 12"
     lists = [ROOT / "constraints.txt", ROOT / "docker/builder-requirements.txt"]
-    packages = ["torch", "transformers"]  # the second is for a task
+    packages = ["torch", "transformers", *API_REQUIREMENTS]  # all but torch are for a task
     digest = digest_of([REQUIREMENT, NUMPY_1, *packages, *(path.read_text() for path in lists)])[:12]
     archive = platformdirs.user_cache_path("triton-builder-tests", ensure_exists=True) / f"base-{digest}.tar"
     if archive.exists():

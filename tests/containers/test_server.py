@@ -52,7 +52,11 @@ def test_serve_is_confined_and_its_container_goes_on_any_exit(engine, repository
             serve.send_signal(number)
     assert serve.returncode == status
     bindings = [binding for port in details["HostConfig"]["PortBindings"].values() for binding in port or ()]
-    assert {f"{port['HostIp']}:{port['HostPort']}" for port in bindings} == {urls["http_url"], urls["grpc_url"]}
+    assert {f"{port['HostIp']}:{port['HostPort']}" for port in bindings} == {
+        urls["http_url"],
+        urls["grpc_url"],
+        urls["metrics_url"],
+    }
     assert urls["http_url"].startswith("127.0.0.1:")
     assert [(mount["Destination"], mount["RW"]) for mount in details["Mounts"]] == [("/repository", False)]
     assert details["HostConfig"]["ShmSize"] == pytest.approx(2**30, rel=1e-3)

@@ -34,6 +34,16 @@ def test_a_table_gives_its_texts_however_it_was_saved(tmp_path, name, content):
     assert rows(tmp_path, name, content) == [{"text": text} for text in TEXTS]
 
 
+def test_a_text_that_is_the_columns_name_is_no_header(tmp_path):
+    assert rows(tmp_path, "a.csv", "sentence\nfirst\nText\nlast") == [
+        {"text": one} for one in ("first", "Text", "last")
+    ]
+
+
+def test_a_csv_of_chats(tmp_path):
+    assert rows(tmp_path, "a.csv", "id,messages\n1,[]", main="text_input") == [{"messages": "[]"}]
+
+
 def test_a_named_column_and_those_of_other_inputs(tmp_path):
     assert rows(tmp_path, "a.csv", "Body,text,query\nb,t,q", column="body") == [{"text": "b", "query": "q"}]
     chat = [{"role": "user", "content": "Hi"}]
@@ -47,6 +57,7 @@ def test_a_named_column_and_those_of_other_inputs(tmp_path):
     [
         ("a.csv", "title;body\na;b", "no column 'text', only 'title', 'body'"),
         ("a.json", '[{"title": "a", "body": "b"}]', "no column 'text', only 'title', 'body'"),
+        ("a.csv", "id,type,content\n1,text,Hello\n2,link,See", "no column 'text', only 'id', 'type', 'content'"),
         ("a.csv", "text,text\na,b", "two of its columns"),
         ("a.csv", "text\none, two", "line 2 has 2 cells"),
         ("a.csv", 'text\n"open\nb', "a quote that does not close"),

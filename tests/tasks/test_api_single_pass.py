@@ -58,9 +58,10 @@ def test_dimensions_and_a_prompt(sdk, encoder):
         ({"input": [[1, 2]]}, "check_embedding_ctx_length=False"),
         ({"input": []}, "input"),
         ({"input": ["a", "b" * (2**20 + 1)]}, "row 2 of 2: text has 1048577 bytes"),
+        ({"input": [*TEXTS, "b" * (2**20 + 1)]}, "row 301 of 301: text has"),
         ({"input": "a", "dimensions": 33}, "dimensions must be from 1 to 32"),
     ],
-    ids=["tokens", "none", "long", "wide"],
+    ids=["tokens", "none", "long", "late", "wide"],
 )
 def test_bad_embeddings_are_refused_with_their_cause(sdk, fields, said):
     with pytest.raises(openai.BadRequestError, match=said):

@@ -1,5 +1,6 @@
 """Requests take turns, in this process, where the order of their answers is certain."""
 
+import collections
 import dataclasses
 
 import numpy as np
@@ -11,8 +12,8 @@ from tiny_transformers import save_sentence_encoder
 from triton_builder import InputError
 from triton_builder.core.cases import as_bytes
 from triton_builder.tasks.in_process import Collected
-from triton_builder.tasks.runtime.admission import DRAIN_FILE, MAX_QUEUED_BYTES, Admission
-from triton_builder.tasks.runtime.engine import Engine
+from triton_builder.tasks.runtime.admission import DRAIN_VARIABLE, MAX_QUEUED_BYTES, Admission
+from triton_builder.tasks.runtime.engine import STEPS_BETWEEN_SWEEPS, Engine
 from triton_builder.tasks.runtime.interfaces import Unavailable
 from triton_builder.tasks.runtime.request import Request, Usage
 from triton_builder.tasks.runtime.rounds import Rounds
@@ -70,6 +71,18 @@ def test_one_token_does_not_wait_for_the_rows_that_fill_the_batch(generate, batc
     assert [text.decode() for text in long.responses[0]["text_output"].flat] == alone
 
 
+def test_clients_that_have_left_give_up_their_places_in_the_queue(generate):
+    task = generate.local.served
+    engine = Engine(generate.local, dataclasses.replace(task.decoder, batch=1), task.loop_for)
+    sent(engine, text_input=["a"], max_tokens=[100], min_tokens=[100])
+    asked = collections.Counter()
+    for number in range(3):
+        sent(engine, text_input=["b"]).is_wanted = lambda number=number: asked.update([number])
+    for _ in range(STEPS_BETWEEN_SWEEPS):
+        engine.step()
+    assert asked == {0: 1, 1: 1, 2: 1}
+
+
 def test_the_rows_of_a_client_that_has_left_do_not_run(embed):
     rounds = Rounds(embed.served)
     reply = sent(rounds, text=["a"] * 64)
@@ -103,7 +116,7 @@ def test_the_least_repetition_penalty_is_taken(generate):
 
 
 def test_a_task_holds_only_so_much_and_nothing_new_once_it_stops(tmp_path, monkeypatch):
-    monkeypatch.setenv(DRAIN_FILE, str(tmp_path / "drain"))
+    monkeypatch.setenv(DRAIN_VARIABLE, str(tmp_path / "drain"))
     admission = Admission(2)
 
     def refusal(size):

@@ -61,6 +61,7 @@ def serve(
         int | None,
         typer.Option(min=0, max=65535, help=f"Default: {METRICS_PORT} beside the usual HTTP port, else a free one."),
     ] = None,
+    api_host: Annotated[str | None, typer.Option(help="The API's own address. Default: --host.")] = None,
     api_port: Annotated[
         int | None, typer.Option(min=0, max=65535, help=f"Default: {API_PORT}, or a free one if that is taken.")
     ] = None,
@@ -83,6 +84,7 @@ def serve(
             http_port=http_port,
             grpc_port=grpc_port,
             metrics_port=metrics_port,
+            api_host=api_host,
             api_port=api_port,
             api=api,
             timeout=timeout,

@@ -7,7 +7,7 @@ from typing import Any
 from triton_builder.core.errors import InputError
 from triton_builder.core.gpu import AMPERE
 from triton_builder.core.manifest import Manifest
-from triton_builder.serving.api.settings import GRACE, KEY_VARIABLE
+from triton_builder.serving.api.settings import FINISH_SECONDS, KEY_VARIABLE
 from triton_builder.serving.api.with_triton import API_PORT
 
 Object = dict[str, Any]
@@ -39,8 +39,7 @@ def deployment_and_service(workload: Workload) -> list[Object]:
     numbers = PORTS | ({"api": API_PORT} if workload.has_api else {})
     ports = [{"name": name, "containerPort": port} for name, port in numbers.items()]
     container = _container(workload, "triton", ports, {"memory": workload.memory})
-    # Requests still arrive for a moment after a pod is told to stop.
-    container["lifecycle"] = {"preStop": {"exec": {"command": ["sleep", "5"]}}}
+    container["lifecycle"] = _pause_before_the_stop()
     pod = _pod(workload, container) | {
         "terminationGracePeriodSeconds": _seconds_to_stop(workload),
         "automountServiceAccountToken": False,
@@ -64,6 +63,7 @@ def inference_service(workload: Workload) -> list[Object]:
     container = _container(workload, "kserve-container", ports, {"cpu": workload.cpu, "memory": workload.memory})
     predictor = {"minReplicas": workload.replicas, **_pod(workload, container)}
     if workload.has_api:
+        container["lifecycle"] = _pause_before_the_stop()
         predictor["terminationGracePeriodSeconds"] = _seconds_to_stop(workload)
     service = _object("serving.kserve.io/v1beta1", "InferenceService", workload, {"predictor": predictor})
     # Knative, KServe's other mode, refuses node selectors unless its features are switched on.
@@ -95,9 +95,14 @@ def _affinity(alternatives: list[list[Object]]) -> Object:
     }
 
 
+def _pause_before_the_stop() -> Object:
+    """Requests still arrive for a moment after a pod is told to stop."""
+    return {"preStop": {"exec": {"command": ["sleep", "5"]}}}
+
+
 def _seconds_to_stop(workload: Workload) -> int:
     """The API's requests finish first, and then those that were sent to the tasks directly."""
-    return SECONDS_TO_STOP + (GRACE if workload.has_api else 0)
+    return SECONDS_TO_STOP + (FINISH_SECONDS if workload.has_api else 0)
 
 
 def _environment(workload: Workload) -> list[Object]:

@@ -1,4 +1,4 @@
-"""Starts the API on this machine: beside a launched Triton, or in the foreground before one that is running."""
+"""Starts the API on this machine: beside a launched Triton, or in the foreground for one that is running."""
 
 import os
 import socket
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from triton_builder.core.arguments import split_url
 from triton_builder.core.errors import MachineError, needs_extra
-from triton_builder.serving.api.settings import GRACE
+from triton_builder.serving.api.settings import FINISH_SECONDS
 from triton_builder.serving.launchers.base import Process, listen, url_of, wait_until_ready
 from triton_builder.system.processes import ending_of, import_path, supervised
 
@@ -29,7 +29,9 @@ def api_beside(grpc_url: str, listener: socket.socket, timeout: float) -> Iterat
     url = url_of(*listener.getsockname()[:2])
     command = [sys.executable, "-P", "-m", "triton_builder.serving.api", grpc_url, str(listener.fileno())]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(import_path())}
-    started = supervised(command, cwd=Path.cwd(), env=environment, grace=GRACE + 1, pass_fds=[listener.fileno()])
+    started = supervised(
+        command, cwd=Path.cwd(), env=environment, grace=FINISH_SECONDS + 1, pass_fds=[listener.fileno()]
+    )
     with started as (child, output):
         listener.close()  # or clients could still connect once the API has stopped
         process = Process("the API", lambda: ending_of(child), output)

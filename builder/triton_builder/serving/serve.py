@@ -1,4 +1,4 @@
-"""Runs Triton on a repository, and the API before it if there is a task."""
+"""Runs Triton on a repository, and the API in front of it if there is a task."""
 
 import dataclasses
 import logging
@@ -21,7 +21,7 @@ from triton_builder.system.cache.store import cache_folder
 
 log = logging.getLogger(__name__)
 
-GRACE = 8  # seconds for Triton's own stop, after the tasks have finished their requests
+TRITON_EXIT_SECONDS = 8  # after the tasks have finished their requests
 FAILED_REQUEST = re.compile(r'request failed: (.*?)"?$')  # as the tasks, the embedded back ends and the API log it
 
 
@@ -35,6 +35,7 @@ def serve(
     http_port: int = 0,
     grpc_port: int = 0,
     metrics_port: int = 0,
+    api_host: str | None = None,
     api_port: int | None = 0,
     api: bool = True,
     timeout: float = DEFAULT_TIMEOUT,
@@ -52,11 +53,11 @@ def serve(
                 raise InputError(f"{published.root} holds no model", "Run triton-builder build first.")
             manifests = published.manifests()
             has_api = api and has_task(manifests.values()) and _can_run_api()
-            listener = stack.enter_context(_api_listener(host, api_port)) if has_api else None
+            listener = stack.enter_context(_api_listener(api_host or host, api_port)) if has_api else None
             launcher = launcher_for(manifests.values(), server, cache_folder(), image)
             ports = Ports(host, http_port, grpc_port, metrics_port)
             launching = launcher.launch(
-                published.root, manifests, timeout=timeout, load_all=True, ports=ports, grace=GRACE
+                published.root, manifests, timeout=timeout, load_all=True, ports=ports, grace=TRITON_EXIT_SECONDS
             )
             running = stack.enter_context(launching)
             if listener:

@@ -57,9 +57,10 @@ class Data:
 
     def _table_rows(self, file: TextIO, suffix: str, main: str, others: Sequence[str]) -> Rows:
         column = tables.plain(self.column or main)
-        skipped: dict[str, None] = {}  # the columns of records that lack this one, as long as all do
+        columns = [column, CHAT] if CHAT in others else [column]
+        seen: dict[str, None] = {}  # the columns, for the error if no record has a text
         has_found = False
-        for place, record in tables.records_in(file, suffix, column):
+        for place, record in tables.records_in(file, suffix, columns):
             row = {name: record[name] for name in others if name in record and name != column}
             if column in record:
                 row[main] = record[column]
@@ -70,9 +71,9 @@ class Data:
                 has_found = True
                 yield place, row
             else:
-                skipped |= dict.fromkeys(record)  # an empty cell
-        if skipped and not has_found:
-            raise tables.no_column(column, skipped)
+                seen |= dict.fromkeys(record)
+        if seen and not has_found:
+            raise tables.no_column(column, seen)
 
 
 def data_of(path: str | os.PathLike[str] | None, column: str | None) -> Data | None:

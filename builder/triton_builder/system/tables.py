@@ -17,28 +17,32 @@ HOW_TO_CHOOSE = "Name the column with --column, or in a spec with calibration_co
 Record = dict[str, object]
 
 
-def records_in(file: TextIO, suffix: str, column: str) -> Iterator[tuple[str, Record]]:
-    """Yields each record's place, and its values by `plain` name. Each has `column`, if the table has no other."""
+def records_in(file: TextIO, suffix: str, columns: Sequence[str]) -> Iterator[tuple[str, Record]]:
+    """Yields each record's place, and its values by `plain` name.
+
+    `columns` are the names that a header may have for the texts. Bare texts and a lone column get the first of them.
+    """
     if suffix in (".csv", ".tsv"):
-        return _delimited(file, "\t" if suffix == ".tsv" else DELIMITERS, column)
+        return _delimited(file, "\t" if suffix == ".tsv" else DELIMITERS, columns)
     values = _json_items(file) if suffix == ".json" else _json_lines(file)
-    return ((place, _json_record(place, value, column)) for place, value in values)
+    return ((place, _json_record(place, value, columns[0])) for place, value in values)
 
 
 def plain(name: str) -> str:
     return name.strip().lower()
 
 
-def _delimited(file: TextIO, delimiters: str, column: str) -> Iterator[tuple[str, Record]]:
+def _delimited(file: TextIO, delimiters: str, columns: Sequence[str]) -> Iterator[tuple[str, Record]]:
     csv.field_size_limit(MAX_CELL)
+    column = columns[0]
     head = list(itertools.islice(file, TITLE_LINES))
-    skipped, delimiter = _find_header(head, delimiters, column)
+    skipped, delimiter = _find_header(head, delimiters, columns)
     reader = csv.reader(itertools.chain(head[skipped:], file), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         header = [plain(name) for name in next(reader, [])]
         if header.count(column) > 1:
             raise InputError(f"two of its columns are named '{column}'", "Rename one.")
-        names = header if column in header else [column]
+        names = header if set(columns) & set(header) else [column]
         for cells in reader:
             place = f"line {skipped + reader.line_num}"
             if any(cell.strip() for cell in cells[len(names) :]):
@@ -55,17 +59,24 @@ def _delimited(file: TextIO, delimiters: str, column: str) -> Iterator[tuple[str
         ) from None
 
 
-def _find_header(lines: Sequence[str], delimiters: str, column: str) -> tuple[int, str]:
-    """Returns the index of the line that names the column, and its delimiter. A lone column may have any name."""
+def _find_header(lines: Sequence[str], delimiters: str, columns: Sequence[str]) -> tuple[int, str]:
+    """Returns the index of the line that names one of the columns, and its delimiter. A lone one may have any name."""
     for index, line in enumerate(lines):
         for delimiter in sorted(delimiters, key=line.count, reverse=True):
-            if column in map(plain, _cells(line, delimiter)):
+            if set(columns) & set(map(plain, _cells(line, delimiter))) and _are_titles(lines[:index], line, delimiter):
                 return index, delimiter
     index, first = next(((index, line) for index, line in enumerate(lines) if line.strip()), (0, ""))
     names = max((_cells(first, delimiter) for delimiter in delimiters), key=len)
     if len(names) > 1:
-        raise no_column(column, names)
+        raise no_column(columns[0], names)
     return index, delimiters[0]
+
+
+def _are_titles(above: Sequence[str], header: str, delimiter: str) -> bool:
+    """Otherwise they are rows, and the supposed header is one too, which happens to hold the column's name."""
+    widths = [sum(bool(cell.strip()) for cell in _cells(line, delimiter)) for line in (*above, header)]
+    is_set_apart = len(above) in (1, 2, 3) and widths[-2] == 0 and widths[-1] == 1
+    return is_set_apart or all(width < widths[-1] for width in widths[:-1]) or above[0].startswith("sep=")
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -99,7 +110,7 @@ def _json_record(place: str, value: object, column: str) -> Record:
         return {column: value}
     if not isinstance(value, dict):
         raise InputError(f"{place} is neither a text nor a JSON object of inputs")
-    return {plain(name): field for name, field in value.items() if field is not None}
+    return {plain(name): field for name, field in value.items() if field not in (None, "")}
 
 
 def no_column(column: str, names: Iterable[str]) -> InputError:

@@ -20,6 +20,7 @@ from triton_builder.core.manifest import HISTORY, Manifest
 from triton_builder.release.deployment.history import History
 from triton_builder.release.deployment.stored_versions import read_version, version_numbers
 from triton_builder.release.deployment.versions import CONFIG, WARMUP, Version
+from triton_builder.serving.api.settings import TASK_KIND
 from triton_builder.system.storage.remote import Remote
 
 log = logging.getLogger(__name__)
@@ -162,7 +163,7 @@ class Destination:
             entry.input_data_file = posixpath.basename(paths[f"{WARMUP}/{entry.input_data_file}"])
         for step in config.ensemble_scheduling.step:
             step.model_version = versions[step.model_name]
-        if "task" in config.parameters:  # the tasks of earlier releases call their models by name
+        if TASK_KIND in config.parameters:  # the tasks of earlier releases call their models by name
             called = {model: versions[model] for model in version.manifest.calls}
             config.parameters[CALLED_VERSIONS].string_value = json.dumps(called)
         return config

@@ -12,7 +12,7 @@ from fastapi.security import HTTPBearer
 
 from . import cohere, errors, hub, openai_audio, openai_embeddings, openai_text
 from .gate import Gate
-from .settings import GRACE, KEY_VARIABLE
+from .settings import FINISH_SECONDS, KEY_VARIABLE
 from .triton import Connected, Triton
 
 
@@ -63,6 +63,6 @@ def run(url: str, listener: socket.socket) -> None:
     app = create_app(url, os.environ.get(KEY_VARIABLE, "").strip() or None)
     # Clients keep an idle connection for 5 s, and proxies for 60. If this side closed first, it could lose a request.
     config = uvicorn.Config(
-        app, log_config=None, access_log=False, timeout_keep_alive=75, timeout_graceful_shutdown=GRACE
+        app, log_config=None, access_log=False, timeout_keep_alive=75, timeout_graceful_shutdown=FINISH_SECONDS
     )
     uvicorn.Server(config).run(sockets=[listener])

@@ -1,6 +1,7 @@
 """Errors in the shape that each client reads, and with the status that tells it whether to retry."""
 
 import logging
+import time
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -12,11 +13,14 @@ from starlette.exceptions import HTTPException
 log = logging.getLogger(__name__)
 
 TYPES = {401: "authentication_error", 500: "server_error", 503: "server_error"}
-CODES = {401: "invalid_api_key", 404: "model_not_found"}
+CODES = {(401, None): "invalid_api_key", (404, "model"): "model_not_found"}
+SECONDS_BETWEEN_REFUSALS_LOGGED = 5
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
 class ApiError(Exception):
+    _quiet_until = 0.0
+
     def __init__(self, status: int, message: str, field: str | None = None) -> None:
         super().__init__(message)
         self.status = status
@@ -29,17 +33,29 @@ class ApiError(Exception):
         if path.startswith("/models/"):
             return {"error": self.message}
         kind = TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": self.message, "type": kind, "param": self.field, "code": CODES.get(self.status)}}
+        code = CODES.get((self.status, self.field))
+        return {"error": {"message": self.message, "type": kind, "param": self.field, "code": code}}
 
     def response(self, path: str) -> JSONResponse:
-        # Triton's log has a task's own errors, and refusals come by the thousand.
-        if not isinstance(self, TaskError) and self.status != 503:
+        if self._is_worth_logging():
             log.warning("request failed: %d for %.100r: %s", self.status, path, " ".join(self.message.split())[:1000])
         return JSONResponse(self.body(path), self.status, HEADERS.get(self.status))
 
+    def _is_worth_logging(self) -> bool:
+        """Under overload there are thousands of refusals."""
+        if self.status != 503:
+            return True
+        if time.monotonic() < ApiError._quiet_until:
+            return False
+        ApiError._quiet_until = time.monotonic() + SECONDS_BETWEEN_REFUSALS_LOGGED
+        return True
+
 
 class TaskError(ApiError):
-    """An error that came from Triton."""
+    """An error that came from Triton, whose own log has it."""
+
+    def _is_worth_logging(self) -> bool:
+        return False
 
 
 def bad_field(field: str, problem: str) -> ApiError:

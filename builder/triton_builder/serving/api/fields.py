@@ -1,7 +1,9 @@
-"""What the routes' request bodies share."""
+"""What the routes' bodies share."""
 
 from typing import Annotated, Any
 
+import pydantic_core
+from fastapi import Response
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 MAX_ITEMS = 2048  # OpenAI's limit for embeddings
@@ -31,12 +33,15 @@ def only(*allowed: object) -> Any:
 
 
 def _as_list(value: Any) -> Any:
-    values = value if isinstance(value, list) else [value]
-    if any(isinstance(one, int | list) for one in values):
+    return value if isinstance(value, list) else [value]
+
+
+def _as_texts(value: Any) -> Any:
+    if isinstance(value, list) and any(isinstance(one, int | list) for one in value):
         raise ValueError(
             "send text, since this model has tokens of its own. LangChain needs check_embedding_ctx_length=False"
         )
-    return values
+    return _as_list(value)
 
 
 def _encodable(text: str) -> str:
@@ -52,8 +57,13 @@ Text = Annotated[str, AfterValidator(_encodable)]
 Texts = Annotated[
     list[Text],
     Field(min_length=1, max_length=MAX_ITEMS),
-    BeforeValidator(_as_list, json_schema_input_type=str | list[str]),
+    BeforeValidator(_as_texts, json_schema_input_type=str | list[str]),
 ]
 Stops = Annotated[list[Text], BeforeValidator(_as_list, json_schema_input_type=str | list[str])]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Seed = Annotated[int, AfterValidator(lambda seed: seed % 2**64)]  # clients send negative ones too
+
+
+def many_numbers(content: Any) -> Response:
+    """Python's own JSON would take seconds for a large answer, in which no other request moves."""
+    return Response(pydantic_core.to_json(content), media_type="application/json")

@@ -8,8 +8,8 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .errors import ApiError
+from .settings import MAX_BODY_BYTES
 
-MAX_BODY_BYTES = 2**25  # as for a task
 MAX_HELD_BYTES, MAX_REQUESTS = 2**27, 1024  # of all requests under way
 MAX_JSON_MARKS = 1_000_000  # brackets and commas: parsed, a value takes 30 times its few bytes
 SECONDS_BETWEEN_CHUNKS = 60
@@ -33,7 +33,7 @@ class Gate:
         try:
             headers = Headers(scope=scope)
             self._require_key(headers)
-            self._require_room(int(headers.get("content-length", 0)), held)
+            self._require_room(int(headers.get("content-length", 0)), held=0)  # to refuse it unread
             while (message := await _next_chunk(receive))["type"] == "http.request":
                 chunk = message.get("body", b"")
                 self._require_room(len(chunk), held)

@@ -7,12 +7,11 @@ from typing import Annotated, Any, TypeVar
 
 import numpy as np
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse
 from pydantic import AliasChoices, Field, TypeAdapter, ValidationError
 
 from .errors import ApiError, bad_field, invalid
 from .events import streamed
-from .fields import Body, Count, Seed, Stops, Text, Texts, only
+from .fields import Body, Count, Seed, Stops, Text, Texts, many_numbers, only
 from .openai_text import ChatRequest, create_chat_completion
 from .triton import Answer, Connected, Task, Triton
 
@@ -70,7 +69,7 @@ async def run_pipeline(name: str, triton: Connected, request: Request) -> Respon
     else:
         raise ApiError(400, "the body must be a JSON object, sent with Content-Type: application/json")
     result = await PIPELINES[task.kind](call)
-    return result if isinstance(result, Response) else JSONResponse(result)
+    return result if isinstance(result, Response) else many_numbers(result)
 
 
 @router.post("/models/{name}/v1/chat/completions", include_in_schema=False)
@@ -111,8 +110,9 @@ async def _embed(call: _Call) -> Any:
     asks_similarity = isinstance(call.inputs, dict)
     if asks_similarity:
         texts = Similarity.model_validate(call.inputs)
-        call.inputs = [texts.source_sentence, *texts.sentences]
-    answers = await call.answers(prompt_name=parameters.prompt_name, dimensions=parameters.dimensions)
+    rows = [texts.source_sentence, *texts.sentences] if asks_similarity else call.rows()
+    options = parameters.model_dump(include={"prompt_name", "dimensions"})
+    answers = await call.triton.answers(call.task, rows, **options)
     vectors = np.stack([answer["embedding"] for answer in answers])
     if parameters.normalize or asks_similarity:
         vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)

@@ -3,11 +3,10 @@
 import base64
 from typing import Any, Literal
 
-from fastapi import APIRouter
-from fastapi.responses import JSONResponse
+from fastapi import APIRouter, Response
 from pydantic import Field
 
-from .fields import Body, Count, Text, Texts
+from .fields import Body, Count, Text, Texts, many_numbers
 from .triton import Connected
 
 router = APIRouter(tags=["OpenAI"])
@@ -23,7 +22,7 @@ class EmbeddingsRequest(Body):
 
 
 @router.post("/v1/embeddings")
-async def create_embeddings(body: EmbeddingsRequest, triton: Connected) -> JSONResponse:
+async def create_embeddings(body: EmbeddingsRequest, triton: Connected) -> Response:
     task = await triton.task(body.model, "embed")
     answers = await triton.answers(
         task,
@@ -38,7 +37,7 @@ async def create_embeddings(body: EmbeddingsRequest, triton: Connected) -> JSONR
     ]
     tokens = sum(answer["num_input_tokens"].item() for answer in answers if "num_input_tokens" in answer)
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return JSONResponse({"object": "list", "model": task.name, "data": data, "usage": usage})
+    return many_numbers({"object": "list", "model": task.name, "data": data, "usage": usage})
 
 
 def _encoded(vector: Any, encoding_format: str) -> Any:

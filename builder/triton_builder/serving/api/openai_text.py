@@ -52,6 +52,8 @@ class _TextRequest(Body):
         options = self.model_dump(include=passed_on | penalties)
         if self.top_p == 0:  # to the task that means none, and to OpenAI the best token alone
             options["top_k"] = 1
+        if self.top_p == 1 and self.temperature is None:  # many clients' default, which must not turn sampling on
+            del options["top_p"]
         return options | {"stop_words": self.stop, "return_num_input_tokens": True, "return_num_output_tokens": True}
 
 

@@ -1,5 +1,6 @@
 """Finds a Triton's tasks by their configs, and calls them over gRPC."""
 
+import re
 import time
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager
@@ -13,6 +14,7 @@ from tritonclient.grpc import model_config_pb2, service_pb2, service_pb2_grpc
 from tritonclient.utils import deserialize_bytes_tensor, triton_to_np_dtype
 
 from .errors import ApiError, TaskError
+from .settings import TASK_KIND
 
 Answer = dict[str, Any]  # one row: an array for each output
 
@@ -46,6 +48,10 @@ class Task:
     def medium(self) -> str:
         """The name of its main input, such as text, image or audio."""
         return next(iter(self.inputs))
+
+
+class _VersionReplaced(ApiError):
+    pass
 
 
 class Triton:
@@ -91,11 +97,11 @@ class Triton:
             config = (await self._service.ModelConfig(service_pb2.ModelConfigRequest(name=name))).config
         except (grpc.RpcError, UnicodeError):
             return None  # if Triton itself is down, the caller's next call says so
-        if "task" not in config.parameters:
+        if TASK_KIND not in config.parameters:
             return None
         task = Task(
             name=name,
-            kind=config.parameters["task"].string_value,
+            kind=config.parameters[TASK_KIND].string_value,
             inputs={one.name: model_config_pb2.DataType.Name(one.data_type) for one in config.input},
             max_rows=int(config.parameters["max_rows"].string_value),
             is_decoupled=config.model_transaction_policy.decoupled,
@@ -110,17 +116,30 @@ class Triton:
 
         `classes` asks Triton for so many of the best `scores`, each as SCORE:INDEX:LABEL.
         """
+        try:
+            return await self._answers_of_one_version(task, rows, main or task.medium, classes, options)
+        except _VersionReplaced:
+            return await self._answers_of_one_version(task, rows, main or task.medium, classes, options)
+
+    async def _answers_of_one_version(
+        self, task: Task, rows: Sequence[str | bytes], main: str, classes: int, options: Mapping[str, Any]
+    ) -> list[Answer]:
+        """One answer must never hold two models' vectors."""
         answers: list[Answer] = []
-        version = ""
+        version = None
         for part in _parts(rows, task.max_rows):
-            request = _request(task, main or task.medium, part, options)
-            request.model_version = version
+            request = _request(task, main, part, options)
             if classes:
                 request.outputs.add(name="scores").parameters["classification"].int64_param = classes
-            with _as_api_error(f"among the inputs from {len(answers) + 1} on, " if len(part) < len(rows) else ""):
-                response = await self._only_response(task, request)
+            try:
+                with _as_api_error():
+                    response = await self._only_response(task, request)
+            except TaskError as error:
+                raise _renumbered(error, len(answers), len(part), len(rows)) from None
+            if version not in (None, response.model_version):
+                raise _VersionReplaced(503, "the task was replaced during the request; try again")
+            version = response.model_version
             answers += _rows_of(response)
-            version = response.model_version  # so that one answer never holds two models' vectors
         return answers
 
     async def pieces(self, task: Task, main: str, value: str, **options: Any) -> AsyncGenerator[Answer, None]:
@@ -157,11 +176,20 @@ Connected = Annotated[Triton, Depends(_triton_of)]
 
 
 @contextmanager
-def _as_api_error(place: str = "") -> Iterator[None]:
+def _as_api_error() -> Iterator[None]:
     try:
         yield
     except grpc.aio.AioRpcError as error:
-        raise TaskError(STATUSES.get(error.code(), 500), f"{place}{error.details()}") from None
+        raise TaskError(STATUSES.get(error.code(), 500), error.details() or "") from None
+
+
+def _renumbered(error: TaskError, before: int, sent: int, total: int) -> TaskError:
+    """Names a bad row by its place in the client's request, of which the task has seen only a part."""
+    named = re.match(r"row (\d+) of \d+: ", error.message)
+    if error.status != 400 or total == 1 or not (named or sent == 1):
+        return error
+    row, problem = (int(named[1]), error.message[named.end() :]) if named else (1, error.message)
+    return TaskError(400, f"row {before + row} of {total}: {problem}")
 
 
 def _parts(rows: Sequence[str | bytes], max_rows: int) -> Iterator[Sequence[str | bytes]]:

@@ -11,7 +11,6 @@ import socket
 import subprocess
 import sys
 import threading
-from contextlib import suppress
 from pathlib import Path
 
 API_PORT, GRPC_URL = 9000, "127.0.0.1:8001"
@@ -37,8 +36,7 @@ def main(triton_command: list[str]) -> int:
     api.wait()
     subprocess.run(DRAIN, check=False)
     triton.terminate()
-    with suppress(subprocess.TimeoutExpired):  # it waits for idle HTTP connections too
-        triton.wait(5)
+    triton.wait()
     return 0 if stopping.is_set() else 1
 
 

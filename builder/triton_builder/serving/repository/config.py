@@ -13,6 +13,7 @@ from triton_builder.core.contract import BATCH, Tensor, triton_type
 from triton_builder.core.errors import InputError
 from triton_builder.core.evidence import Evidence
 from triton_builder.formats.base import Serving
+from triton_builder.serving.api.settings import TASK_KIND
 from triton_builder.spec.passthrough import parse_passthrough
 from triton_builder.spec.schema import Ensemble, Model, Task
 from triton_builder.system.cache.store import INITIAL_STATE, LABELS
@@ -62,7 +63,7 @@ def _task_config(
     config.dynamic_batching.default_queue_policy.max_queue_size = task.max_queue
     if config.max_batch_size:
         config.dynamic_batching.preferred_batch_size.append(1)  # merged uploads would all be in /dev/shm at once
-    for key, value in {"task": record.task, "max_rows": max_rows, "max_queue": task.max_queue, **parameters}.items():
+    for key, value in {TASK_KIND: record.task, "max_rows": max_rows, "max_queue": task.max_queue, **parameters}.items():
         config.parameters[key].string_value = str(value)
     return _completed(config, record, task, Serving({"backend": "python"}, instances=instances))
 

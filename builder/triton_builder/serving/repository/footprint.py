@@ -4,9 +4,9 @@ from collections.abc import Collection
 
 from triton_builder.core.contract import Contract, Tensor, item_size
 from triton_builder.core.manifest import Manifest
+from triton_builder.serving.api.settings import MAX_BODY_BYTES
 
 JSON_FACTOR = 6  # as text, a number takes up to this many times its bytes
-TASK_REQUEST = 2**25  # the most bytes of one, as in tasks/runtime/rows.py
 POOL_GROWTH = 3  # a model's pool in /dev/shm never shrinks, and grows by a whole request when that finds no room
 # A cache is held by the task, copied for each call, and written anew while it is rearranged.
 CACHE_COPIES = 3
@@ -15,14 +15,14 @@ CACHE_COPIES = 3
 def request_bytes(manifest: Manifest) -> int:
     """Returns the size of the largest HTTP request that a client sends to a model."""
     if manifest.task:
-        return TASK_REQUEST
+        return MAX_BODY_BYTES
     return JSON_FACTOR * _input_bytes(manifest, manifest.contract.for_clients)
 
 
 def shared_memory_bytes(manifest: Manifest) -> int:
     """Returns what one instance passes through /dev/shm, as every Python model does, and any on the embedded server."""
     contract = manifest.contract
-    inputs = POOL_GROWTH * TASK_REQUEST if manifest.task else _input_bytes(manifest, contract)
+    inputs = POOL_GROWTH * MAX_BODY_BYTES if manifest.task else _input_bytes(manifest, contract)
     return inputs + _bytes_of(contract, contract.outputs)
 
 

@@ -10,7 +10,7 @@ from .interfaces import Unavailable
 
 MAX_QUEUED_BYTES = 2**28
 # Names a file. Whoever stops the server writes to it, and then waits for its lock: see serving/api/with_triton.py.
-DRAIN_FILE = "TRITON_BUILDER_DRAIN"
+DRAIN_VARIABLE = "TRITON_BUILDER_DRAIN"
 
 
 class Admission:
@@ -39,7 +39,7 @@ class Admission:
 
 @contextmanager
 def _delaying_the_stop() -> Iterator[None]:
-    if not (path := os.environ.get(DRAIN_FILE)):
+    if not (path := os.environ.get(DRAIN_VARIABLE)):
         yield
         return
     with open(path, "ab") as file:

@@ -23,7 +23,7 @@ class Ctc(SinglePass):
 
     def reduced(self, done: Pass) -> Pass:
         """An hour's samples and logits could take gigabytes, so only their number and each frame's token stay."""
-        return Pass({"samples": np.empty([0, length_of(done.features)])}, [done.outputs[0].argmax(-1)])
+        return Pass({"input_values": np.broadcast_to(0, length_of(done.features))}, [done.outputs[0].argmax(-1)])
 
     def finish(self, row: Row, passes: Sequence[Pass]) -> Row:
         return {"text": self.spelt(self.joined(passes))}

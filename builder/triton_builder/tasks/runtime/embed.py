@@ -37,7 +37,7 @@ class Embed(SinglePass):
         dimensions = row.get("dimensions")
         if dimensions is not None and not 1 <= dimensions <= len(vector):
             raise BadRequest(f"dimensions must be from 1 to {len(vector)}, not {dimensions}")
-        answer: Row = {"embedding": vector[: dimensions or self._settings.dimensions]}
+        answer: Row = {"embedding": vector[: dimensions or self._settings.dimensions].copy()}  # not a view of the batch
         if mask is not None:
             answer["num_input_tokens"] = int(mask.sum())
         return answer

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -35,6 +36,7 @@ class Step:
 # row's answer. While it reads a long file it yields None now and then, to give the others their turn.
 DecodeLoop = Generator[Prompt | Step | None, Array, Row]
 UNREAD = Prompt(())
+STEPS_BETWEEN_SWEEPS = 32
 
 
 @dataclass(eq=False)
@@ -62,6 +64,7 @@ class Engine:
         self._loop_for = loop_for
         # By request, in the order of their turns.
         self._waiting: collections.OrderedDict[Request, collections.deque[Job]] = collections.OrderedDict()
+        self._steps = itertools.count(1)
         self._running: list[Job] = []  # the oldest first
         self._batches: list[Batch] = []  # one, unless the decoder takes no padding or no mask
 
@@ -75,9 +78,7 @@ class Engine:
 
     def step(self) -> None:
         """Starts the texts that there is room for, and gives every text its next token."""
-        for request in self._rows_running():
-            if not request.is_wanted():
-                self._drop(request)
+        self._drop_unwanted()
         while not self._fits(self._running):
             self._pause(self._spare_job() or self._running[-1])
         self._start_waiting()
@@ -85,17 +86,25 @@ class Engine:
             self._advance(batch)
         self._batches = [batch for batch in self._batches if batch.live]
 
+    def _drop_unwanted(self) -> None:
+        """Asking is a round trip to the server, so those that only wait are asked now and then."""
+        waiting = self._waiting if next(self._steps) % STEPS_BETWEEN_SWEEPS == 0 else ()
+        for request in [*self._rows_running(), *waiting]:
+            if not request.is_wanted():
+                self._drop(request)
+
     def _start_waiting(self) -> None:
         """A free place goes to the request with the fewest rows running. Among those, they take turns."""
-        still_reading = set()
+        skipped = set()  # in this step: they are still reading, or have just ended
         for _ in range(self._settings.batch):
-            candidates = [request for request in self._waiting if request not in still_reading]
+            candidates = [request for request in self._waiting if request not in skipped]
             if not candidates:
                 return
-            request = min(candidates, key=self._rows_running().__getitem__)
+            rows = self._rows_running()
+            request = min(candidates, key=lambda candidate: rows[candidate])
             job = self._waiting[request][0]
             if job.prompt is UNREAD and not self._read(job):
-                still_reading.add(request)
+                skipped.add(request)
                 continue
             if not self._make_room(job):
                 return

@@ -12,9 +12,9 @@ REST_OF_WORD = re.compile(r"\S{0,100}")  # a tokenizer may split a word by its w
 
 
 def shortened(texts: list[str], tokenizer: Any, tokens: int) -> list[str]:
-    """Returns a text or a pair that gives the same, when it is truncated to so many tokens.
+    """Returns a shorter text or pair that tokenizes the same after truncation to `tokens`.
 
-    A text that is cut still has more than those.
+    A text that is cut still has more tokens than that.
     """
     if all(len(text.encode()) <= BYTES_PER_TOKEN * (tokens + SPARE_TOKENS) for text in texts):
         return texts

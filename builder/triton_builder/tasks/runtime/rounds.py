@@ -1,9 +1,9 @@
-"""Runs a single-pass task in rounds. Every request gets a turn in each, so a short one never waits for a long one."""
+"""Runs a single-pass task in rounds. A request runs up to a batch in each, so a long one holds up no other."""
 
 import collections
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -14,6 +14,14 @@ from .single_pass import Pass, SinglePass
 ROUND_BYTES = 2**26  # of features; the requests that do not get in go first in the next round
 
 
+@dataclass
+class _Windows:
+    """The passes of one row, by window."""
+
+    passes: dict[int, Pass] = field(default_factory=dict)
+    count: int | None = None  # known once the last has been read
+
+
 @dataclass(eq=False)
 class _Piece:
     """One row of the model's batch: a row of a request, or a window of its audio."""
@@ -21,9 +29,8 @@ class _Piece:
     request: Request
     row: int
     features: Arrays
-    passes: list[Pass]  # of its row, in order; the row's pieces share this list
-    is_last: bool = False
-    result: Pass | None = None
+    window: int  # its place in the row
+    windows: _Windows
 
 
 class Rounds:
@@ -42,9 +49,6 @@ class Rounds:
         pieces = self._take_turns()
         for indices in self._task.batches([piece.features for piece in pieces]):
             self._run([pieces[index] for index in indices])
-        for piece in pieces:
-            if piece.result and not piece.request.has_ended:
-                self._finish(piece, piece.result)
         self._waiting = collections.deque(entry for entry in self._waiting if not entry[0].has_ended)
 
     def _take_turns(self) -> list[_Piece]:
@@ -66,14 +70,15 @@ class Rounds:
     def _pieces_of(self, request: Request) -> Iterator[_Piece]:
         """Reads the rows as they are needed. They go by size, so that those of a turn need little padding."""
         for row in sorted(range(len(request.rows)), key=lambda index: _size(request.rows[index])):
-            passes: list[Pass] = []
             with request.failing(row):
+                windows, window = _Windows(), 0
                 read = self._task.reader.read(request.rows[row], request.usage)
                 features = next(read)
-                for following in read:
-                    yield _Piece(request, row, features, passes)
-                    features = following
-                yield _Piece(request, row, features, passes, is_last=True)
+                for following in read:  # one ahead, to know which is the last
+                    yield _Piece(request, row, features, window, windows)
+                    features, window = following, window + 1
+                windows.count = window + 1
+                yield _Piece(request, row, features, window, windows)
             if request.has_ended:
                 return
 
@@ -94,17 +99,17 @@ class Rounds:
             return
         for piece, done in zip(batch, passes, strict=True):
             with piece.request.failing(piece.row):
-                # NaN would pass for an answer: the first label, or nothing found.
-                if any(np.isnan(output).any() for output in done.outputs):
-                    raise ArithmeticError(f"the answer of {self._task.model.name} holds NaN")
-                piece.result = self._task.reduced(done)
+                self._finish(piece, done)
 
-    def _finish(self, piece: _Piece, result: Pass) -> None:
-        piece.passes.append(result)
-        if piece.is_last:
-            with piece.request.failing(piece.row):
-                answer = self._task.finish(piece.request.rows[piece.row], piece.passes)
-                piece.request.finish_row(piece.row, answer)
+    def _finish(self, piece: _Piece, done: Pass) -> None:
+        # NaN would pass for an answer: the first label, or nothing found.
+        if any(np.isnan(output).any() for output in done.outputs):
+            raise ArithmeticError(f"the answer of {self._task.model.name} holds NaN")
+        passes = piece.windows.passes
+        passes[piece.window] = self._task.reduced(done)
+        if len(passes) == piece.windows.count and not piece.request.has_ended:
+            in_order = [passes.pop(window) for window in sorted(passes)]  # the outputs may be large
+            piece.request.finish_row(piece.row, self._task.finish(piece.request.rows[piece.row], in_order))
 
 
 def _size(row: Row) -> int:

@@ -7,6 +7,7 @@ import json
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -42,7 +43,9 @@ class Server:
         self._name = arguments["model_name"]
         self._input_names = [tensor["name"] for tensor in config["input"]]
         models = ServedModels(gpu, json.loads(parameters.get("called_versions", "{}")))
-        self._scheduler = self.make_scheduler(folder, models, parameters)
+        self._new_scheduler = lambda: self.make_scheduler(folder, models, parameters)
+        self._scheduler = self._new_scheduler()
+        self._scheduled: weakref.WeakSet[Request] = weakref.WeakSet()
         self._admission = Admission(int(parameters["max_queue"]))
         self._refusal_logged_at = -float(SECONDS_BETWEEN_REFUSALS_LOGGED)
         try:
@@ -75,8 +78,17 @@ class Server:
         while is_open or not self._scheduler.is_idle:
             is_open = is_open and self._take_arrivals()
             self._report_queue()
-            self._scheduler.step()
+            self._step()
             self._report_queue()
+
+    def _step(self) -> None:
+        """If this thread died, the server would stay ready and answer nothing. So a fault starts the work afresh."""
+        try:
+            self._scheduler.step()
+        except Exception as error:
+            for request in list(self._scheduled):
+                request.fail(error)
+            self._scheduler = self._new_scheduler()
 
     def _take_arrivals(self) -> bool:
         """Waits for a request if there is no work. Returns False once the model is being unloaded."""
@@ -84,6 +96,7 @@ class Server:
             if (request := self._inbox.get()) is None:
                 return False
             self._scheduler.add(request)
+            self._scheduled.add(request)
         return True
 
     def _report_queue(self) -> None:
@@ -101,7 +114,7 @@ class Server:
                 return
             self._refusal_logged_at = arrived_at
         if outcome not in ("answered", "cancelled"):
-            triton.Logger.log_warn(f"{FAILED}: {self._name}: {' '.join(str(error).split())[:1000]}")
+            triton.Logger.log_warn(f"{FAILED}: {self._name}: {' '.join(_text_of(error).split())[:1000]}")
 
 
 class _Reply:
@@ -116,12 +129,12 @@ class _Reply:
         response = triton.InferenceResponse([triton.Tensor(name, array) for name, array in outputs.items()])
         if final:
             self._end(response, None)
-        elif self._sender:
-            self._send(response, flags=0)
+        elif self._sender and (error := self._send(response, flags=0)):
+            raise error
 
     def fail(self, error: Exception) -> None:
         _, code = _outcome_and_code(error)
-        self._end(triton.InferenceResponse(error=triton.TritonError(str(error), code)), error)
+        self._end(triton.InferenceResponse(error=triton.TritonError(_text_of(error), code)), error)
 
     def is_wanted(self) -> bool:
         if self._sender and self._sender.is_cancelled():
@@ -130,16 +143,22 @@ class _Reply:
 
     def _end(self, response: Any, error: Exception | None) -> None:
         if self._sender:
-            self._send(response, FINAL)
+            error = self._send(response, FINAL) or error
             self._sender = None
             self.held.close()
             self._record(error, self.usage, self._arrived_at)
 
-    def _send(self, response: Any, flags: int) -> None:
+    def _send(self, response: Any, flags: int) -> Exception | None:
         try:
             self._sender.send(response, flags=flags)
         except triton.TritonModelException as error:  # the task must outlive a client that has gone
-            triton.Logger.log_warn(f"a response could not be sent: {error}")
+            return RuntimeError(f"its response could not be sent: {error}")
+        return None
+
+
+def _text_of(error: Exception | None) -> str:
+    """It may quote a client's text, and Triton takes nothing that is not UTF-8."""
+    return str(error).encode(errors="backslashreplace").decode()
 
 
 def _outcome_and_code(error: Exception | None) -> tuple[str, Any]:

@@ -108,7 +108,7 @@ def _through_task(reference: ModelReference, data: Path) -> Iterator[tuple[str, 
             f"it holds no {' or '.join(SUFFIXES)} file, and no task calls this model to read texts, images or audio"
         )
     names = project.inputs_of_task(task)
-    taken = [*names, "messages", "prompt_name", "language"]
+    taken = [*names, "prompt_name", "language", *(["messages"] if "text_input" in names else [])]
     read = Data(data, reference.model.calibration_column).rows(names[-1], taken)
     rows = {}
     for place, row in itertools.islice(read, MOST_SAMPLES):
