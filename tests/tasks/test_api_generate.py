@@ -95,13 +95,14 @@ def test_the_models_are_the_tasks(sdk):
 @pytest.mark.parametrize(
     ("body", "status", "said"),
     [
-        (b"{", 400, "not JSON"),
+        (b'{"prompt": "a\nb"}', 400, "not JSON: Invalid control character at character 13"),
+        ('{"prompt": "é"}'.encode("latin-1"), 400, "not UTF-8"),
         (b"[]", 400, "must be a JSON object"),
         (rb'{"model": "generate", "prompt": "\ud800"}', 400, "half a surrogate pair"),
         (b"[" + b"1," * 1_000_001, 413, "brackets and commas"),
         (b" " * (2**25 + 1), 413, "larger than the limit"),
     ],
-    ids=["broken", "list", "surrogate", "many values", "large"],
+    ids=["broken", "latin-1", "list", "surrogate", "many values", "large"],
 )
 def test_a_bad_body_is_refused_with_its_cause(server, body, status, said):
     headers = {"Content-Type": "application/json"}
@@ -130,6 +131,18 @@ def test_a_client_that_leaves_cancels_its_request(server, client, stream):
     while seen != (seen := steps()):
         time.sleep(0.3)
     assert seen - before < CONTEXT - 1
+
+
+@pytest.mark.parametrize(
+    ("route", "form", "said"),
+    [
+        ("v1/audio/transcriptions", {"model": (None, "a"), "file": (None, "speech.wav")}, "file=@PATH"),
+        ("models/generate", {"file": ("speech.wav", b"RIFF")}, "takes no form"),
+    ],
+)
+def test_a_mistake_in_a_form_is_named(server, route, form, said):
+    response = requests.post(f"http://{server.api_url}/{route}", files=form, timeout=60)
+    assert (response.status_code, said in response.text) == (400, True)
 
 
 def test_the_hubs_client(server, original):

@@ -85,7 +85,7 @@ def test_coheres_clients(built, server):
 
 def test_the_hubs_client_gets_vectors(server, encoder):
     expected = vectors(encoder, "a word", "b")
-    assert np.allclose(hub(server, "embed").feature_extraction("a word"), expected[0], atol=1e-5)
+    assert np.allclose(hub(server, "embed").feature_extraction("a word", truncate=True), expected[0], atol=1e-5)
     assert np.allclose(hub(server, "embed").sentence_similarity("a word", ["b"]), expected[0] @ expected[1], atol=1e-5)
     with pytest.raises(huggingface_hub.errors.BadRequestError, match="truncation_direction"):
         hub(server, "embed").feature_extraction("a", truncation_direction="left")

@@ -31,7 +31,13 @@ def _options(
 
 
 def main() -> None:
-    app = typer.Typer(callback=_options, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    app = typer.Typer(
+        callback=_options,
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
     for command in COMMANDS:
         app.command()(command)
     app.add_typer(upkeep.cache, name="cache")

@@ -13,6 +13,7 @@ from rich.text import Text
 
 from triton_builder.core.evidence import Evidence
 from triton_builder.release.reports import DeployReport, ImageReport
+from triton_builder.serving.api.settings import KEY_VARIABLE, key_from_environment
 from triton_builder.serving.launchers.base import Server
 from triton_builder.serving.reports import BuildPlan, BuildReport, ModelReport, Report
 from triton_builder.system.cache.upkeep import PARTS, Item
@@ -226,7 +227,8 @@ def show_api(url: str, *, as_json: bool) -> None:
     if as_json:
         print_json({"api_url": url})
     else:
-        print(f"The API is ready: base URL http://{url}/v1, described at http://{url}/docs", flush=True)
+        access = f"It needs the key in {KEY_VARIABLE}" if key_from_environment() else "It is open, with no key"
+        print(f"The API is ready: base URL http://{url}/v1, described at http://{url}/docs. {access}.", flush=True)
 
 
 def show_replay(name: str, record: Evidence, *, as_json: bool) -> None:

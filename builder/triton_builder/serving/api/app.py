@@ -1,6 +1,6 @@
 """Puts the routes together, and serves them."""
 
-import os
+import asyncio
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -12,11 +12,11 @@ from fastapi.security import HTTPBearer
 
 from . import cohere, errors, hub, openai_audio, openai_embeddings, openai_text
 from .gate import Gate
-from .settings import FINISH_SECONDS, KEY_VARIABLE
+from .settings import FINISH_SECONDS, key_from_environment
 from .triton import Connected, Triton
 
 
-def create_app(url: str, key: str | None) -> FastAPI:
+def create_app(url: str, key: str | None) -> Gate:
     @asynccontextmanager
     async def connected(app: FastAPI) -> AsyncIterator[None]:
         app.state.triton = Triton(url)
@@ -28,6 +28,7 @@ def create_app(url: str, key: str | None) -> FastAPI:
         description="The tasks of a Triton server. `model` is a task's name.",
         version="1",
         lifespan=connected,
+        responses={"4XX": {"description": "A refusal, whose message names the cause."}},  # in place of FastAPI's 422
         # Gate checks the key. This gives the page at /docs a field for it.
         dependencies=[Depends(HTTPBearer(auto_error=False))] if key else [],
     )
@@ -37,8 +38,7 @@ def create_app(url: str, key: str | None) -> FastAPI:
     for module in (openai_embeddings, openai_text, openai_audio, cohere, hub):
         app.include_router(module.router)
     errors.handle_in(app)
-    app.add_middleware(Gate, key=key)
-    return app
+    return Gate(app, key)
 
 
 async def health(triton: Connected) -> dict[str, str]:
@@ -59,10 +59,25 @@ def _as_model(name: str, kind: str) -> dict[str, Any]:
     return {"id": name, "object": "model", "created": 0, "owned_by": "triton-builder", "task": kind}
 
 
+class _Server(uvicorn.Server):
+    def __init__(self, gate: Gate) -> None:
+        config = uvicorn.Config(
+            gate,
+            log_config=None,
+            access_log=False,
+            # Clients keep an idle connection for 5 s, and proxies for 60. Closing first could lose a request.
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=FINISH_SECONDS,
+        )
+        super().__init__(config)
+        self._gate = gate
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """At its timeout uvicorn drops the connections without a word, so their clients are told just before."""
+        asyncio.get_running_loop().call_later(FINISH_SECONDS - 1, self._gate.give_up)
+        await super().shutdown(sockets)
+
+
 def run(url: str, listener: socket.socket) -> None:
-    app = create_app(url, os.environ.get(KEY_VARIABLE, "").strip() or None)
-    # Clients keep an idle connection for 5 s, and proxies for 60. If this side closed first, it could lose a request.
-    config = uvicorn.Config(
-        app, log_config=None, access_log=False, timeout_keep_alive=75, timeout_graceful_shutdown=FINISH_SECONDS
-    )
-    uvicorn.Server(config).run(sockets=[listener])
+    gate = create_app(url, key_from_environment())
+    _Server(gate).run(sockets=[listener])

@@ -66,7 +66,9 @@ def invalid(error: ValidationError | RequestValidationError) -> ApiError:
     """Returns the first of pydantic's findings."""
     first = error.errors()[0]
     if first["type"] == "json_invalid":
-        return ApiError(400, f"the body is not JSON: {first.get('ctx', {}).get('error')}")
+        cause = first.get("ctx", {}).get("error", "").removesuffix(" at")
+        place = f" at character {first['loc'][-1]}" if first["loc"] else ""  # pydantic's own parser has it in the cause
+        return ApiError(400, f"the body is not JSON: {cause}{place}")
     field = ".".join(str(part) for part in first["loc"] if part != "body")
     if not field and first["type"] != "value_error":
         return ApiError(400, "the body must be a JSON object, sent with Content-Type: application/json")
@@ -80,6 +82,8 @@ def handle_in(app: FastAPI) -> None:
     async def respond(request: Request, error: Exception) -> JSONResponse:
         if isinstance(error, ValidationError | RequestValidationError):
             error = invalid(error)
+        elif isinstance(error, HTTPException) and isinstance(error.__cause__, UnicodeDecodeError):
+            error = ApiError(400, "the body is not UTF-8")
         elif isinstance(error, HTTPException):  # an unknown route, or a form that does not parse
             error = ApiError(error.status_code, f"{error.detail}; /docs lists the routes")
         elif not isinstance(error, ApiError):

@@ -20,11 +20,11 @@ async def streamed(
     async def lines() -> AsyncIterator[str]:
         async with aclosing(pieces):
             try:
-                yield _as_text(events_of(first))
+                yield as_events(events_of(first))
                 async for piece in pieces:
-                    yield _as_text(events_of(piece))
+                    yield as_events(events_of(piece))
             except ApiError as error:
-                yield _as_text([error.body(path)])
+                yield as_events([error.body(path)])
             else:
                 yield "data: [DONE]\n\n"
 
@@ -32,5 +32,5 @@ async def streamed(
     return StreamingResponse(lines(), media_type="text/event-stream", headers=headers)
 
 
-def _as_text(events: Iterable[Any]) -> str:
+def as_events(events: Iterable[Any]) -> str:
     return "".join(f"data: {json.dumps(event)}\n\n" for event in events)

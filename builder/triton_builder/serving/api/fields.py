@@ -1,5 +1,6 @@
 """What the routes' bodies share."""
 
+import json
 from typing import Annotated, Any
 
 import pydantic_core
@@ -26,7 +27,7 @@ def only(*allowed: object) -> Any:
 
     def check(value: object) -> object:
         if value not in allowed:
-            raise ValueError(f"only {' or '.join(map(repr, allowed))} is supported")
+            raise ValueError(f"only {' or '.join(map(json.dumps, allowed))} is supported")
         return value
 
     return AfterValidator(check)
@@ -39,7 +40,8 @@ def _as_list(value: Any) -> Any:
 def _as_texts(value: Any) -> Any:
     if isinstance(value, list) and any(isinstance(one, int | list) for one in value):
         raise ValueError(
-            "send text, since this model has tokens of its own. LangChain needs check_embedding_ctx_length=False"
+            "send text, since this model has tokens of its own. "
+            "LangChain's embeddings need check_embedding_ctx_length=False"
         )
     return _as_list(value)
 

@@ -1,6 +1,7 @@
-"""What every request passes first: the key and the limits. It also cancels a request whose client has left."""
+"""What every request passes first: the key and the limits. It also ends a request that is no longer wanted."""
 
 import asyncio
+import logging
 import secrets
 from contextlib import suppress
 
@@ -8,7 +9,10 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .errors import ApiError
+from .events import as_events
 from .settings import MAX_BODY_BYTES
+
+log = logging.getLogger(__name__)
 
 MAX_HELD_BYTES, MAX_REQUESTS = 2**27, 1024  # of all requests under way
 MAX_JSON_MARKS = 1_000_000  # brackets and commas: parsed, a value takes 30 times its few bytes
@@ -22,6 +26,15 @@ class Gate:
         self._key = key
         self._requests = 0
         self._bytes = 0
+        self._running: set[asyncio.Future[None]] = set()
+        self._has_given_up = False
+
+    def give_up(self) -> None:
+        """Ends the requests under way with an error that their clients retry."""
+        log.warning("the API's time to stop is over: %d unfinished requests get an error", len(self._running))
+        self._has_given_up = True
+        for work in self._running:
+            work.cancel()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or (scope["path"] in OPEN_PATHS and scope["method"] == "GET"):
@@ -63,7 +76,7 @@ class Gate:
             raise ApiError(503, "the API is overloaded; try again")
 
     async def _run_while_wanted(self, scope: Scope, chunks: list[bytes], receive: Receive, send: Send) -> None:
-        has_answered = False
+        has_started = has_answered = False
 
         async def replay() -> Message:
             if not chunks:
@@ -71,7 +84,8 @@ class Gate:
             return {"type": "http.request", "body": chunks.pop(0), "more_body": bool(chunks)}
 
         async def send_and_note(message: Message) -> None:
-            nonlocal has_answered
+            nonlocal has_started, has_answered
+            has_started = True
             has_answered = message["type"] == "http.response.body" and not message.get("more_body")
             await send(message)
 
@@ -82,11 +96,19 @@ class Gate:
 
         work = asyncio.ensure_future(self._app(scope, replay, send_and_note))
         watch = asyncio.ensure_future(cancel_when_the_client_leaves())
+        self._running.add(work)
         try:
             with suppress(asyncio.CancelledError):
                 await work
         finally:
             watch.cancel()
+            self._running.discard(work)
+        if self._has_given_up and not has_answered:
+            stopped = ApiError(503, "the server stopped before it could finish this request; try again")
+            if not has_started:
+                raise stopped
+            # Only a stream sends its status before its end.
+            await send({"type": "http.response.body", "body": as_events([stopped.body(scope["path"])]).encode()})
 
 
 async def _next_chunk(receive: Receive) -> Message:

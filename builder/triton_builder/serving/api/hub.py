@@ -62,7 +62,10 @@ class _Call:
 async def run_pipeline(name: str, triton: Connected, request: Request) -> Response:
     """Takes `{"inputs": ..., "parameters": {...}}`, or a file's bytes. In JSON, a file is base64."""
     task = await triton.task(name)
-    if "json" in request.headers.get("content-type", "").lower():
+    content_type = request.headers.get("content-type", "").lower()
+    if content_type.startswith("multipart/"):
+        raise ApiError(400, "this route takes no form; send JSON, or a file's bytes alone, as with curl --data-binary")
+    if "json" in content_type:
         call = _from_json(triton, task, await _content(request))
     elif task.medium in ("image", "audio"):
         call = _Call(triton, task, await _content(request), {})
@@ -87,6 +90,7 @@ def _from_json(triton: Triton, task: Task, content: bytes) -> _Call:
         fields = TypeAdapter(dict[str, Any]).validate_json(content)
     except ValidationError as error:
         raise invalid(error) from None
+    fields.pop("options", None)  # wait_for_model and use_cache steer the Hub's own service, not the answer
     inputs, nested = fields.pop("inputs", None), fields.pop("parameters", None) or {}
     if not isinstance(nested, dict):
         raise bad_field("parameters", "send an object")
@@ -97,6 +101,7 @@ class EmbedParameters(Body):
     prompt_name: Text | None = None
     dimensions: Count | None = None
     normalize: bool = False
+    truncate: Annotated[bool, only(True)] = True
     encoding_format: Annotated[str, only("float")] = "float"
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Form, Response, UploadFile
 from fastapi.responses import JSONResponse, PlainTextResponse
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from .errors import bad_field
 from .fields import Body, Text, only
@@ -19,8 +19,14 @@ router = APIRouter(tags=["OpenAI"])
 TIMED_FORMATS = ("verbose_json", "srt", "vtt")
 
 
+def _require_upload(value: Any) -> Any:
+    if isinstance(value, str):
+        raise ValueError("it is text, not a file; with curl, write -F file=@PATH")
+    return value
+
+
 class AudioRequest(Body):
-    file: UploadFile
+    file: Annotated[UploadFile, BeforeValidator(_require_upload)]
     model: str
     language: Text | None = None
     prompt: Text | None = None

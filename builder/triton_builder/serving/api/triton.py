@@ -82,7 +82,7 @@ class Triton:
         others = (
             f"use {' or '.join(map(repr, fitting))}"
             if fitting
-            else f"this server has no {kind or 'such'} task, or only of an older build"
+            else f"this server has no {kind or 'such'} task; build those of earlier releases again"
         )
         if task:
             raise ApiError(400, f"{name!r} is a task of the kind {task.kind}; {others}", "model")

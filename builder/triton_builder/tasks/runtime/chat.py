@@ -18,7 +18,10 @@ def is_chat(row: Row) -> bool:
 def rendered(row: Row, tokenizer: Any) -> str:
     """Returns the chat as a prompt. transformers runs the template in Jinja's sandbox."""
     if not tokenizer.chat_template:
-        raise BadRequest("this model has no chat template; send text_input, without chat and system_prompt")
+        raise BadRequest(
+            "this model has no chat template, so it takes only a plain prompt: "
+            "at the API's /v1/completions, or as text_input without chat and system_prompt"
+        )
     messages = _messages(row) if "messages" in row else [{"role": "user", "content": text_in(row, "text_input")}]
     if system := text_in(row, "system_prompt"):
         messages.insert(0, {"role": "system", "content": system})
