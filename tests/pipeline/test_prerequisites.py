@@ -48,10 +48,11 @@ def test_missing_packages_are_named_together_before_any_export(tmp_path, monkeyp
     (tmp_path / "processor/preprocessor_config.json").write_text("{}")
     with pytest.raises(MachineError, match="classify requires soundfile") as caught:
         triton_builder.build(spec, server="none")
-    assert caught.value.fix == "pip install 'soundfile>=0.12' 'soxr>=0.3'"
+    assert caught.value.fix == "pip install 'soxr>=0.3' 'soundfile>=0.12'"
     assert "importing torch" not in caplog.text
     findings = {finding.name: finding for finding in triton_builder.doctor(spec)}
-    assert findings["audio tasks"].fix == findings[f"packages for {spec}"].fix == caught.value.fix
+    for name in ("audio tasks", f"packages for {spec}"):
+        assert sorted(findings[name].fix.split()) == sorted(caught.value.fix.split())
     assert findings["Hugging Face models"].ok
 
 

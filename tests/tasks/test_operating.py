@@ -46,6 +46,11 @@ def metrics(url):
     return {outcome or name: float(value) for name, outcome, value in found}
 
 
+def arrived(url):
+    """Read twice, since a request that is just ending may count in both figures."""
+    return min(counted["answered"] + counted["requests_under_way"] for counted in (metrics(url), metrics(url)))
+
+
 def test_overload_metrics_the_log_and_a_stop(generate_build, original, tmp_path):
     spec, overrides = generate_build.repository.with_name("builder.yaml"), [f"tasks.generate.max_queue={QUEUE}"]
     triton_builder.build(spec, overrides, repository=tmp_path, target="cpu", server="none")
@@ -54,7 +59,7 @@ def test_overload_metrics_the_log_and_a_stop(generate_build, original, tmp_path)
     command = [*COMMAND, "serve", tmp_path, "--server=embedded", *ports, "--json"]
     with (
         subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as serve,
-        ThreadPoolExecutor(QUEUE) as pool,
+        ThreadPoolExecutor(4 * QUEUE) as pool,
     ):
         try:
             urls = json.loads(serve.stdout.readline())
@@ -63,18 +68,24 @@ def test_overload_metrics_the_log_and_a_stop(generate_build, original, tmp_path)
             assert through_api(urls["api_url"]) == expected
             wait_for(lambda: metrics(urls["metrics_url"])["output_tokens_total"] == TOKENS)
             counted = metrics(urls["metrics_url"])
+            body = {"model": "generate", "prompt": PROMPT, "max_tokens": TOKENS, "min_tokens": TOKENS}
+            completions = f"http://{urls['api_url']}/v1/completions"
+            flood = list(pool.map(lambda _: requests.post(completions, json=body, timeout=120), range(4 * QUEUE)))
+            accepted = [response.json()["choices"][0]["text"] for response in flood if response.ok]
+            wait_for(lambda: metrics(urls["metrics_url"])["requests_under_way"] == 0)
+            begun = 1 + len(accepted)
             # The gRPC requests outlast the API's, which is the harder order.
             answers = [pool.submit(through_api, urls["api_url"])]
-            wait_for(lambda: metrics(urls["metrics_url"])["requests_under_way"] == 1)
+            wait_for(lambda: arrived(urls["metrics_url"]) >= begun + 1)
             answers += [pool.submit(over_grpc, urls["grpc_url"]) for _ in range(QUEUE - 1)]
-            wait_for(lambda: metrics(urls["metrics_url"])["requests_under_way"] == QUEUE)
-            body = {"model": "generate", "prompt": "a"}
-            refused = requests.post(f"http://{urls['api_url']}/v1/completions", json=body, timeout=60)
+            wait_for(lambda: arrived(urls["metrics_url"]) >= begun + QUEUE)
         finally:
             serve.send_signal(signal.SIGTERM)
         log = serve.stderr.read()
     assert ([answer.result() for answer in answers], serve.returncode) == ([expected] * QUEUE, 0)
-    assert (refused.status_code, refused.headers["Retry-After"], "overloaded" in refused.text) == (503, "1", True)
+    refused = [response for response in flood if not response.ok]
+    assert {(one.status_code, one.headers.get("Retry-After")) for one in refused} == {(503, "1")}
+    assert set(accepted) == {expected}
     assert (unknown.status_code, "did you mean 'max_tokens'?" in unknown.text) == (400, True)
     assert "request failed: generate: this task has no field or parameter 'max_new_tokens'" in log
     figures = ("answered", "bad_request", "input_tokens_total", "first_token_seconds_count")

@@ -24,11 +24,11 @@ from triton_builder.system.containers.gpu_support import require_gpu_runs
 from triton_builder.system.containers.images import find_image
 from triton_builder.system.hardware import driver_cuda_version, find_gpu
 from triton_builder.system.requirements import install_command, unmet
-from triton_builder.tasks.packages import BY_MEDIUM
+from triton_builder.tasks.packages import BY_MEDIUM, SAMPLE_WRITER
 
 OPTIONAL_PACKAGES = {
     "Hugging Face models": [*HuggingFace.requirements, SENTENCE_TRANSFORMERS],
-    "audio tasks": BY_MEDIUM["audio"],
+    "audio tasks": [SAMPLE_WRITER, *BY_MEDIUM["audio"]],
     "adapters": [PEFT],
 }
 

@@ -26,8 +26,11 @@ CHANNEL_OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.max_reconnect_backoff_ms", 1000),  # the default would miss a restarted Triton for two minutes
 ]
-# Without it, an error in a stream has no status.
-STREAM_HEADERS = [("triton_grpc_error", "true")]
+# An error in a stream has no status, and the header that adds one, triton_grpc_error, can crash Triton 2.51 under
+# overload. So for a request with this id, a task begins its error with the outcome: see tasks/runtime/server.py.
+STREAM_ID = "triton-builder-api"
+OUTCOMES = {"bad_request": 400, "unavailable": 503, "cancelled": 503, "failed": 500}
+TRITON_IS_BUSY = re.compile("Exceeds maximum queue size|Server not ready|Request for unknown model|CANCELLED")
 STATUSES = {
     grpc.StatusCode.INVALID_ARGUMENT: 400,
     grpc.StatusCode.UNAVAILABLE: 503,
@@ -157,14 +160,26 @@ class Triton:
         return response
 
     async def _responses(self, request: Any) -> AsyncGenerator[Any, None]:
-        stream = self._service.ModelStreamInfer(iter([request]), metadata=STREAM_HEADERS)
+        request.id = STREAM_ID
+        stream = self._service.ModelStreamInfer(iter([request]))
+        errors = []
         try:
-            async for message in stream:
+            async for message in stream:  # to its end, so that only a client that has left cancels it
                 if message.error_message:
-                    raise TaskError(500, message.error_message)
-                yield message.infer_response
+                    errors.append(message.error_message)
+                else:
+                    yield message.infer_response
         finally:
             stream.cancel()
+        if errors:
+            raise _stream_error(errors[0])
+
+
+def _stream_error(message: str) -> TaskError:
+    outcome, _, rest = message.partition(": ")
+    if outcome in OUTCOMES:
+        return TaskError(OUTCOMES[outcome], rest)
+    return TaskError(503 if TRITON_IS_BUSY.search(message) else 500, message)
 
 
 async def _triton_of(request: Request) -> Triton:

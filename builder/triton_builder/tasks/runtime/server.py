@@ -22,6 +22,7 @@ from .metrics import Metrics
 from .request import Request, Scheduler, Usage
 from .rows import require_known, size_of
 
+API_STREAM = "triton-builder-api"  # the id of requests whose errors must name their kind: see serving/api/triton.py
 FINAL = triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 FAILED = "request failed"  # `serve` shows the lines of the log that say this
 SECONDS_BETWEEN_REFUSALS_LOGGED = 5
@@ -58,7 +59,9 @@ class Server:
 
     def execute(self, requests: Sequence[Any]) -> None:
         for request in requests:
-            reply = _Reply(request.get_response_sender(), self._record)
+            reply = _Reply(
+                request.get_response_sender(), self._record, names_outcome=request.request_id() == API_STREAM
+            )
             try:
                 require_known(json.loads(request.parameters()), self._input_names)
                 inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
@@ -118,9 +121,12 @@ class Server:
 
 
 class _Reply:
-    def __init__(self, sender: Any, record: Callable[[Exception | None, Usage, float], None]) -> None:
+    def __init__(
+        self, sender: Any, record: Callable[[Exception | None, Usage, float], None], *, names_outcome: bool
+    ) -> None:
         self._sender = sender  # dropped at the end, since Triton keeps the request for as long as it lives
         self._record = record
+        self._names_outcome = names_outcome
         self._arrived_at = time.monotonic()
         self.usage = Usage()
         self.held = ExitStack()  # until the last response has been sent
@@ -133,8 +139,9 @@ class _Reply:
             raise error
 
     def fail(self, error: Exception) -> None:
-        _, code = _outcome_and_code(error)
-        self._end(triton.InferenceResponse(error=triton.TritonError(_text_of(error), code)), error)
+        outcome, code = _outcome_and_code(error)
+        text = f"{outcome}: {_text_of(error)}" if self._names_outcome else _text_of(error)
+        self._end(triton.InferenceResponse(error=triton.TritonError(text, code)), error)
 
     def is_wanted(self) -> bool:
         if self._sender and self._sender.is_cancelled():
