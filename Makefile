@@ -90,7 +90,7 @@ test-gpu: install-dev ## Run the tests that need a GPU, with TensorRT if it is i
 
 benchmarks: install-dev ## Measure the project's own speed and memory targets, in about an hour
 	$(BIN)/python -m pip install --quiet --no-deps scikit-image  # for its photographs
-	@status=0; for name in build_speed second_machine scaling client_accuracy tuned_throughput formats bounds_cost check_memory generation embedding api_load request_memory precision; do \
+	@status=0; for name in build_speed second_machine scaling lint_scaling client_accuracy tuned_throughput formats bounds_cost check_memory generation embedding api_load request_memory precision; do \
 		$(BIN)/python benchmarks/$$name.py $(ARGS) || status=1; \
 	done; $(BIN)/python benchmarks/checkpoint_memory.py && exit $$status
 

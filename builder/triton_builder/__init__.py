@@ -9,6 +9,7 @@ from triton_builder import api
 from triton_builder.core.errors import BuilderError, CheckError, InputError, MachineError
 
 if TYPE_CHECKING:
+    from triton_builder.linting.lint import lint
     from triton_builder.performance.bench import bench
     from triton_builder.performance.report import report
     from triton_builder.performance.tune import tune
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from triton_builder.pipeline.init import init
     from triton_builder.release.deploy import deploy
     from triton_builder.release.deployments import deployments
+    from triton_builder.release.diff import diff
     from triton_builder.release.image import image
     from triton_builder.release.manifests import manifests
     from triton_builder.release.prune import prune
@@ -38,6 +40,7 @@ __all__ = [
     "build",
     "deploy",
     "deployments",
+    "diff",
     "doctor",
     "export",
     "fetch",
@@ -45,6 +48,7 @@ __all__ = [
     "infer",
     "init",
     "inspect",
+    "lint",
     "manifests",
     "prune",
     "report",

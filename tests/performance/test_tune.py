@@ -14,9 +14,10 @@ import triton_builder
 from helpers import X, config_of, export, load, run, save_weights, write_spec
 from triton_builder import InputError
 from triton_builder.formats import load_project
-from triton_builder.performance.measurement.results import BenchReport, Result, read_saved
+from triton_builder.performance.measurement.results import BenchReport, Result
 from triton_builder.performance.tuning.results import Candidate
 from triton_builder.performance.tuning.search import Space, search
+from triton_builder.system.saved import read_saved
 
 MARKUP = "<img src=x onerror=alert(1)>&"
 

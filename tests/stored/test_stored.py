@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 
 from triton_builder.core.manifest import HISTORY
-from triton_builder.performance.measurement.results import BenchReport, read_saved
+from triton_builder.performance.measurement.results import BenchReport
 from triton_builder.performance.tuning.results import TuneReport
 from triton_builder.release.deployment.history import History
 from triton_builder.serving.repository.manifest_file import parse_manifest
 from triton_builder.serving.settings import server_flags
+from triton_builder.system.saved import read_saved
 from triton_builder.system.storage.urls import open_remote
 
 READERS = {

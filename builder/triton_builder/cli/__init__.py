@@ -6,12 +6,13 @@ from typing import Annotated
 import typer
 
 import triton_builder
-from triton_builder.cli import deploying, making, measuring, serving, upkeep
+from triton_builder.cli import deploying, examining, making, measuring, serving, upkeep
 from triton_builder.system.processes import adopt_orphans
 
 COMMANDS: list[Callable[..., None]] = [
     *(making.init, making.inspect, making.fetch, making.build, making.export),
     *(serving.validate, serving.serve, serving.api, serving.infer, serving.image),
+    *(examining.lint, examining.diff),
     *(deploying.deploy, deploying.rollback, deploying.deployments, deploying.prune, deploying.manifests),
     *(measuring.bench, measuring.tune, measuring.report),
     *(making.replay, upkeep.doctor, upkeep.schema),

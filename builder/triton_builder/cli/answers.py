@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from triton_builder.core.manifest import Manifest
 from triton_builder.serving.api.with_triton import API_PORT
-from triton_builder.serving.reports import Report
+from triton_builder.serving.reports import BuildReport
 from triton_builder.serving.repository.publish import Repository
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class AnswerPrinter:
         self._is_line_open = False
 
 
-def ways_to_ask(report: Report) -> Iterator[str]:
+def ways_to_ask(report: BuildReport) -> Iterator[str]:
     """Yields the commands that send a request to a task of the build, or else to its last model."""
     manifests = Repository(report.repository).manifests()
     built = [manifests[model.name] for model in report.models if model.name in manifests]

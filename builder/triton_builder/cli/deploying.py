@@ -11,7 +11,9 @@ from triton_builder.cli.options import BuiltFor, Json, RepositoryArgument, S3Opt
 from triton_builder.core.arguments import ManifestKind
 
 DestinationArgument = Annotated[str, typer.Argument(help="What Triton polls: s3://BUCKET/PREFIX, or a folder.")]
-Force = Annotated[bool, typer.Option("--force", help="Switch even if some requests will then fail.")]
+Force = Annotated[
+    bool, typer.Option("--force", help="Switch even if some requests will then fail, or deploy finds other embeddings.")
+]
 
 
 def deploy(
@@ -19,13 +21,17 @@ def deploy(
     destination: DestinationArgument,
     target: BuiltFor = "auto",
     force: Force = False,
+    take_over: Annotated[bool, typer.Option("--take-over", help="Also add versions to hand-written models.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", "-n", help="Say what would change, and write nothing.")] = False,
     s3: S3Options = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Publish each changed model as a new version beside the old one, under a running Triton."""
     with progress.running(as_json=as_json, verbose=verbose):
-        report = triton_builder.deploy(repository, destination, target=target, force=force, s3=pairs(s3))
+        report = triton_builder.deploy(
+            repository, destination, target=target, force=force, take_over=take_over, dry_run=dry_run, s3=pairs(s3)
+        )
     output.show_deployment(report, as_json=as_json)
 
 

@@ -35,7 +35,10 @@ BuilderBase = Annotated[str | None, typer.Option(help="Its base. Default: NVIDIA
 
 def init(
     source: Annotated[
-        str, typer.Argument(help="A Hub id or folder, an ONNX, TorchScript or .nemo file, or a factory.")
+        str,
+        typer.Argument(
+            help="A Hub id or folder, an ONNX, TorchScript or .nemo file, a factory, or a Triton repository."
+        ),
     ],
     spec: Annotated[Path, typer.Option("--output", "-o", help="The spec to write.")] = Path("builder.yaml"),
     format: Annotated[
@@ -46,13 +49,16 @@ def init(
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="For the factory or NeMo; repeatable.")
     ] = None,
     s3: S3Options = None,
+    add: Annotated[bool, typer.Option("--add", help="Add it to the spec that is there.")] = False,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Write a commented spec for a model. Never overwrites one."""
     with progress.running(as_json=as_json, verbose=verbose):
         args = {key: read_value(text) for key, text in pairs(arg).items()}
-        report = triton_builder.init(source, spec, format=format, checkpoint=checkpoint, args=args, s3=pairs(s3))
+        report = triton_builder.init(
+            source, spec, format=format, checkpoint=checkpoint, args=args, s3=pairs(s3), add=add
+        )
     output.show_draft(report, as_json=as_json)
 
 
@@ -114,6 +120,7 @@ def build(
     keep_going: Annotated[
         bool, typer.Option("--keep-going", "-k", help="Report every failing model. Still publishes nothing.")
     ] = False,
+    replace: Annotated[bool, typer.Option("--replace", help="Replace models that another spec has built.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", "-n", help="Say what would be rebuilt, and why.")] = False,
     no_cache: NoCache = False,
     offline: Offline = False,
@@ -142,6 +149,7 @@ def build(
             timeout=timeout,
             jobs=jobs,
             keep_going=keep_going,
+            replace=replace,
             dry_run=dry_run,
         )
     if isinstance(report, BuildPlan):

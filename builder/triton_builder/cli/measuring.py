@@ -13,6 +13,7 @@ from triton_builder.cli.options import (
     ImageOption,
     Json,
     RepositoryArgument,
+    RepositoryOrUrl,
     ServerOption,
     SpecArguments,
     TargetOption,
@@ -75,7 +76,7 @@ def _header(text: str) -> tuple[str, str]:
 
 
 def bench(
-    repository: RepositoryArgument,
+    repository: RepositoryOrUrl = None,
     model: Models = None,
     concurrency: Annotated[
         list[str] | None, typer.Option(metavar="1,2,4", help="Requests in flight. Default: 1.")
@@ -214,12 +215,13 @@ def report(
     page: Annotated[Path, typer.Option("--output", "-o", help="The page to write.")] = Path("report.html"),
     benches: Annotated[list[Path] | None, typer.Option("--bench", help="What bench saved; repeatable.")] = None,
     tunes: Annotated[list[Path] | None, typer.Option("--tune", help="What tune saved; repeatable.")] = None,
+    diffs: Annotated[list[Path] | None, typer.Option("--diff", help="What diff saved; repeatable.")] = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Write one HTML page on what was built, how far it was proven, and how fast it is."""
     with progress.running(as_json=as_json, verbose=verbose):
-        written = triton_builder.report(repository, page, bench=benches or (), tune=tunes or ())
+        written = triton_builder.report(repository, page, bench=benches or (), tune=tunes or (), diff=diffs or ())
     if as_json:
         output.print_json({"report": str(written)})
     else:

@@ -18,6 +18,7 @@ BuiltFor = Annotated[Target, typer.Option(help="What the repository must have be
 Only = Annotated[list[str] | None, typer.Option(metavar="MODEL", help="This model alone; repeatable.")]
 NoCache = Annotated[bool, typer.Option("--no-cache", help="Export and check everything anew.")]
 RepositoryArgument = Annotated[Path, typer.Argument(help="A model repository.")]
+RepositoryOrUrl = Annotated[Path | None, typer.Argument(help="A model repository. Leave it out to use --url alone.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout, and nothing else.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show the models' and Triton's output, and tracebacks.")]
 Timeout = Annotated[float, typer.Option(min=0.001, help="Seconds for Triton to get ready, and for each request.")]

@@ -65,7 +65,8 @@ def show_report(report: Report, *, as_json: bool, verbose: bool) -> None:
     results = [model.served for model in report.models if model.served]
     servers = {f"Triton {served.server_version} ({served.image or served.server})" for served in results}
     validated = f", validated on {' and '.join(sorted(servers))}" if servers else ""
-    console.print(f"Repository: {report.repository}{target}{validated}", soft_wrap=True)
+    if report.repository:
+        console.print(f"Repository: {report.repository}{target}{validated}", soft_wrap=True)
     if isinstance(report, ImageReport):
         outcome = f"pushed with digest {report.digest}" if report.digest else f"not pushed; its id is {report.image_id}"
         console.print(f"Image: {report.tag}, {outcome}", soft_wrap=True)
@@ -132,13 +133,21 @@ def show_deployment(report: DeployReport, *, as_json: bool) -> None:
     if as_json:
         print_json(report.model_dump(mode="json"))
         return
-    console, table = make_console(), make_table("model", "status", "version", "before")
+    console, table = make_console(), make_table("model", "status", "version", "before", "answers")
     for model in report.models:
-        table.add_row(Text(model.name, "bold"), model.status, str(model.version), str(model.previous_version or ""))
+        table.add_row(
+            Text(model.name, "bold"),
+            model.status,
+            str(model.version),
+            str(model.previous_version or ""),
+            "\n".join(map(str, model.answers)),
+        )
     console.print(table)
     closing = (
         f"Deployment {report.deployment} is in {report.destination}. A polling Triton takes it up at its next poll."
     )
+    if report.deployment is None:
+        closing = f"A dry run for {report.destination}: nothing was changed."
     for line in (*report.notes, closing):
         console.print(line, soft_wrap=True)
 

@@ -13,6 +13,7 @@ from triton_builder.cli.options import (
     ImageOption,
     Json,
     RepositoryArgument,
+    RepositoryOrUrl,
     ServerOption,
     Timeout,
     Verbose,
@@ -33,7 +34,7 @@ UrlProtocol = Annotated[Protocol | None, typer.Option(help="What --url speaks. D
 
 
 def validate(
-    repository: RepositoryArgument,
+    repository: RepositoryOrUrl = None,
     server: ServerOption = "auto",
     image: ImageOption = None,
     url: Url = None,
@@ -110,15 +111,14 @@ def api(
 
 
 def infer(
-    repository: RepositoryArgument,
-    model: Annotated[str, typer.Argument(help="A model or a task.")],
-    inputs: Annotated[
-        list[str] | None,
+    arguments: Annotated[
+        list[str],
         typer.Argument(
-            metavar="[NAME=VALUE | NAME=@FILE]...",
-            help="Texts, or numbers as JSON. Repeat a name for several rows. Default: a recorded case.",
+            metavar="[REPOSITORY] MODEL [NAME=VALUE | NAME=@FILE]...",
+            help="With --url, the repository may be left out. Values are texts, or numbers as JSON. "
+            "Repeat a name for several rows. Default: a recorded case.",
         ),
-    ] = None,
+    ],
     server: ServerOption = "auto",
     image: ImageOption = None,
     url: Url = None,
@@ -136,10 +136,11 @@ def infer(
             display.finish()
             printer.show(piece)
 
+        repository, model, inputs = _infer_arguments(arguments)
         answer = triton_builder.infer(
             repository,
             model,
-            _values(inputs or []),
+            _values(inputs),
             server=server,
             image=image,
             url=url,
@@ -149,6 +150,17 @@ def infer(
         )
     if as_json:
         print(answer.model_dump_json())
+
+
+def _infer_arguments(arguments: list[str]) -> tuple[str | None, str, list[str]]:
+    """A model's name has no `=`, and every input has one."""
+    if len(arguments) > 1 and "=" not in arguments[1]:
+        return arguments[0], arguments[1], arguments[2:]
+    if Path(arguments[0]).is_dir():
+        raise InputError(
+            f"{arguments[0]} is a folder, and no model follows it", "Write REPOSITORY MODEL, or MODEL with --url."
+        )
+    return None, arguments[0], arguments[1:]
 
 
 def _values(pairs: list[str]) -> dict[str, object]:

@@ -37,7 +37,7 @@ class Dim(Frozen):
 
 class Tensor(Frozen):
     name: str
-    dtype: DType | Literal["uint64"]
+    dtype: DType | Literal["uint16", "uint32", "uint64"]
     shape: tuple[Axis, ...]  # text marks an axis that varies
     optional: bool = False  # an input that a request may lack, or an output that only accompanies the answer
     holds_json: bool = False

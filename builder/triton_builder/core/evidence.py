@@ -144,7 +144,7 @@ class Artifact(Frozen):
 class Evidence(Frozen):
     """A checked model: its contract, its files, and what was tried."""
 
-    format: FormatName | Literal["ensemble"]
+    format: FormatName | Literal["ensemble", "other"]
     precision: Precision | None = None
     tf32: Tf32 | None = None
     platform: str  # Triton's platform name

@@ -50,6 +50,7 @@ class Manifest(Evidence):
     served: Served | None = None
     fingerprint: str  # a digest of every input that determines this folder's files
     part_of: str | None = None  # the model that clients call, if this one only works behind it
+    hand_written: bool = False  # this tool did not build it, and has all this from its config
     built_from: dict[str, str] = {}  # a short digest of each setting, to tell a later build what has changed
 
     @property

@@ -1,7 +1,8 @@
 """The formats that a model can be built in. Other layers reach them only through the interface in `base`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from triton_builder.core.errors import InputError
 from triton_builder.core.manifest import Manifest
@@ -20,9 +21,9 @@ EXPORT_FORMATS: dict[str, ExportFormat] = {one.name: one for one in (TensorRt(),
 FORMATS: dict[str, Format] = {**EXPORT_FORMATS, Python.name: Python()}
 
 
-def load_project(path: Path, overrides: Sequence[str] = ()) -> Project:
+def load_project(spec: Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> Project:
     """Reads a spec, and checks each model by the rules of its format."""
-    return read_project(path, overrides, FORMATS)
+    return read_project(spec, overrides, FORMATS)
 
 
 def export_format(project: Project, name: str) -> ExportFormat | None:
@@ -35,7 +36,11 @@ def builds_plans(project: Project, name: str) -> bool:
 
 
 def find_conflicts(manifest: Manifest, runtime: Runtime) -> Iterable[Conflict]:
-    return FORMATS[manifest.format].conflicts(manifest, runtime) if manifest.format in FORMATS else ()
+    return (
+        FORMATS[manifest.format].conflicts(manifest, runtime)
+        if manifest.format in FORMATS and not manifest.hand_written
+        else ()
+    )
 
 
 def require_takes_onnx(name: str, precision: str = "fp32") -> None:

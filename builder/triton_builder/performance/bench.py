@@ -19,10 +19,11 @@ from triton_builder.core.arguments import (
     split_url,
 )
 from triton_builder.core.contract import BATCH
-from triton_builder.core.errors import CheckError, InputError, machine_errors, suggest
-from triton_builder.core.manifest import Manifest, called_by_clients
+from triton_builder.core.errors import CheckError, InputError, machine_errors
+from triton_builder.core.manifest import Manifest
 from triton_builder.performance.measurement.measurement import Load, Measurement
 from triton_builder.performance.measurement.payloads import (
+    VARIANTS,
     Payload,
     recorded_sizes,
     require_known_dims,
@@ -37,19 +38,18 @@ from triton_builder.performance.measurement.results import (
     Result,
     as_csv,
     failures_of,
-    read_saved,
-    require_room_to_save,
 )
 from triton_builder.performance.measurement.task_payloads import task_payloads, without_text_checks
+from triton_builder.serving.catalog import Catalog, open_catalog
 from triton_builder.serving.client import CLIENTS, Client, Endpoint, RequestFailed, connect
+from triton_builder.serving.hand_written.guessing import guessed_inputs
 from triton_builder.serving.launchers.base import DEFAULT_TIMEOUT, Launcher, Protocol
 from triton_builder.serving.launchers.choice import ServerChoice, launcher_for
-from triton_builder.serving.replay import as_served, recorded_cases
-from triton_builder.serving.repository.publish import Repository
-from triton_builder.serving.repository.safeguards import whole_models, with_needs
-from triton_builder.system.cache.store import Cache, cache_folder
+from triton_builder.serving.replay import as_served
+from triton_builder.system.cache.store import cache_folder
 from triton_builder.system.files import write_atomically
 from triton_builder.system.row_files import Data, data_of
+from triton_builder.system.saved import read_saved, require_room_to_save
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ DEFAULT_REGRESSION = 10.0  # percent
 
 @machine_errors()
 def bench(
-    repository: PathLike,
+    repository: PathLike | None = None,
     *,
     models: Sequence[str] = (),
     concurrency: Sequence[int] = (),
@@ -89,7 +89,7 @@ def bench(
     client_cert: PathLike | None = None,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> BenchReport:
-    """Measures a repository's models.
+    """Measures a repository's models, or with only a `url`, those of that server.
 
     A missed budget, a regression, a failed request or a wrong answer does not raise: it is listed in `failures`.
     """
@@ -114,22 +114,23 @@ def bench(
     if (url and (server != "auto" or image)) or (endpoint.tls and not url):
         raise InputError("--url names a running Triton: TLS goes with it, and --server and --image do not")
     old = read_saved(BenchReport, Path(baseline), "bench") if baseline else None
-    published, cache = Repository(Path(repository)), Cache(cache_folder())
-    published.open()
-    manifests = whole_models(published, cache.digests)
-    chosen = _chosen(called_by_clients(manifests), as_list(models))
+    connect_to_url = (lambda: _remote(url, endpoint, protocol)) if url else None
+    catalog = open_catalog(repository, connect_to_url, as_list(models))
+    chosen = catalog.chosen(as_list(models))
+    for note in () if models else catalog.notes:
+        log.warning("%s", note)
     requests = data_of(data, column)
     if requests:
         chosen = [without_text_checks(one) for one in chosen if one.task or models]
         if not chosen or not all(one.task for one in chosen):
             raise InputError("--data drives tasks only", "Give a tensor model sizes with --dim.")
-    needed = with_needs(manifests, [one.name for one in chosen])
-    launcher = None if url else launcher_for(needed.values(), server, cache.folder, image)
+    needed = catalog.with_needs(chosen)
+    launcher = None if url else launcher_for(needed.values(), server, cache_folder(), image)
     swept = dict(dims or {}) | ({BATCH: batch} if batch else {})
     sweeps = {name: list(dict.fromkeys(sizes)) for name, sizes in swept.items()}
     require_known_dims(chosen, sweeps)
     workloads = [
-        (one, payloads) for one in chosen for payloads in _workloads(published.root, one, sweeps, requests, mixed=mixed)
+        (one, payloads) for one in chosen for payloads in _workloads(catalog, one, sweeps, requests, mixed=mixed)
     ]
     base = Load(shared_memory=shared_memory, window=window, max_seconds=max_seconds)
     loads = [dataclasses.replace(base, concurrency=count) for count in concurrency or ([] if request_rate else [1])]
@@ -141,8 +142,8 @@ def bench(
         )
     crashes: list[str] = []
     reaching = (
-        _launched(launcher, published.root, needed, endpoint, protocol, crashes.append)
-        if launcher
+        _launched(launcher, catalog.root, needed, endpoint, protocol, crashes.append)
+        if launcher and catalog.root
         else _remote(str(url), endpoint, protocol)
     )
     results: list[Result] = []
@@ -203,18 +204,18 @@ def _sweep(
                 return
 
 
-def _chosen(manifests: Mapping[str, Manifest], names: Sequence[str]) -> list[Manifest]:
-    for name in [name for name in names if name not in manifests]:
-        raise InputError(f"the repository has no model '{name}'; {suggest(name, manifests)}")
-    return [manifests[name] for name in dict.fromkeys(names or manifests)]
-
-
 def _workloads(
-    root: Path, manifest: Manifest, sweeps: Mapping[str, Sequence[int]], data: Data | None, *, mixed: bool
+    catalog: Catalog, manifest: Manifest, sweeps: Mapping[str, Sequence[int]], data: Data | None, *, mixed: bool
 ) -> list[list[Payload]]:
-    cases, sizes = recorded_cases(root / manifest.name, manifest), sizes_to_send(manifest, sweeps)
+    cases, sizes = catalog.cases(manifest), sizes_to_send(manifest, sweeps)
     if manifest.task:
         each = [task_payloads(manifest, cases, one[BATCH], data) for one in sizes]
+        return [list(itertools.chain(*each))] if mixed else each
+    if manifest.hand_written:
+        each = [
+            [Payload(one, guessed_inputs(manifest.contract, one, draw), None) for draw in range(VARIANTS)]
+            for one in sizes
+        ]
         return [list(itertools.chain(*each))] if mixed else each
     if mixed and manifest.contract.state:
         return [varied_sequence(manifest, cases)]

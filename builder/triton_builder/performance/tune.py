@@ -15,7 +15,7 @@ from triton_builder.core.gpu import Target
 from triton_builder.formats import builds_plans, load_project
 from triton_builder.performance import tuning
 from triton_builder.performance.measurement.measurement import Load
-from triton_builder.performance.measurement.results import Interrupted, Percentile, require_room_to_save
+from triton_builder.performance.measurement.results import Interrupted, Percentile
 from triton_builder.performance.tuning.overlay import read_overlay, write_overlay, written_out
 from triton_builder.performance.tuning.results import Tuned, TuneReport
 from triton_builder.performance.tuning.search import Space, search
@@ -31,6 +31,7 @@ from triton_builder.system.cache.store import Cache, cache_folder
 from triton_builder.system.files import write_atomically
 from triton_builder.system.hardware import choose_gpu
 from triton_builder.system.row_files import data_of
+from triton_builder.system.saved import require_room_to_save
 
 log = logging.getLogger(__name__)
 

@@ -2,12 +2,13 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 
 from triton_builder.core.arguments import PathLike, as_list, require_choice, require_positive
+from triton_builder.core.contract import ExportFormatName
 from triton_builder.core.errors import InputError, machine_errors
 from triton_builder.core.gpu import Target
 from triton_builder.formats import load_project
@@ -27,29 +28,36 @@ from triton_builder.spec.project import Project
 from triton_builder.system.cache.locking import using_cache
 from triton_builder.system.cache.shared import SharedCache
 from triton_builder.system.cache.store import Cache, cache_folder
+from triton_builder.system.digests import digest_of
 from triton_builder.system.network import offline_if
 
 if TYPE_CHECKING:
+    import torch
+
     from triton_builder.pipeline.executors.ray.cluster import RayExecutor
 
 log = logging.getLogger(__name__)
 
 BuildServer = Literal[ServerChoice, "none"]
+Buildable: TypeAlias = "PathLike | Mapping[str, Any] | torch.nn.Module"
 
 
 @overload
 def build(
-    spec: PathLike = ..., overrides: Sequence[str] = ..., *, dry_run: Literal[False] = ..., **options: Any
+    spec: Buildable = ..., overrides: Sequence[str] = ..., *, dry_run: Literal[False] = ..., **options: Any
 ) -> BuildReport: ...
 @overload
 def build(
-    spec: PathLike = ..., overrides: Sequence[str] = ..., *, dry_run: bool, **options: Any
+    spec: Buildable = ..., overrides: Sequence[str] = ..., *, dry_run: bool, **options: Any
 ) -> BuildReport | BuildPlan: ...
 @machine_errors()  # type: ignore[misc]  # the overloads leave the other keywords to this signature
 def build(
-    spec: str | os.PathLike[str] = "builder.yaml",
+    spec: Buildable = "builder.yaml",
     overrides: Sequence[str] = (),
     *,
+    examples: Sequence[Mapping[str, Any]] = (),
+    name: str | None = None,
+    format: ExportFormatName | None = None,
     repository: str | os.PathLike[str] | None = None,
     target: Target | None = None,
     server: BuildServer = "auto",
@@ -66,9 +74,13 @@ def build(
     timeout: float = DEFAULT_TIMEOUT,
     jobs: int = 1,
     keep_going: bool = False,
+    replace: bool = False,
     dry_run: bool = False,
 ) -> BuildReport | BuildPlan:
-    """Build a spec's models and publish them. If any fails, this raises a BuilderError and publishes nothing."""
+    """Build a spec's models and publish them. If any fails, this raises a BuilderError and publishes nothing.
+
+    `spec` is a file or a mapping. Or it is a module, which takes `examples` of its arguments, a `name` and a `format`.
+    """
     require_choice("server", server, BuildServer)
     require_choice("target", target or "auto", Target)
     if (image and server == "none") or (builder_base and not in_container):
@@ -77,7 +89,14 @@ def build(
         raise InputError("--ray-wait goes with --ray, and --in-container does not")
     require_positive(jobs=[jobs])
     freshness = freshness_of(offline=offline, refresh=refresh)
-    project = load_project(Path(spec), as_list(overrides))
+    if isinstance(spec, str | os.PathLike | Mapping):
+        if examples or name or format:
+            raise InputError("examples, name and format go with a module, and a spec has keys for them")
+        project = load_project(spec if isinstance(spec, Mapping) else Path(spec), as_list(overrides))
+    else:
+        repository = repository or "model_repository"
+        written = _spec_for_module(spec, examples, name or "model", format or "onnx", Path(repository))
+        project = load_project(written, as_list(overrides))
     names, target = project.select(as_list(only)), target or project.spec.target
     destination = Repository(Path(repository) if repository else project.path(project.spec.repository))
     if project.folder.is_relative_to(destination.root):
@@ -99,8 +118,24 @@ def build(
                 server, local.folder, project.release, image=image, gpus=hardware.here is not None
             )
         files, policy = SourceFiles(project, local, freshness), Policy(cache, keep_going, jobs)
-        job = Build(files, hardware, caches, executor, policy, destination, Validation(launcher, timeout))
+        job = Build(files, hardware, caches, executor, policy, destination, Validation(launcher, timeout), replace)
         return job.plan(names) if dry_run else job.run(names)
+
+
+def _spec_for_module(
+    module: object, examples: Sequence[Mapping[str, Any]], name: str, form: str, repository: Path
+) -> Path:
+    """Its folder is the same each time, so that a later build counts as one of the same spec."""
+    import torch
+
+    from triton_builder.pipeline.live_module import write_project
+
+    if not isinstance(module, torch.nn.Module):
+        raise InputError(
+            f"build takes a spec's path, a mapping or a torch.nn.Module, and not a {type(module).__name__}"
+        )
+    folder = cache_folder() / "modules" / digest_of([str(repository.resolve()), name])[:32]
+    return write_project(folder, module, examples, name, form)
 
 
 def _ray_executor(address: str, project: Project, caches: Caches, wait: float) -> "RayExecutor":

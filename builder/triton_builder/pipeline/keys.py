@@ -50,8 +50,9 @@ def keys_of(project: Project, name: str, gpu: Gpu | None, cache: Cache) -> Keys:
     tolerance = {"tolerance": project.tolerance(name)}
     checked: dict[str, object] = {"dims": dims, **tolerance, "triton-builder": cache.code_digest(*CHECK_CODE)}
     if steps := project.steps(name):
+        names = project.section(name).model_dump_json(include={"inputs", "outputs"})
         each = {step: _eager(project, step, cache) for step in steps}
-        return Keys(None, None, chained(None, {"a step": each, **common, **checked}), parts)
+        return Keys(None, None, chained(None, {"a step": each, "its tensors": names, **common, **checked}), parts)
     if name in project.spec.tasks:
         return Keys(None, None, chained(None, _task(project, name, cache) | common | tolerance), parts)
     model = project.spec.models[name]

@@ -16,6 +16,7 @@ from triton_builder.pipeline.targets import Hardware
 from triton_builder.pipeline.tasks import Executor, Policy
 from triton_builder.serving.reports import BuildPlan, BuildReport, ModelReport, PlannedModel, Status
 from triton_builder.serving.repository import safeguards
+from triton_builder.serving.repository.owners import Owners
 from triton_builder.serving.repository.publish import Repository
 from triton_builder.serving.settings import notes_on_server
 from triton_builder.sources.fetching import SourceFiles
@@ -32,6 +33,7 @@ class Build:
     policy: Policy
     repository: Repository
     validation: Validation
+    may_replace: bool  # the models of other specs
 
     def run(self, names: Sequence[str]) -> BuildReport:
         project, launcher = self.files.project, self.validation.launcher
@@ -48,7 +50,9 @@ class Build:
             results = self._scheduler(published).run(self.hardware.tasks(project, names), prepare_server)
             renewed = self._renew(names, results, published)
             self.repository.remove_unused_parts()
-            notes = safeguards.notes_on_the_rest(self.repository, project.names, names)
+            owners = Owners(self.repository, project.file)
+            owners.claim(names)
+            notes = safeguards.notes_on_the_rest(self.repository, project.names, names, owners)
             server_notes, details = notes_on_server(self.repository.manifests().values(), project.spec.triton)
         models = [self._report(renewed.get(name) or published[name], results[name], name in renewed) for name in names]
         return BuildReport(
@@ -76,6 +80,9 @@ class Build:
 
     def _published(self, names: Sequence[str]) -> dict[str, Manifest]:
         published = safeguards.replaceable(self.repository, names, may_drop_plans=not self.hardware.fell_back)
+        if not self.may_replace:
+            project = self.files.project
+            Owners(self.repository, project.file).require_own(names, project.names, published)
         left_out = self.files.project.spec.gpus.keys() - {gpu.name for gpu in self.hardware.types}
         safeguards.keep_every_gpu_served(published, names, left_out)
         return published

@@ -43,6 +43,7 @@ def prune(
         for name, model in live.items():
             numbers = {*model.config.version_policy.specific.versions, *(versions.get(name) for versions in in_use)}
             present = place.versions(name)
+            numbers |= {version.number for version in present if version.manifest.hand_written}  # not ours to delete
             kept = [version for version in present if version.number in numbers]
             removed = [version for version in present if version.number not in numbers]
             for version in [] if dry_run else removed:

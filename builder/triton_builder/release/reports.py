@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Literal
 
 from triton_builder.core.contract import Frozen
+from triton_builder.release.comparison.results import OutputChange
 from triton_builder.serving.reports import Report
 
 
@@ -18,11 +19,12 @@ class DeployedModel(Frozen):
     status: Literal["added", "updated", "restored", "unchanged"]
     version: int
     previous_version: int | None
+    answers: list[OutputChange] = []  # how those to the recorded cases change; empty if none could be compared
 
 
 class DeployReport(Frozen):
     destination: str
-    deployment: int  # its number, for `rollback --to`
+    deployment: int | None  # its number, for `rollback --to`; None for a dry run
     models: list[DeployedModel]
     notes: list[str]
 

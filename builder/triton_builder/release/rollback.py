@@ -39,7 +39,9 @@ def rollback(
             if manifest.files != live[name].manifest.files:
                 # An ensemble keeps the current version loaded, and Triton serves the highest number.
                 old = earlier.versions[name]
-                versions[name] = place.renumber(name, old) if pinned_versions(live, name) else old
+                versions[name] = (
+                    place.renumber(name, old) if pinned_versions(live, name) and not manifest.hand_written else old
+                )
         switch(place, live, manifests, versions)
         number = history.record(place.remote, versions, restores=earlier.number)
     notes.append(f"These are the models of deployment {earlier.number}.")

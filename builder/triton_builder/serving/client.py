@@ -12,6 +12,8 @@ from typing import Any
 import aiohttp
 import tritonclient.grpc.aio
 import tritonclient.http.aio
+from google.protobuf import json_format
+from tritonclient.grpc import model_config_pb2 as pb
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from triton_builder.core.cases import Arrays, joined
@@ -142,6 +144,15 @@ class Client:
             return max(map(int, self._metadata("get_model_metadata", model).get("versions", ())), default=None)
         except RequestFailed:
             return None
+
+    def ready_models(self) -> list[str]:
+        index = self._metadata("get_model_repository_index")
+        models = index.get("models", []) if isinstance(index, dict) else index
+        return sorted({model["name"] for model in models if model.get("state") == "READY"})
+
+    def config(self, model: str) -> pb.ModelConfig:
+        fields = self._metadata("get_model_config", model)
+        return json_format.ParseDict(fields.get("config", fields), pb.ModelConfig(), ignore_unknown_fields=True)
 
     def statistics(self, model: str, version: int) -> Any:
         return self._metadata("get_inference_statistics", model, str(version))["model_stats"][0]

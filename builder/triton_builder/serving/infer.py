@@ -3,9 +3,7 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,17 +11,15 @@ from pydantic import Field
 
 from triton_builder.core.cases import Array, Arrays, joined
 from triton_builder.core.contract import Frozen
-from triton_builder.core.errors import InputError, at, machine_errors, suggest
-from triton_builder.core.manifest import Manifest, called_by_clients
-from triton_builder.serving.client import Client, Endpoint, GrpcClient, Position, RequestRefused, new_sequence
+from triton_builder.core.errors import InputError, at, machine_errors
+from triton_builder.core.manifest import Manifest
+from triton_builder.serving.catalog import open_catalog
+from triton_builder.serving.client import Client, Position, RequestRefused, new_sequence
 from triton_builder.serving.launchers.base import DEFAULT_TIMEOUT, Protocol
-from triton_builder.serving.launchers.choice import ServerChoice, launcher_for
-from triton_builder.serving.remote import connected, require_one_server
-from triton_builder.serving.replay import as_served, recorded_cases
-from triton_builder.serving.repository.publish import Repository
-from triton_builder.serving.repository.safeguards import whole_models, with_needs
+from triton_builder.serving.launchers.choice import ServerChoice
+from triton_builder.serving.remote import connected, launched, require_one_server
+from triton_builder.serving.replay import as_served
 from triton_builder.serving.typed_inputs import request_of
-from triton_builder.system.cache.store import Cache, cache_folder
 from triton_builder.system.event_loop import wait_for
 from triton_builder.system.large_arrays import has_nan
 
@@ -39,7 +35,7 @@ class Answer(Frozen):
 
 @machine_errors()
 def infer(
-    repository: str | os.PathLike[str],
+    repository: str | os.PathLike[str] | None,
     model: str,
     inputs: Mapping[str, Any] | None = None,
     *,
@@ -55,34 +51,23 @@ def infer(
     Without inputs, it sends a recorded case. `on_response` gets each piece of the answer as it comes.
     """
     require_one_server(server, image, url, protocol)
-    published, cache = Repository(Path(repository)), Cache(cache_folder())
-    published.open()
-    manifests = whole_models(published, cache.digests)
-    if model not in (known := called_by_clients(manifests)):
-        raise InputError(f"the repository has no model '{model}'; {suggest(model, known)}")
-    manifest, needed = manifests[model], with_needs(manifests, [model])
-    arrays = request_of(manifest, inputs) if inputs else recorded_cases(published.root / model, manifest)[0].inputs
+    catalog = open_catalog(repository, (lambda: connected(url, protocol, timeout)) if url else None, [model])
+    (manifest,) = catalog.chosen([model])
+    needed = catalog.with_needs([manifest])
+    arrays = request_of(manifest, inputs) if inputs else catalog.cases(manifest)[0].inputs
     if not inputs:
-        log.info("%s: no inputs were given, so a recorded case is sent", model)
+        sent = "a guessed request" if manifest.hand_written else "a recorded case"
+        log.info("%s: no inputs were given, so %s is sent", model, sent)
     is_one_row = all(len(array) == 1 for array in arrays.values())
     wants_counts = any(name.startswith("return_num_") for name in arrays)  # a stream would give each piece's own
     if on_response and manifest.task and manifest.decoupled and is_one_row and not wants_counts:
         arrays = {"stream": np.array([[True]])} | arrays
-
-    @contextmanager
-    def reached() -> Iterator[Client]:
-        if url:
-            with connected(url, protocol, timeout) as client:
-                yield client
-            return
-        launcher = launcher_for(needed.values(), server, cache.folder, image)
-        with (
-            launcher.launch(published.root, needed, timeout=timeout) as running,
-            closing(GrpcClient(Endpoint(running.grpc_url, timeout))) as client,
-        ):
-            yield client
-
-    with reached() as client, at(model):
+    reaching = (
+        launched(catalog.root, needed, server, image, timeout)
+        if catalog.root and not url
+        else connected(str(url), protocol, timeout)
+    )
+    with reaching as client, at(model):
         served = as_served(manifest, client)
         try:
             outputs = wait_for(_responses(client, served, arrays, on_response))

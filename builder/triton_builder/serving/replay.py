@@ -56,7 +56,7 @@ def as_served(manifest: Manifest, client: Client) -> Manifest:
 
 def batching_model(manifest: Manifest, client: Client) -> tuple[str, int]:
     """The name and the version of the model whose statistics show this one's batches."""
-    if inner := manifest.calls[0] if manifest.task else manifest.part:
+    if inner := manifest.calls[0] if manifest.task and manifest.calls else manifest.part:
         return inner, client.newest_version(inner) or manifest.version
     return manifest.name, manifest.version
 

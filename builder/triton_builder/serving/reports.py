@@ -8,7 +8,7 @@ from triton_builder.core.contract import BATCH, Frozen
 from triton_builder.core.evidence import LeftOut, Level, Lowering, Measure
 from triton_builder.core.manifest import Manifest, Served
 
-Status = Literal["built", "cached", "unchanged", "validated"]
+Status = Literal["built", "cached", "unchanged", "validated", "not tried"]
 
 
 class ModelReport(Frozen):
@@ -17,7 +17,7 @@ class ModelReport(Frozen):
     format: str
     precision: str | None
     max_batch_size: int
-    level: Level
+    level: Level | Literal["loads", "answers"]  # those two for a model with no manifest
     error: float | None
     tolerance: float
     leeway: float | None = None
@@ -44,13 +44,14 @@ class ModelReport(Frozen):
 
 
 class Report(Frozen):
-    repository: Path
+    repository: Path | None  # None for a server alone
     models: list[ModelReport]
     notes: list[str] = []
     details: list[str] = []
 
 
 class BuildReport(Report):
+    repository: Path
     target: Literal["gpu", "cpu"]
 
 

@@ -1,16 +1,21 @@
 """Turns the values that a user types or passes into a request's tensors."""
 
+import itertools
 import json
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from triton_builder.core.cases import Array, Arrays, as_bytes
+from triton_builder.core.cases import Array, Arrays, Case, as_bytes
 from triton_builder.core.contract import BATCH, Tensor
 from triton_builder.core.errors import InputError, at, suggest
 from triton_builder.core.manifest import Manifest
+from triton_builder.system.row_files import Data
+
+log = logging.getLogger(__name__)
 
 
 def request_of(manifest: Manifest, given: Mapping[str, Any]) -> Arrays:
@@ -33,6 +38,22 @@ def request_of(manifest: Manifest, given: Mapping[str, Any]) -> Arrays:
         name: array.repeat(rows, 0) if len(array) == 1 and tensors[name].shape[:1] == (BATCH,) else array
         for name, array in arrays.items()
     }
+
+
+def requests_in(data: Data, manifest: Manifest, most: int) -> list[Case]:
+    """Returns the user's own requests, each with its place in the file as `why`."""
+    names = [tensor.name for tensor in manifest.contract.for_clients.inputs]
+    main = "text" if "text" in names else names[0]  # a reranker's first is its query
+    cases = []
+    with at(str(data.path)):
+        for place, values in itertools.islice(data.rows(main, names), most + 1):
+            with at(place):
+                cases.append(Case({}, request_of(manifest, values), {}, place))
+        if not cases:
+            raise InputError("it holds no request")
+    if len(cases) > most:
+        log.warning("%s: only its first %d requests are sent", data.path, most)
+    return cases[:most]
 
 
 def _array(value: Any, dtype: str) -> Array:

@@ -94,11 +94,16 @@ class Reference:
     def chain(self, ensemble: str, sizes: Sizes, draw: int) -> dict[str, Case]:
         """Runs an ensemble's steps, each on the outputs of those before it, and returns each step's case."""
         cases: dict[str, Case] = {}
+        names = self._project.spec.ensembles[ensemble].input_names
+        sent: Arrays = {}  # by the ensemble's own name, which several steps may share
         for step in self._project.chain(ensemble):
             case = self.case(step, sizes, draw)
             wires = {name: wire for name, wire in self._project.spec.models[step].wires.items() if wire[0] in cases}
             inputs = case.inputs | {name: cases[producer].outputs[output] for name, (producer, output) in wires.items()}
-            is_same = all(inputs[name] is case.inputs[name] for name in wires)
+            inputs |= {
+                name: sent.setdefault(names[step, name], inputs[name]) for name in inputs if (step, name) in names
+            }
+            is_same = all(inputs[name] is case.inputs[name] for name in inputs)
             cases[step] = case if is_same else Case(case.sizes, inputs, self.run(step, inputs, case.sizes))
         return cases
 

@@ -1,5 +1,7 @@
 """Reads a spec file, and reports all that is wrong with it at once."""
 
+import json
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,8 @@ from triton_builder.spec.project import Project
 from triton_builder.spec.references import Place, Problem, wrong_references
 from triton_builder.spec.rules import FormatRules, wrong_settings, wrong_sizes
 from triton_builder.spec.schema import Spec
+
+MAPPING = "the spec"  # stands for the file of one that was given as a mapping
 
 
 def _read_document(path: Path) -> tuple[bytes, dict[str, Any]]:
@@ -47,8 +51,20 @@ def _read_document(path: Path) -> tuple[bytes, dict[str, Any]]:
     return content, document
 
 
-def read_project(path: Path, overrides: Sequence[str], formats: Mapping[str, FormatRules]) -> Project:
-    content, document = _read_document(path)
+def _as_document(spec: Mapping[str, Any]) -> tuple[bytes, dict[str, Any]]:
+    try:
+        document = json.loads(json.dumps(dict(spec), default=os.fspath))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"a spec holds only texts, numbers, paths, lists and mappings: {error}") from None
+    return yaml.safe_dump(document, sort_keys=False).encode(), document
+
+
+def read_project(
+    spec: Path | Mapping[str, Any], overrides: Sequence[str], formats: Mapping[str, FormatRules]
+) -> Project:
+    """A mapping is read as if it were a file in the working folder."""
+    path = spec if isinstance(spec, Path) else Path(MAPPING)
+    content, document = _read_document(path) if isinstance(spec, Path) else _as_document(spec)
     if "extends" in document:
         changes, base = document, path.parent / str(document["extends"]).replace("\\", "/")
         if not (isinstance(document["extends"], str) and base.is_file()):
@@ -77,7 +93,7 @@ def read_project(path: Path, overrides: Sequence[str], formats: Mapping[str, For
     lines = []
     for place, problem in sorted(problems, key=lambda problem: _line(tree, problem[0])):
         key = ".".join(map(str, place))
-        origin = _override_of(key, overrides) or f"{path}:{_line(tree, place)}"
+        origin = _override_of(key, overrides) or (MAPPING if path.name == MAPPING else f"{path}:{_line(tree, place)}")
         lines.append(f"{origin}: {key}: {problem}")
     raise InputError("\n".join(lines))
 

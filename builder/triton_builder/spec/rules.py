@@ -11,7 +11,7 @@ from triton_builder.core.gpu import Gpu
 from triton_builder.core.releases import Release
 from triton_builder.spec.project import Project
 from triton_builder.spec.references import Problem
-from triton_builder.spec.schema import Model
+from triton_builder.spec.schema import Ensemble, Model
 from triton_builder.spec.state import wrong_state, wrong_state_sizes
 from triton_builder.spec.tasks import wrong_task
 
@@ -107,5 +107,24 @@ def wrong_settings(project: Project, formats: Mapping[str, FormatRules]) -> Iter
         for fed_by in {producer for step in steps.values() for producer, _ in step.wires.values()} & steps.keys():
             if steps[fed_by].is_decoupled:
                 yield ("ensembles", name), f"{fed_by} is decoupled, so it can only be a last step"
+        yield from ((("ensembles", name, key), problem) for key, problem in _wrong_names(ensemble, steps))
     for name in project.spec.tasks:
         yield from ((("tasks", name), problem) for problem in wrong_task(project, name))
+
+
+def _wrong_names(ensemble: Ensemble, steps: Mapping[str, Model]) -> Iterator[tuple[str, str]]:
+    for step, tensor in ensemble.input_names:
+        if step not in steps:
+            yield "inputs", f"no step '{step}'; {suggest(step, steps)}"
+        elif tensor not in steps[step].inputs:
+            yield "inputs", f"{step} has no input '{tensor}'; {suggest(tensor, steps[step].inputs)}"
+        elif steps[step].wires.get(tensor, ("",))[0] in steps:
+            yield "inputs", f"{step}.{tensor} is fed by another step"
+    if len(ensemble.input_names) < sum(map(len, ensemble.inputs.values())) or not all(ensemble.inputs.values()):
+        yield "inputs", "each needs a STEP.INPUT that no other has"
+    for step in [step for step, _ in ensemble.output_names if step not in steps]:
+        yield "outputs", f"no step '{step}'; {suggest(step, steps)}"
+    if len(ensemble.output_names) < len(ensemble.outputs):
+        yield "outputs", "Triton gives a step's output only one name"
+    for name in ensemble.inputs.keys() & ensemble.outputs.keys():
+        yield "outputs", f"'{name}' is an input already"

@@ -416,13 +416,40 @@ class Model(Section):
 SERVING_KEYS = {"version", "batching", "sequences", "instances", "threads", "warmup", "max_queue", "config"}
 
 
+StepTensor = Annotated[str, matching(r".+\.\w+", "STEP.TENSOR")]
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
 class Ensemble(Section):
     """Models that the server chains, wired by their `from` links."""
 
     steps: list[str] = Field(min_length=1, description="The models in it.")
+    inputs: dict[
+        Identifier, Annotated[list[StepTensor], BeforeValidator(_as_list, json_schema_input_type=str | list[str])]
+    ] = Field({}, description="Its own names for inputs: the STEP.INPUT that each feeds, or several.")
+    outputs: dict[Identifier, StepTensor] = Field(
+        {}, description="Its outputs, each a STEP.OUTPUT. Default: those that no step consumes."
+    )
     tolerance: Tolerance | None = Field(None, description="Default: the sum of the steps' tolerances.")
     version: Count = Field(1, description="Triton's model version.")
     config: Passthrough = Field({}, description="Further fields of Triton's ModelConfig.")
+
+    @property
+    def input_names(self) -> dict[tuple[str, str], str]:
+        """By step and input."""
+        return {step_and_tensor(target): name for name, targets in self.inputs.items() for target in targets}
+
+    @property
+    def output_names(self) -> dict[tuple[str, str], str]:
+        return {step_and_tensor(source): name for name, source in self.outputs.items()}
+
+
+def step_and_tensor(written: str) -> tuple[str, str]:
+    step, _, tensor = written.rpartition(".")
+    return step, tensor
 
 
 class Task(Section):

@@ -227,7 +227,7 @@ def test_the_commands_on_s3_and_the_lock(old, new, bucket):
     bucket.Object("prod/deploy.lock").delete()
     triton_builder.deploy(new, url)
     (alone,) = [one for one in json.loads(run("rollback", url, "--json").stdout)["models"] if one["name"] == "alone"]
-    assert alone == {"name": "alone", "status": "restored", "version": 1, "previous_version": 2}
+    assert alone == {"name": "alone", "status": "restored", "version": 1, "previous_version": 2, "answers": []}
 
 
 def test_a_new_version_writes_nothing_that_would_reload_the_served_one(old, new, place):
@@ -280,7 +280,7 @@ def test_a_destination_in_the_first_layout_is_served_again_and_pruned(old, new, 
         model = folder.parents[1]
         (folder / "manifest.json").rename(model / "manifest.1.json")
         (folder / "config.pbtxt").rename(model / "config.1.pbtxt")
-        folder.rmdir()
+        shutil.rmtree(folder)  # with its cases, which that layout did not hold
         shutil.rmtree(model / "warmup", ignore_errors=True)
         for file in (old / model.name).glob("warmup/*"):
             (model / "warmup").mkdir(exist_ok=True)

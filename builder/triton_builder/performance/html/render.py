@@ -14,10 +14,15 @@ from triton_builder.performance.html import charts
 from triton_builder.performance.html.charts import Chart, Point
 from triton_builder.performance.measurement.results import BenchReport, Result, notes_of
 from triton_builder.performance.tuning.results import TuneReport
+from triton_builder.release.comparison.results import DiffReport
 
 
 def render(
-    title: str, manifests: Mapping[str, Manifest], benches: Sequence[BenchReport], tunes: Sequence[TuneReport]
+    title: str,
+    manifests: Mapping[str, Manifest],
+    benches: Sequence[BenchReport],
+    tunes: Sequence[TuneReport],
+    diffs: Sequence[DiffReport],
 ) -> str:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(
@@ -44,6 +49,7 @@ def render(
         title=title,
         failures=[failure for bench in benches for failure in bench.failures],
         sections=sections,
+        diffs=diffs,
         embedded="embedded" in servers,
         version=__version__,
         size=charts,

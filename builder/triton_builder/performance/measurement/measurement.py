@@ -178,4 +178,4 @@ def _caveats(count: int, busy: float, *, kept_up: bool, has_answers: bool) -> It
     if count < STABLE_WINDOWS * FEWEST_IN_WINDOW:
         yield f"The figures rest on {count} answer{'' if count == 1 else 's'}; raise --max-seconds."
     if not has_answers:
-        yield "No case was recorded at this size, so answers were compared with the idle server's, not PyTorch's."
+        yield "No case was recorded for these requests, so answers were compared with the idle server's, not PyTorch's."

@@ -2,14 +2,10 @@
 
 import csv
 import io
-import json
-import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
 from triton_builder.core.contract import Frozen, Sizes, describe
-from triton_builder.core.errors import InputError
 
 FORMAT_VERSION = 1
 Percentile = Literal["p50", "p90", "p95", "p99"]
@@ -107,30 +103,6 @@ class BenchReport(Saved):
     server_version: str
     results: list[Result]
     failures: list[str]  # any makes the command exit with 1
-
-
-Document = TypeVar("Document", bound=Saved)
-
-
-def read_saved(kind: type[Document], path: Path, command: str) -> Document:
-    try:
-        fields = json.loads(path.read_bytes())
-        if fields["format_version"] != FORMAT_VERSION:
-            raise InputError(f"{path} has format {fields['format_version']}", "Upgrade triton-builder.")
-        return kind.model_validate(fields)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from error
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is not a result of {command}", f"Write one with {command} --save.") from error
-
-
-def require_room_to_save(kind: type[Saved], path: Path, command: str) -> None:
-    """Refuses to overwrite any file but earlier results. It is called before anything is measured."""
-    if os.path.lexists(path):
-        try:
-            read_saved(kind, path, command)
-        except InputError:
-            raise InputError(f"{path} exists, and is not a result of {command}", "Choose another --save.") from None
 
 
 def failures_of(

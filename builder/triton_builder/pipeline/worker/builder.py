@@ -238,11 +238,12 @@ class ModelBuilder:
         log.info("%s: running its steps in PyTorch", name)
         runs = [(sizes, self._reference.chain(name, sizes, draw)) for _, sizes, draw in usual_runs(reference)]
         steps = wire(self._project, name, runs[0][1])
-        cases = [ensemble_case(steps, sizes, run) for sizes, run in runs]
+        named = self._project.spec.ensembles[name]
+        cases = [ensemble_case(steps, sizes, run, named) for sizes, run in runs]
         usual = reference.nearest(corners(reference.dims)[1])
 
         def rerun() -> Arrays:
-            return ensemble_case(steps, usual, self._reference.chain(name, usual, 0)).outputs
+            return ensemble_case(steps, usual, self._reference.chain(name, usual, 0), named).outputs
 
         _record_cases(folder, cases, [])
         return Evidence(

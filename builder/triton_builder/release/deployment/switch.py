@@ -2,11 +2,11 @@
 
 import logging
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
-from triton_builder.core.contract import Tensor
 from triton_builder.core.errors import InputError
 from triton_builder.core.manifest import Manifest
+from triton_builder.release.comparison.contracts import losses
 from triton_builder.release.deployment.destination import Destination, Live
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ def require_seamless(live: Mapping[str, Live], coming: Mapping[str, Manifest], *
                 "Deploy it too, or delete its folder to retire it.",
             )
     if faults and not force:
-        raise InputError(faults[0], "If no client sends such requests, or they may fail, pass --force.")
+        raise InputError(faults[0], "If those failures are acceptable, pass --force.")
     return [f"{fault}." for fault in faults]
 
 
@@ -56,6 +56,8 @@ def switch(
 
 
 def _depth(name: str, manifests: Mapping[str, Manifest]) -> int:
+    if manifests[name].hand_written and manifests[name].steps:
+        return 0  # first, since the built ensemble that it replaces pins versions that are about to be unloaded
     return 1 + max((_depth(need, manifests) for need in manifests[name].needs if need in manifests), default=0)
 
 
@@ -63,40 +65,17 @@ def _faults(live: Mapping[str, Live], coming: Mapping[str, Manifest]) -> Iterato
     for name, new in coming.items():
         if (old := live[name].manifest if name in live else None) is None:
             continue
-        if loss := next(_losses(old, new), None):
+        if loss := next(losses(old, new), None):
             yield f"{name}: {loss}, so some requests will fail"
-        elif pinned_versions(live, name) and not _share_a_config(old, new):
+        elif old.takes_sequences and old.fingerprint != new.fingerprint:
+            yield f"{name}: its live sequences end with the served version, so some requests will fail"
+        elif pinned_versions(live, name) and not _share_a_config(old, new) and not new.hand_written:
             caller = next(other for other, model in live.items() if name in model.pins)
             yield f"{name}'s two versions cannot be loaded together, so {caller} will fail for a moment"
 
 
-def _losses(old: Manifest, new: Manifest) -> Iterator[str]:
-    """Describes the requests that the new version would reject, and the outputs that it would lack."""
-    before, after = old.contract.for_clients, new.contract.for_clients
-    lost = (_forms(before.inputs) - _forms(after.inputs)) | (_forms(before.outputs) - _forms(after.outputs))
-    demanded = _forms(_required(after.inputs)) - _forms(_required(before.inputs))
-    for name in sorted({name for name, *_ in lost | demanded}):
-        yield f"the tensor '{name}' is not the same as in the served version"
-    for name, dim in before.dims.items():
-        wider = after.dims[name].sizes if name in after.dims else ()
-        for size in [size for size in (dim.max, *dim.sizes[:2]) if size not in wider]:
-            yield f"it would no longer take {name}={size}"
-    if old.takes_sequences and old.fingerprint != new.fingerprint:
-        yield "its live sequences end with the served version"
-    if bool(old.max_batch_size) != bool(new.max_batch_size):
-        yield f"batching would be turned {'on' if new.max_batch_size else 'off'}"
-
-
-def _forms(tensors: Iterable[Tensor]) -> set[tuple[str, str, object]]:
-    return {(tensor.name, tensor.dtype, tensor.shape) for tensor in tensors}
-
-
-def _required(inputs: Iterable[Tensor]) -> list[Tensor]:
-    return [tensor for tensor in inputs if not tensor.optional]
-
-
 def _share_a_config(old: Manifest, new: Manifest) -> bool:
     """Whether both versions can be loaded together. All loaded versions share one config and one warm-up."""
-    keys = ("platform", "contract", "max_batch_size", "python_config")
+    keys = ("hand_written", "platform", "contract", "max_batch_size", "python_config")
     one, other = ([(plan.file, plan.profiles) for plan in model.plans] for model in (old, new))
     return one == other and all(getattr(old, key) == getattr(new, key) for key in keys)

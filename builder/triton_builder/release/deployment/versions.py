@@ -1,7 +1,7 @@
 """Defines the file layout of a deployed version.
 
     NAME/7/...                    the files that Triton loads
-    NAME/7/triton-builder/        the config and the manifest as they were built, for a rollback
+    NAME/7/triton-builder/        the config, the manifest and the cases as they were built
     NAME/warmup/DIGEST.bin        warm-up inputs, shared by the versions that have the same
     NAME/initial_state/...        likewise, what a sequence starts with
     NAME/labels.*.txt             likewise, an output's labels
@@ -16,7 +16,7 @@ from typing import Self
 
 from triton_builder.core.manifest import MANIFEST, Manifest
 from triton_builder.release.layers import served_files
-from triton_builder.system.cache.store import INITIAL_STATE, LABELS
+from triton_builder.system.cache.store import CASES, INITIAL_STATE, LABELS
 
 CONFIG, RECORDS, WARMUP = "config.pbtxt", "triton-builder", "warmup"
 
@@ -32,6 +32,11 @@ class Version:
     def of(cls, manifest: Manifest, number: int) -> Self:
         paths = {file: f"{manifest.name}/{_inside(manifest, number, file)}" for file in served_files(manifest)}
         return cls(manifest, number, manifest_path(manifest.name, number), paths)
+
+    @property
+    def cases_path(self) -> str:
+        """Not among `paths`, since a version is whole without it."""
+        return f"{self.manifest.name}/{self.number}/{RECORDS}/{CASES}"
 
     @property
     def shared_paths(self) -> list[str]:

@@ -2,14 +2,15 @@
 
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from triton_builder.serving.backends.state import States, why_unsound, with_state_as_tensors
+from triton_builder.serving.backends.mismatch import Mismatch
+from triton_builder.serving.backends.state import States, unsound_state, with_state_as_tensors
 
 Arrays = dict[str, npt.NDArray[Any]]
 Config = dict[str, Any]
@@ -17,6 +18,11 @@ Config = dict[str, Any]
 
 class Refusal(Exception):
     """The native back end would not load this model, or not answer this request."""
+
+
+def refuse(found: Iterable[Mismatch]) -> None:
+    if first := next(iter(found), None):
+        raise Refusal(first.problem)
 
 
 class Backend:
@@ -38,8 +44,7 @@ class Backend:
         path /= config.get("default_model_filename") or self.default_filename
         if not path.exists():
             raise Refusal(f"unable to find '{path}'")
-        if reason := why_unsound(config):
-            raise Refusal(reason)
+        refuse(unsound_state(config))
         self._states = States[npt.NDArray[Any]](config)
         self.load(path, with_state_as_tensors(config))
 

@@ -4,34 +4,39 @@ To a back end written in Python, the core hands the initial state with every req
 """
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Generic, TypeVar
+
+from triton_builder.serving.backends.mismatch import Mismatch
 
 START, END = 1, 2  # a request's flags
 QUEUE_SECONDS = 600
 Value = TypeVar("Value")
 
 
-def why_unsound(config: Mapping[str, Any]) -> str | None:
-    """Returns why a native back end would refuse this config, or would give wrong answers with it."""
+def unsound_state(config: Mapping[str, Any]) -> Iterator[Mismatch]:
+    """Yields why a native back end would refuse this config, or would give wrong answers with it."""
     for state in config.get("sequence_batching", {}).get("state", []):
-        name = state["input_name"]
+        name, following = state["input_name"], state["output_name"]
+        near, merges = ("state", name), config["max_batch_size"] > 1
         if not state.get("initial_state"):
-            return f"the state '{name}' has no initial_state, so it would start as uninitialised memory"
-        if config["max_batch_size"] > 1 and -1 in map(int, state["dims"]):
-            return f"the state '{name}' grows, so a batch would merge different lengths; set max_batch_size to 1"
+            problem = f"the state '{name}' has no initial_state, so it would start as uninitialised memory"
+            yield Mismatch(problem, "Give it one, such as with zero_data: true.", near)
+        if merges and -1 in map(int, state["dims"]):
+            problem = f"the state '{name}' grows, so a batch would merge different lengths"
+            yield Mismatch(problem, "Set max_batch_size to 1.", near)
         if config.get("model_warmup"):
-            return "a model with state cannot be warmed up"
-        if config["max_batch_size"] > 1 and any(one["name"] == state["output_name"] for one in config["output"]):
-            return f"'{state['output_name']}' is both a state and an output, which fails in a merged batch"
-    return None
+            yield Mismatch("a model with state cannot be warmed up", "Remove model_warmup.", ("model_warmup",))
+        if merges and any(one["name"] == following for one in config["output"]):
+            problem = f"'{following}' is both a state and an output, which fails in a merged batch"
+            yield Mismatch(problem, "Remove it from the outputs.", ("output", following))
 
 
 def with_state_as_tensors(config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the config with its states and controls among the inputs and outputs, as a native back end binds them."""
     batcher, sides = config.get("sequence_batching", {}), {side: list(config[side]) for side in ("input", "output")}
     for control in batcher.get("control_input", []):
-        (kind,) = control["control"]
+        kind = next(iter(control["control"]), {"data_type": "TYPE_INVALID"})
         types = [f"TYPE_{name.upper()}" for name in ("fp32", "int32", "bool") if kind.get(f"{name}_false_true")]
         sides["input"].append({"name": control["name"], "data_type": [*types, kind["data_type"]][0], "dims": [1]})
     for state in batcher.get("state", []):

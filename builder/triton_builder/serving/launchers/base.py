@@ -133,8 +133,10 @@ class Launcher(ABC):
         """
         self.require_can_serve(manifests)
         self.prepare([Needs.of(manifest) for manifest in manifests.values()])
-        # Auto-complete could change a config, and what is validated must be what was written.
-        arguments = ["--disable-auto-complete-config", f"--exit-timeout-secs={grace}"]
+        arguments = [f"--exit-timeout-secs={grace}"]
+        # Auto-complete could change a config, and what is validated must be what was written. Others may rely on it.
+        if not any(manifest.hand_written for manifest in manifests.values()):
+            arguments.append("--disable-auto-complete-config")
         if not load_all:
             arguments += ["--model-control-mode=explicit", *(f"--load-model={name}" for name in manifests)]
         ports = _reserved(ports or Ports())

@@ -23,9 +23,9 @@ class Repository:
     def __init__(self, root: Path) -> None:
         self.root = root.resolve()
         # Beside the root: Triton takes every folder inside for a model, and a rename cannot leave a file system.
-        self._workspace = self.root.parent / f".{self.root.name}.staging"
-        self._journal = self._workspace / "journal.json"
-        self.staged = self._workspace / "models"
+        self.workspace = self.root.parent / f".{self.root.name}.staging"
+        self._journal = self.workspace / "journal.json"
+        self.staged = self.workspace / "models"
 
     def manifests(self) -> dict[str, Manifest]:
         """Returns the manifests of this tool's models: plain ones, then those that call others, then ensembles."""
@@ -51,15 +51,15 @@ class Repository:
     def locked(self) -> Iterator[None]:
         if self.root.exists() and not self.root.is_dir():
             raise InputError(f"the repository {self.root} is a file", "Choose a folder with --repository.")
-        self._workspace.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self._workspace / "lock")
+        self.workspace.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self.workspace / "lock")
         try:
             lock.acquire(blocking=False)
         except filelock.Timeout:
             log.info("waiting for another build of %s", self.root)
             lock.acquire()
         try:
-            (self._workspace / ".gitignore").write_text("*\n")
+            (self.workspace / ".gitignore").write_text("*\n")
             self._finish()
             self._require_one_mount()
             yield
@@ -123,7 +123,7 @@ class Repository:
         new.rename(old)
 
     def _require_one_mount(self) -> None:
-        if self.root.exists() and _mount_of(self.root) != _mount_of(self._workspace):
+        if self.root.exists() and _mount_of(self.root) != _mount_of(self.workspace):
             raise InputError(
                 f"{self.root} is a mount point, so models cannot be staged beside it and moved in atomically",
                 "Mount its parent instead, or choose a folder inside it with --repository.",

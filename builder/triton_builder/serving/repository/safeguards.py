@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from triton_builder.core.errors import CheckError, InputError, MachineError, abridge
 from triton_builder.core.gpu import Target
 from triton_builder.core.manifest import HISTORY, MANIFEST, Manifest
+from triton_builder.serving.repository.owners import Owners
 from triton_builder.serving.repository.publish import Repository
 from triton_builder.system.digests import Digests
 from triton_builder.system.files import files_under
@@ -48,7 +49,8 @@ def with_needs(manifests: Mapping[str, Manifest], names: Sequence[str]) -> dict[
     """Returns the named models and all the models that they depend on."""
     found = {name: manifests[name] for name in names if name in manifests}
     needs = [need for manifest in found.values() for need in manifest.needs]
-    return (with_needs(manifests, needs) if needs else {}) | found
+    rest = {name: manifest for name, manifest in manifests.items() if name not in found}  # so that a circle ends
+    return (with_needs(rest, needs) if needs else {}) | found
 
 
 def replaceable(repository: Repository, names: Sequence[str], *, may_drop_plans: bool) -> dict[str, Manifest]:
@@ -94,14 +96,19 @@ def keep_dependants_working(published: Mapping[str, Manifest], staged: Mapping[s
                 )
 
 
-def notes_on_the_rest(repository: Repository, in_spec: Collection[str], built: Collection[str]) -> list[str]:
+def notes_on_the_rest(
+    repository: Repository, in_spec: Collection[str], built: Collection[str], owners: Owners
+) -> list[str]:
     notes = []
     published = repository.manifests()
     for name, manifest in published.items():
         if manifest.part_of in published and published[manifest.part_of].part == name:
             continue
         if name not in in_spec:
-            notes.append(f"{name} is in the repository but not in this spec; delete its folder to retire it.")
+            if owners.is_own(name):
+                notes.append(f"{name} is in the repository but no longer in this spec; delete its folder to retire it.")
+            elif not owners.other_spec(name):
+                notes.append(f"{name} is in the repository but not in this spec, and is left as it is.")
         elif name not in built and any(step in built for step in manifest.needs):
             notes.append(f"{name} was not built, and may now join new steps with outdated ones: pass --only {name}.")
     return notes + notes_on_strays(repository)

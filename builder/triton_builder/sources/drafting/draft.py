@@ -33,6 +33,14 @@ class Draft:
     tasks: Block = field(default_factory=Block)
     requirements: list[str] = field(default_factory=list)
     transformers: Any = None  # what was learnt of a transformers model, from which its tasks are drafted
+    # For a whole repository, which has no one `name` and `source`.
+    sources: Block = field(default_factory=Block)
+    ensembles: Block = field(default_factory=Block)
+    repository: Noted | None = None
+
+    @property
+    def all_sources(self) -> Block:
+        return Block({self.name: self.source}) if self.source else self.sources
 
     def text(self) -> str:
         sections = [
@@ -42,13 +50,15 @@ class Draft:
                 if self.requirements
                 else []
             ),
-            Block(sources=Block({self.name: self.source})),
+            *([Block(repository=self.repository)] if self.repository else []),
+            *([Block(sources=self.all_sources)] if self.all_sources else []),
             *([Block(dims=Noted(self.dims, "the sizes that are exported, checked and served"))] if self.dims else []),
             Block(models=Noted(self.models, "one Triton model each")),
+            *([Block(ensembles=self.ensembles)] if self.ensembles else []),
             *([Block(tasks=self.tasks)] if self.tasks else []),
         ]
         head = [f"# {_one_line(line)}" for line in ("Build with: triton-builder build", *self.notes)]
-        return "\n".join(head) + "\n" + "\n".join("".join(_lines(section, "")) for section in sections)
+        return "\n".join(head) + "\n" + "\n".join("".join(lines_of(section, "")) for section in sections)
 
 
 def model_block(source: str, form: str, inputs: Mapping[str, Any], outputs: object, **keys: Any) -> Block:
@@ -63,13 +73,13 @@ def model_name(text: str) -> str:
     return re.sub(r"[^a-z0-9]+", "_", text.lower()).strip("_")[:100] or "model"
 
 
-def _lines(block: Block, indent: str) -> Iterator[str]:
+def lines_of(block: Block, indent: str) -> Iterator[str]:
     for key, entry in block.items():
         value, note = (entry.value, entry.comment) if isinstance(entry, Noted) else (entry, "")
         comment = f"  # {_one_line(note)}" if note else ""
         if isinstance(value, Block):
             yield f"{indent}{on_one_line(key)}:{comment}\n"
-            yield from _lines(value, f"{indent}  ")
+            yield from lines_of(value, f"{indent}  ")
         else:
             yield f"{indent}{on_one_line(key)}: {on_one_line(value)}{comment}\n"
 

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import onnx
@@ -10,6 +10,7 @@ import torch
 
 from triton_builder.core.contract import BATCH
 from triton_builder.core.errors import InputError
+from triton_builder.sources.drafting.arguments import parts_of
 from triton_builder.sources.eager.onnx_program import OnnxProgram, identifier
 
 LENGTH = "length"
@@ -25,6 +26,7 @@ class Guess:
     shape: tuple[int | str, ...]
     range: tuple[float, float | str] | None = None
     mask: str | None = None
+    argument: str | None = None  # its place in a dict or a tuple
 
 
 def guesses_for(module: torch.nn.Module) -> dict[str, list[Guess]]:
@@ -33,7 +35,39 @@ def guesses_for(module: torch.nn.Module) -> dict[str, list[Guess]]:
         return {name: [_with_range(name, guess, declared.values())] for name, guess in declared.items()}
     hints = list(dict.fromkeys(guess for layer in _entry_layers(module) for guess in _fed_to(layer)))
     hints += [Guess("float32", (BATCH, LENGTH)), Guess("float32", (BATCH,)), Guess("int64", (BATCH,))]
-    return {name: list(dict.fromkeys([*_by_name(name), *hints])) for name in _parameters(module)}
+    guesses = {}
+    for parameter in _parameters(module):
+        parts = parts_of(module.forward, parameter)
+        if not parts:
+            guesses[parameter] = list(dict.fromkeys([*_by_name(parameter), *hints]))
+        for part in parts:
+            name = identifier(f"{parameter}_{part}" if part.isdecimal() or part in guesses else part)
+            choices = dict.fromkeys([*_by_name(name), *hints])
+            guesses[name] = [replace(guess, argument=f"{parameter}.{part}") for guess in choices]
+    return guesses
+
+
+def within(name: str, module: torch.nn.Module, dtype: str, shape: Sequence[int | str]) -> list[Guess]:
+    """Returns guesses for an input whose dtype and shape a config gives, so that only its values are open."""
+    if isinstance(module, OnnxProgram):
+        own = guesses_for(module).get(name, [])
+        # A graph tells its axes apart, and a config does not.
+        shapes = [
+            tuple(given if given != LENGTH else axis for given, axis in zip(shape, one.shape, strict=True))
+            for one in own
+            if len(one.shape) == len(shape)
+        ]
+        return (
+            [replace(own[0], shape=shapes[0])]
+            if shapes
+            else [replace(one, shape=one.shape and tuple(shape)) for one in own]
+        )
+    plain = Guess(dtype, tuple(shape))
+    if "mask" in name.lower() and len(shape) == 2:
+        return [replace(plain, mask="padding" if "pad" in name.lower() else "attention")]
+    tables = [guess.range for layer in _entry_layers(module) for guess in _fed_to(layer) if guess.range]
+    indices = [replace(plain, range=table) for table in tables if dtype.startswith("int") and len(shape) > 1]
+    return list(dict.fromkeys([*indices, _with_range(name.lower(), plain, [Guess(dtype, (LENGTH,))])]))
 
 
 def _parameters(module: torch.nn.Module) -> list[str]:

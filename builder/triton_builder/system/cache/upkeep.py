@@ -18,6 +18,7 @@ PARTS = {
     "artifacts": f"artifacts/{HEX * 8}/{HEX * 4}",
     "hints": f"hints/{HEX * 4}",
     "downloads": f"downloads/{HEX * 4}*",
+    "modules": f"modules/{HEX * 4}",
     "failures": f"failures/*-{HEX}",
     "timings": f"timings/{HEX * 4}",
     "scratch": "scratch/tmp*",

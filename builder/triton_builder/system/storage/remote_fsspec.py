@@ -32,7 +32,8 @@ class FsspecRemote(Remote):
 
     def names(self, folder: str) -> list[str]:
         with self._reporting(), suppress(FileNotFoundError):
-            return sorted(posixpath.basename(name.rstrip("/")) for name in self._fs.ls(self._at(folder), detail=False))
+            paths = [path.rstrip("/") for path in self._fs.ls(self._at(folder), detail=False)]
+            return sorted(posixpath.basename(path) for path in paths if path != self._at(folder))  # a file lists itself
         return []
 
     def size(self, path: str) -> int | None:

@@ -13,6 +13,7 @@ from triton_builder.core.evidence import Measure, MeasureKind
 from triton_builder.sources.eager.modules import find_callable
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.spec.criteria import EVERY_OUTPUT, Criteria
+from triton_builder.verification.measures.whole import least_cosine
 
 GROSS_ERROR = 0.25  # a share of rows would let through an export that is wrong at one size, and a cosine any scale
 
@@ -33,7 +34,7 @@ class Criterion:
     def measures(self, have: Array, want: Array) -> Iterator[Measure]:
         criteria = self.criteria
         if criteria.cosine:
-            yield self._measure("cosine", "cosine similarity", _least_cosine(have, want), criteria.cosine)
+            yield self._measure("cosine", "cosine similarity", least_cosine(have, want), criteria.cosine)
         if self.function:
             with reported_as(InputError, f"{criteria.function} failed"):
                 value = float(self.function(want.copy(), have.copy()))  # type: ignore[arg-type]
@@ -95,10 +96,3 @@ def _agreement(have: Array, want: Array, count: int) -> Array:
     best = want.argmax(-1)[..., None]
     is_ahead = (have >= np.take_along_axis(have, best, -1)) & (want < np.take_along_axis(want, best, -1))
     return np.asarray(is_ahead.sum(-1) < count)
-
-
-def _least_cosine(have: Array, want: Array) -> float:
-    have, want = (np.where(np.isfinite(want), array, 0).astype(np.float64) for array in (have, want))
-    norms = [np.linalg.norm(array, axis=-1) for array in (have, want)]
-    cosines = (have * want).sum(-1) / np.maximum(norms[0] * norms[1], 1e-300)
-    return float(np.where((norms[0] == 0) & (norms[1] == 0), 1, cosines).min(initial=1))

@@ -35,6 +35,13 @@ def relative_error(have: Array, want: Array, least_magnitude: float = 0) -> floa
     return whole.error(least_magnitude)
 
 
+def least_cosine(have: Array, want: Array) -> float:
+    have, want = (np.where(np.isfinite(want), array, 0).astype(np.float64) for array in (have, want))
+    norms = [np.linalg.norm(array, axis=-1) for array in (have, want)]
+    cosines = (have * want).sum(-1) / np.maximum(norms[0] * norms[1], 1e-300)
+    return float(np.where((norms[0] == 0) & (norms[1] == 0), 1, cosines).min(initial=1))
+
+
 def usual_scales(cases: Sequence[Case]) -> dict[str, float]:
     """Returns the usual magnitude of each output with few elements, which can be near zero by chance."""
     few = [name for name in cases[0].outputs if any(case.outputs[name].size < FEW_ELEMENTS for case in cases)]

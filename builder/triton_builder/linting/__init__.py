@@ -1,0 +1,1 @@
+"""`lint`: finds what is wrong with any Triton repository, without starting Triton."""

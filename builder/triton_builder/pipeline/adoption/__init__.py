@@ -1,0 +1,1 @@
+"""Drafts the spec that rebuilds a hand-written repository, with its names, tensors and settings."""

@@ -1,0 +1,1 @@
+"""Compares two versions of a model: their contracts, and their answers to the same requests."""
