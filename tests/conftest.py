@@ -93,6 +93,13 @@ def client(server):
         yield connected
 
 
+@pytest.fixture(scope="module")
+def sdk(server):
+    import openai
+
+    return openai.OpenAI(base_url=f"http://{server.api_url}/v1", api_key="unused", max_retries=0)
+
+
 @pytest.fixture(scope="session")
 def _s3_server():
     from moto.server import ThreadedMotoServer

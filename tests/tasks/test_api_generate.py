@@ -26,11 +26,6 @@ def built(generate_build):
     return generate_build
 
 
-@pytest.fixture(scope="module")
-def sdk(server):
-    return openai.OpenAI(base_url=f"http://{server.api_url}/v1", api_key="unused", max_retries=0)
-
-
 def test_a_chat_whole_and_streamed(sdk, original):
     expected, prompt_tokens = greedy_text(*original, RENDERED, 30), len(original[1](RENDERED).input_ids)
     whole = sdk.chat.completions.create(**CHAT, max_completion_tokens=30)

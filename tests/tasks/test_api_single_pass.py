@@ -21,11 +21,6 @@ def built(single_pass_build):
     return single_pass_build
 
 
-@pytest.fixture(scope="module")
-def sdk(server):
-    return openai.OpenAI(base_url=f"http://{server.api_url}/v1", api_key="unused", max_retries=0)
-
-
 def hub(server, task):
     return huggingface_hub.InferenceClient(f"http://{server.api_url}/models/{task}")
 

@@ -7,7 +7,7 @@ from tritonclient.grpc import model_config_pb2 as pb
 
 from triton_builder.core.errors import suggest
 from triton_builder.linting.findings import NotExamined, Problem, Result
-from triton_builder.linting.tensors import fit
+from triton_builder.linting.tensors import fit, model_dims
 from triton_builder.serving.hand_written.folder import ModelFolder, data_type
 
 FORBIDDEN = ("backend", "instance_group", "optimization", "model_warmup", "dynamic_batching", "sequence_batching")
@@ -39,7 +39,7 @@ def results(folder: ModelFolder, folders: Mapping[str, ModelFolder], unread: Col
     ends: dict[str, list[_End]] = {}
     for side, tensors in (("input", config.input), ("output", config.output)):
         for tensor in tensors:
-            dims = list(tensor.reshape.shape if tensor.HasField("reshape") else tensor.dims)
+            dims = model_dims(tensor)
             end = _End(
                 f"the ensemble's {side}", data_type(tensor), dims, config.max_batch_size > 0, (side, tensor.name)
             )

@@ -45,6 +45,11 @@ def _element_counts(dims: Sequence[int]) -> list[int]:
     return [math.prod(dims[start + 1 : end]) for start, end in itertools.pairwise(edges)]
 
 
+def model_dims(tensor: pb.ModelInput | pb.ModelOutput) -> list[int]:
+    """Returns the dims that the model sees, after any reshape."""
+    return list(tensor.reshape.shape if tensor.HasField("reshape") else tensor.dims)
+
+
 def fit(one: Sequence[int], other: Sequence[int]) -> bool:
     """Whether two shapes can be the same. -1 is any size."""
     return len(one) == len(other) and all(a == b or -1 in (a, b) for a, b in zip(one, other, strict=True))

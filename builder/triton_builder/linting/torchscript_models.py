@@ -13,6 +13,7 @@ from tritonclient.grpc import model_config_pb2 as pb
 from triton_builder.core.cases import Arrays
 from triton_builder.linting.findings import NotExamined, Problem, Result
 from triton_builder.linting.settings import as_backend_sees, as_problem
+from triton_builder.linting.tensors import model_dims
 from triton_builder.linting.trials import Trials
 from triton_builder.serving.backends.base import data_type_of
 from triton_builder.serving.backends.state import with_state_as_tensors
@@ -121,7 +122,7 @@ def _outputs(config: dict[str, Any], module: Any) -> Iterator[Problem]:
 
 def _strings(config: pb.ModelConfig) -> Iterator[Problem]:
     for tensor in [tensor for tensor in (*config.input, *config.output) if tensor.data_type == pb.TYPE_STRING]:
-        dims = tensor.reshape.shape if tensor.HasField("reshape") else tensor.dims
+        dims = model_dims(tensor)
         if len(dims) + bool(config.max_batch_size) > 1:
             problem = f"'{tensor.name}' is a string, which this back end takes only with one axis, the batch included"
             yield Problem("shape", problem, "With batching, write dims: [1] and reshape: {shape: []}.", (tensor.name,))

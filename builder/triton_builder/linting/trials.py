@@ -15,7 +15,7 @@ from triton_builder.core.cases import Array, Arrays, rows_of
 from triton_builder.core.contract import BATCH, Sizes, describe
 from triton_builder.core.errors import InputError
 from triton_builder.linting.findings import NotExamined, Problem, Result
-from triton_builder.linting.tensors import fit
+from triton_builder.linting.tensors import fit, model_dims
 from triton_builder.serving.hand_written.described import LENGTH, contract_of
 from triton_builder.serving.hand_written.guessing import guessed_inputs
 from triton_builder.verification.measures.whole import relative_error
@@ -107,7 +107,7 @@ class Trials:
         answer = self._answer(sizes) or {}
         for tensor in [tensor for tensor in self._config.output if tensor.name in answer]:
             shape, near = list(answer[tensor.name].shape), ("output", tensor.name)
-            dims = _model_dims(tensor)
+            dims = model_dims(tensor)
             if self._config.max_batch_size and shape[:1] != [sizes[BATCH]]:
                 problem = (
                     f"for {sizes[BATCH]} rows '{tensor.name}' has the shape {shape}, so clients get wrong parts of it"
@@ -161,10 +161,6 @@ class Trials:
 
     def _is_small(self, sizes: Sizes) -> bool:
         return sum(math.prod(shape_at(tensor.shape, sizes)) for tensor in self._contract.inputs) <= MOST_ELEMENTS
-
-
-def _model_dims(tensor: pb.ModelOutput) -> list[int]:
-    return list(tensor.reshape.shape if tensor.HasField("reshape") else tensor.dims)
 
 
 def _difference(have: Array, want: Array) -> float:

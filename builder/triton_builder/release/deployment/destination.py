@@ -131,7 +131,7 @@ class Destination:
 
     def files_of(self, name: str, number: int) -> list[str]:
         """Returns all that Triton may load for a version."""
-        version = self.version(name, number) if self.find(name, number) else None
+        version = self.find(name, number)
         if version and not version.manifest.hand_written:
             return list(version.paths.values())
         entries = [entry for entry in self.remote.names(name) if entry == str(number) or not entry.isdecimal()]

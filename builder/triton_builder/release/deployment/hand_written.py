@@ -13,7 +13,7 @@ from triton_builder.system.storage.remote import Remote
 
 def as_served_now(remote: Remote, name: str, content: bytes) -> tuple[pb.ModelConfig, Manifest]:
     """Returns its config, naming the versions that it serves now, and a manifest for them."""
-    config = parse_config(content.decode("utf-8-sig", errors="replace"), f"{remote}/{name}/{CONFIG}")
+    config = _parsed(remote, name, content)
     versions = served_among(version_numbers(remote.names(name)), config)
     if not versions and config.HasField("ensemble_scheduling"):  # an object store drops its empty folder
         versions = [1]
@@ -34,10 +34,14 @@ def require_unpinned(remote: Remote, taken: Collection[str], others: Collection[
         content = remote.read(f"{name}/{CONFIG}") or b""
         if b"ensemble_scheduling" not in content:
             continue
-        config = parse_config(content.decode("utf-8-sig", errors="replace"), f"{remote}/{name}/{CONFIG}")
+        config = _parsed(remote, name, content)
         for step in config.ensemble_scheduling.step:
             if step.model_name in taken and step.model_version > 0:
                 raise InputError(
                     f"the ensemble {name} needs version {step.model_version} of {step.model_name} to stay loaded",
                     "Put that ensemble in the spec too, or write model_version: -1 in its config.",
                 )
+
+
+def _parsed(remote: Remote, name: str, content: bytes) -> pb.ModelConfig:
+    return parse_config(content.decode("utf-8-sig", errors="replace"), f"{remote}/{name}/{CONFIG}")
