@@ -17,6 +17,11 @@ def losses(old: Manifest, new: Manifest) -> Iterator[str]:
     demanded = _forms(_required(after.inputs), new) - _forms(_required(before.inputs), old)
     for name in sorted({name for name, *_ in lost | demanded}):
         yield f"the tensor '{name}' is not the same as in the served version"
+    if not (old.hand_written or new.hand_written):  # a config does not say which dim an axis follows
+        shapes = {tensor.name: tensor.shape for tensor in after.inputs}
+        for tensor in before.inputs:
+            if shapes.get(tensor.name, tensor.shape) != tensor.shape:
+                yield f"the axes of '{tensor.name}' follow other dims than in the served version"
     for name, dim in _known_dims(old).items():
         if name in _known_dims(new) or not new.hand_written:
             wider = after.dims[name].sizes if name in after.dims else ()
