@@ -13,6 +13,8 @@ import triton_builder
 from hand_written import edit, write_repository
 from helpers import ROOT, config_of, contents, run
 from triton_builder import InputError
+from triton_builder.release.comparison.answers import Pair, measured
+from triton_builder.serving.repository.manifest_file import parse_manifest
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +49,8 @@ def test_deploy_takes_over_only_when_told_and_rollback_returns(project, tmp_path
     triton_builder.deploy(project / "model_repository", live, target="cpu", take_over=True, dry_run=True)
     assert ("--take-over" in refused.value.fix, contents(live)) == (True, before)
 
+    with pytest.raises(InputError, match="only diff can show that 'embedding' stays"):
+        triton_builder.deploy(project / "model_repository", live, target="cpu", take_over=True)
     report = triton_builder.deploy(project / "model_repository", live, target="cpu", take_over=True, force=True)
     assert {(model.previous_version, model.version) for model in report.models} == {(1, 2)}
     triton_builder.rollback(live, force=True)
@@ -55,6 +59,18 @@ def test_deploy_takes_over_only_when_told_and_rollback_returns(project, tmp_path
         project / "models/encoder/1/model.onnx"
     ).read_bytes()
     assert triton_builder.diff(project / "models", live, models=["pipeline"]).failures == []
+
+
+def test_a_take_over_and_its_rollback_on_s3(project, bucket):
+    files = {str(path): content for path, content in contents(project / "models").items() if content is not False}
+    for key, content in files.items():
+        bucket.put_object(Key=f"live/{key}", Body=content)
+    bucket.put_object(Key="live/pipeline/1/.keep", Body=b"")
+    live = f"s3://{bucket.name}/live"
+    triton_builder.deploy(project / "model_repository", live, target="cpu", take_over=True, force=True)
+    (restored,) = [model for model in triton_builder.rollback(live, force=True).models if model.name == "encoder"]
+    served = bucket.Object(f"live/encoder/{restored.version}/model.onnx").get()["Body"].read()
+    assert served == files["encoder/1/model.onnx"]
 
 
 def test_a_take_over_is_refused_where_it_would_break_something(project, tmp_path):
@@ -118,6 +134,13 @@ def test_diff_measures_other_weights_and_names_a_change_of_contract(project, tmp
         project / "model_repository", diff=[tmp_path / "diff.json"], output=tmp_path / "r.html"
     )
     assert str(vectors) in page.read_text()
+
+
+def test_changed_texts_have_a_word_error_rate():
+    old, new = (np.array([[text], [b"the same"]], object) for text in (b"one two three four", b"one too three"))
+    manifest = parse_manifest((ROOT / "tests/stored/manifest_1.json").read_bytes(), "m")
+    ((change,), _) = measured([Pair("a request", {"text": old}, {"text": new})], manifest)
+    assert (change.rows, change.changed_texts, change.word_error_rate) == (2, 1, 2 / 6)
 
 
 def test_a_server_alone_is_enough_to_ask_validate_and_measure(project):

@@ -89,6 +89,14 @@ def test_what_a_build_and_a_deployment_write_has_no_finding(codec, tmp_path):
         ("classifier", "", 'parameters { key: "INFERENCE_MODE" value { string_value: "sure" } }', "not a boolean"),
         ("classifier", "max_batch_size: 8", "max_batch_size: 4", "its step classifier only 4"),
         ("pipeline", "", CPU, "may not have 'instance_group'"),
+        ("pipeline", "", "optimization { priority: PRIORITY_MAX }", "may not have 'optimization'"),
+        ("pipeline", "", warmup(name="SOUND"), "may not have 'model_warmup'"),
+        (
+            "pipeline",
+            "dims: [-1, 4]",
+            "dims: [-1, 4] reshape { shape: [-1, 2, 2] }",
+            "is [-1, -1, 2, 2] as the ensemble's input",
+        ),
         ("pipeline", "", 'backend: "python"', "may not have 'backend'"),
         ("pipeline", '"encoder"', '"encodr"', "not in the repository"),
         ("pipeline", "model_version: -1", "model_version: 2", "version 2 of encoder"),
@@ -125,6 +133,13 @@ def test_a_fault_in_the_layout(root, change, said):
     assert said in problems(root)
 
 
+def test_a_warm_up_file_that_holds_less_than_a_row(root):
+    (root / "encoder/warmup").mkdir()
+    (root / "encoder/warmup/a").write_bytes(bytes(16))
+    edit(root, "encoder", "", warmup('data_type: TYPE_FP32 dims: [5, 4] input_data_file: "a"'))
+    assert "one row of [5, 4] has 80" in problems(root)
+
+
 def cut_short(file):
     file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
 
@@ -143,6 +158,18 @@ class Scripted:
     class WithList(torch.nn.Module):
         def forward(self, x: list[torch.Tensor]):
             return x[0]
+
+    class WithOptional(torch.nn.Module):
+        def forward(self, x: torch.Tensor | None):
+            return torch.ones(1, 4) if x is None else x
+
+    class GivesList(torch.nn.Module):
+        def forward(self, x):
+            return [x, x]
+
+    class GivesNested(torch.nn.Module):
+        def forward(self, x):
+            return (x, x), x
 
     class GivesDict(torch.nn.Module):
         def forward(self, x):
@@ -175,12 +202,17 @@ STRING = tensor("output", "y", "STRING", "1", "reshape {}")
         (Scripted.WithInt, X + tensor("input", "times") + Y, "only tensors"),
         (Scripted.WithList, X + Y, "list of tensors"),
         (Scripted.GivesDict, X + Y, "it returns Dict"),
+        (Scripted.WithOptional, X + Y, "only tensors"),
+        (Scripted.GivesList, X + Y, "it returns List"),
+        (Scripted.GivesNested, X + Y, "it returns Tuple"),
+        (Scripted.Two, A + tensor("input", "b", more="optional: true") + Y, "needs every input"),
         (Scripted.GivesNone, X + Y, "it returns None"),
         (Scripted.GivesStrings, X + STRING + "dynamic_batching {}", "silently get the first one's"),
         (Scripted.OnGpu, X + Y + CPU, "names the device cuda:0"),
         (torch.nn.Dropout, tensor("input", "input") + Y, "training mode"),
         (Scripted.Two, STREAM + state(initial=""), "uninitialised"),
         (Scripted.Two, STREAM + state(dims="-1"), "grows"),
+        (Scripted.Two, STREAM + state(dims="-1", initial=ZEROS.replace("[4]", "[0]")), "starts at length 1"),
         (Scripted.Two, STREAM + state(output="next"), "naming convention"),
         (Scripted.Two, STREAM + state() + tensor("output", "next__1"), "both a state and an output"),
         (Scripted.Two, STREAM + state() + warmup(name="x__0"), "cannot be warmed up"),
@@ -231,6 +263,20 @@ def test_a_graph_that_is_too_new_for_the_release(root):
     assert ("loads up to 10" in problems(root, triton="25.01"), problems(root, triton="25.12")) == (True, "")
 
 
+def test_an_opset_and_a_dtype_that_the_release_lacks(root):
+    graph = onnx.load(file := root / "encoder/1/model.onnx")
+    graph.opset_import[0].version = 23
+    onnx.save(graph, file)
+    edit(root, "encoder", "TYPE_FP32", "TYPE_BF16")
+    found = problems(root, triton="25.01")
+    assert ("its opset is 23" in found, "needs Triton 26.03" in found) == (True, True)
+
+
+def test_a_package_on_a_release_without_that_platform(tmp_path):
+    (add_model(tmp_path, "m", AOTI + X + Y) / "model.pt2").touch()
+    assert "has no platform torch_aoti" in problems(tmp_path, triton="26.02")
+
+
 def test_weights_behind_a_link_or_missing(root, tmp_path):
     file, weights = root / "encoder/1/model.onnx", root / "encoder/1/weights"
     onnx.save(onnx.load(file), file, save_as_external_data=True, location=weights.name, size_threshold=0)
@@ -260,6 +306,8 @@ def test_weights_behind_a_link_or_missing(root, tmp_path):
             "random bytes",
         ),
         (AOTI + "max_batch_size: 8\n" + X + Y, "each other's rows"),
+        (AOTI + X + Y, "cannot bind the name 'x'"),
+        (AOTI + tensor("input", "x", "STRING") + Y, "this back end lacks"),
         (AOTI + tensor("input", "x", "BF16") + Y, "this back end lacks"),
     ],
 )
@@ -299,6 +347,7 @@ def test_a_python_models_code_runs_only_on_request(tmp_path):
         ("def (", "", "it is not Python"),
         ("class Model: ...", "", "no class TritonPythonModel"),
         (CENTRING.format(marker="unused"), state(), "initial state at every step"),
+        (CENTRING.format(marker="unused"), 'batch_input { target_name: "n" source_input: "x" }', "no batch_input"),
     ],
 )
 def test_a_fault_of_a_python_model(tmp_path, code, more, said):

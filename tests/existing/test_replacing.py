@@ -1,11 +1,13 @@
 """Nothing replaces a model, or the vectors in a user's index, unasked."""
 
+import contextlib
 import shutil
 
 import numpy as np
 import onnxruntime
 import pytest
 import torch
+import yaml
 
 import triton_builder
 from hand_written import Pooling, save_encoder
@@ -38,6 +40,30 @@ def test_a_second_spec_replaces_nothing_and_its_vectors_need_force(tmp_path):
     (planned,) = triton_builder.deploy(repository, live, dry_run=True).models
     assert (planned.answers[0].cosine < 0.9, contents(live)) == (True, deployed)
     assert triton_builder.deploy(repository, live, force=True).models[0].version == 2
+
+
+def test_vectors_of_weights_that_nothing_identifies_need_force(tmp_path):
+    """Each build has other sizes, so the two have recorded no request in common."""
+
+    class Embedder(Pooling):
+        def forward(self, x):
+            return {"embedding": super().forward(x)}
+
+    for seed, longest in enumerate((9, 20)):
+        torch.manual_seed(seed)
+        examples = [{"x": torch.randn(shape)} for shape in ((1, longest - 5, 4), (2, longest, 4))]
+        keys = {"name": "m", "repository": tmp_path / f"models{seed}", **UNSERVED}
+        triton_builder.build(Embedder(), examples=examples, **keys)
+    triton_builder.deploy(tmp_path / "models0", tmp_path / "live")
+    notes = triton_builder.deploy(tmp_path / "models1", tmp_path / "live", force=True).notes
+    assert any("may have other weights" in note for note in notes)
+
+
+def test_a_mapping_is_a_spec(tmp_path):
+    spec = yaml.safe_load(drafted(tmp_path / "project", 0).read_text())
+    with contextlib.chdir(tmp_path / "project"):
+        report = triton_builder.build(spec, repository=tmp_path / "models", **UNSERVED)
+    assert [(model.name, model.level) for model in report.models] == [("encoder", "checked")]
 
 
 def test_an_added_model_leaves_the_specs_own_lines_alone(tmp_path):

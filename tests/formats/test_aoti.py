@@ -155,3 +155,7 @@ def test_a_convolution_takes_every_batch_whichever_kernel_pytorch_picks(tmp_path
     spec = write_spec(tmp_path, "Codec", {"m": CODEC_MODELS["encoder"] | {"format": "aoti"}}, dims=dims)
     (model,) = triton_builder.build(spec, server="none").models
     assert (model.level, model.max_batch_size) == ("checked", 32)
+
+
+def test_lint_finds_nothing(built):
+    assert triton_builder.lint(built[1].repository).findings == []

@@ -249,3 +249,7 @@ def test_a_change_to_its_code_exports_nothing_that_has_shapes_of_its_own(tmp_pat
         (tmp_path / file).write_text((tmp_path / file).read_text() + "# one word\n")
     report = triton_builder.build(spec, server="none")
     assert {name for name, status in statuses(report).items() if status == "unchanged"} == {"m", "tagger"}
+
+
+def test_lint_finds_nothing(built):
+    assert triton_builder.lint(built[1].repository).findings == []

@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+import yaml
 
 import triton_builder
 import zoo
@@ -52,6 +53,18 @@ def test_inputs_that_cannot_be_guessed_are_left_to_do():
     assert "TODO" in report.notes[0]
     with pytest.raises(InputError, match="no dim 'TODO'"):
         load_project(report.spec)
+
+
+def test_dict_and_tuple_arguments_become_inputs(tmp_path):
+    (tmp_path / "nested.py").write_text(
+        "import torch\n"
+        "class Net(torch.nn.Module):\n"
+        "    def forward(self, batch, state):\n"
+        "        hidden, cell = state\n"
+        "        return batch['frames'] + hidden * cell\n"
+    )
+    (model,) = yaml.safe_load(triton_builder.init("nested.py:Net").spec.read_text())["models"].values()
+    assert [tensor["argument"] for tensor in model["inputs"].values()] == ["batch.frames", "state.0", "state.1"]
 
 
 def test_a_spec_is_never_overwritten(tmp_path):

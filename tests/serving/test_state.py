@@ -179,3 +179,7 @@ def test_a_state_that_would_not_be_carried_is_refused(tmp_path, keys, said):
 def test_a_state_that_does_not_fit_is_refused(tmp_path, keys, said):
     with pytest.raises(InputError, match=said):
         export(write_spec(tmp_path, models={"m": LSTM | keys}, dims=DIMS))
+
+
+def test_lint_finds_nothing(built):
+    assert triton_builder.lint(built.repository).findings == []

@@ -9,6 +9,7 @@ import pytest
 from triton_builder.core.manifest import HISTORY
 from triton_builder.performance.measurement.results import BenchReport
 from triton_builder.performance.tuning.results import TuneReport
+from triton_builder.release.comparison.results import DiffReport
 from triton_builder.release.deployment.history import History
 from triton_builder.serving.repository.manifest_file import parse_manifest
 from triton_builder.serving.settings import server_flags
@@ -19,6 +20,7 @@ READERS = {
     "manifest": lambda path: parse_manifest(path.read_bytes(), str(path)),
     "deployments": lambda path: History.read(open_remote(str(path.rename(path.with_name(HISTORY)).parent))),
     "bench": lambda path: read_saved(BenchReport, path, "bench"),
+    "diff": lambda path: read_saved(DiffReport, path, "diff"),
     "tune": lambda path: read_saved(TuneReport, path, "tune"),
 }
 

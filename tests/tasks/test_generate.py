@@ -230,3 +230,7 @@ def test_infer_prints_a_stream_as_one_text_and_rows_as_json(built, server, origi
     answer = json.loads(run(*command, "text_input=@@a=b", "text_input=c", "--json").stdout)
     outputs = {"text_output": [[text] for text in expected], "finish_reason": [["length"]] * 2}
     assert answer == {"model": "generate", "outputs": outputs, "shapes": {name: [2, 1] for name in outputs}}
+
+
+def test_lint_finds_nothing(built):
+    assert triton_builder.lint(built.repository).findings == []

@@ -171,3 +171,7 @@ def test_tune_measures_a_model_through_its_task(built, folder):
         folder / "builder.yaml", models="embed", window=0.1, time_limit=0.1, server="embedded"
     ).models
     assert (tuned.model, tuned.candidates[0].result.model, tuned.winner) == ("net", "embed", 0)
+
+
+def test_lint_finds_nothing(built):
+    assert triton_builder.lint(built.repository).findings == []

@@ -60,9 +60,11 @@ class Manifest(Evidence):
 
     @property
     def part(self) -> str | None:
-        """The inner model that holds the artifact behind a wrapping ensemble, or that gathers a task's cache."""
+        """The inner model that holds the artifact behind an ensemble or a front, or that gathers a task's cache."""
         if gatherer_of(self.name) in self.calls and self.task:
             return gatherer_of(self.name)
+        if self.format != "python" and self.calls == [inner_of(self.name, self.format)]:
+            return self.calls[0]
         return self.steps[0].model if self.steps and self.format != "ensemble" else None
 
     @property
@@ -100,6 +102,10 @@ class Manifest(Evidence):
 
     def altered_files(self, folder: Path, digest: Callable[[Path], str | None]) -> list[str]:
         return [name for name, expected in self.files.items() if digest(folder / name) != expected]
+
+
+def inner_of(name: str, format_name: str) -> str:
+    return f"{name}.{format_name}"
 
 
 def gatherer_of(task: str) -> str:

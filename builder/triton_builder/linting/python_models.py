@@ -30,6 +30,9 @@ def results(folder: ModelFolder, file: Path, *, may_run: bool, run_python: bool)
         yield Problem(
             "state", problem, "Keep the state in the model, by correlation_id().", ("sequence_batching", "state")
         )
+    if folder.config.batch_input:
+        problem = "Triton silently passes no batch_input to a Python model"
+        yield Problem("batch", problem, "Compute it in execute, from the requests' shapes.", ("batch_input",))
     if found or not may_run:
         return
     if run_python:

@@ -21,6 +21,14 @@ def problems(config: pb.ModelConfig) -> Iterator[Problem]:
                 yield Problem("tensor", f"the {side} '{tensor.name}' {problem}", fix, (side, tensor.name))
 
 
+def optional_inputs(config: pb.ModelConfig) -> Iterator[Problem]:
+    """For a back end that has none."""
+    for tensor in [tensor for tensor in config.input if tensor.optional]:
+        problem = f"'{tensor.name}' is optional, and this back end needs every input"
+        fix = "Make it required, or build the model from a spec that gives it a 'default'."
+        yield Problem("optional", problem, fix, (tensor.name, "optional"))
+
+
 def _faults(tensor: pb.ModelInput, *, batches: bool) -> Iterator[tuple[str, str]]:
     if not tensor.name:
         yield "has no name", "Give it one."

@@ -13,7 +13,7 @@ from tritonclient.grpc import model_config_pb2 as pb
 from triton_builder.core.cases import Arrays
 from triton_builder.linting.findings import NotExamined, Problem, Result
 from triton_builder.linting.settings import as_backend_sees, as_problem
-from triton_builder.linting.tensors import model_dims
+from triton_builder.linting.tensors import model_dims, optional_inputs
 from triton_builder.linting.trials import Trials
 from triton_builder.serving.backends.base import data_type_of
 from triton_builder.serving.backends.state import with_state_as_tensors
@@ -46,7 +46,7 @@ def results(folder: ModelFolder, file: Path, *, may_run: bool) -> Iterator[Resul
         return
     seen = with_state_as_tensors(as_backend_sees(config))
     found = [as_problem("signature", mismatch) for mismatch in mismatches(seen, module)]
-    found += [*_inputs(seen, module), *_outputs(seen, module), *_strings(config)]
+    found += [*_inputs(seen, module), *optional_inputs(config), *_outputs(seen, module), *_strings(config)]
     yield from found
     yield from _training_mode(file, module)
     yield from _tied_to_a_gpu(config, file, module)
@@ -95,9 +95,6 @@ def _inputs(config: dict[str, Any], module: Any) -> Iterator[Problem]:
             problem = f"not every input has an argument's name, so '{name}' silently becomes the argument '{parameter}'"
             yield Problem("binding", problem, f"Name them {', '.join(parameters)}.", ("input", name))
             break
-    for tensor in [tensor for tensor in config["input"] if tensor.get("optional")]:
-        problem = f"'{tensor['name']}' is optional, and this back end needs every input"
-        yield Problem("optional", problem, "Fill it in with a Python model in front.", (tensor["name"], "optional"))
 
 
 def _outputs(config: dict[str, Any], module: Any) -> Iterator[Problem]:

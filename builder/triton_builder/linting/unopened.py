@@ -7,10 +7,12 @@ from pathlib import Path
 
 from triton_builder.core.releases import Release
 from triton_builder.linting.findings import NotExamined, Problem, Result
+from triton_builder.linting.tensors import optional_inputs
 from triton_builder.serving.hand_written.folder import ModelFolder, data_type
 
 PLAN_TYPES = ("BOOL", "UINT8", "INT8", "INT32", "INT64", "FP16", "BF16", "FP32")
 FIRST_RELEASE_WITH_AOTI, FIRST_RELEASE_BATCHING_AOTI = "26.03", "26.07"
+AOTI_NAME = re.compile(r"(INPUT|OUTPUT)__\d+|(ARGS|KWARGS|RESULT)(\[.+\])?")
 SMALLEST_PLAN = 1024  # a Git LFS pointer is smaller
 
 
@@ -42,7 +44,7 @@ def plan_results(folder: ModelFolder, file: Path) -> Iterator[Result]:
         and not config.optimization.cuda.graph_spec
     ):
         yield Problem("batch", "CUDA graphs are never used with max_batch_size: 0", "Remove them.", ("graphs",))
-    yield from _optional_inputs(folder, "a plan")
+    yield from optional_inputs(config)
     yield NotExamined("the plan's own tensors and profiles, which only the GPU and the TensorRT that built it can read")
 
 
@@ -62,11 +64,9 @@ def aoti_results(folder: ModelFolder, file: Path, release: Release) -> Iterator[
         if data_type(tensor) in ("TYPE_BF16", "TYPE_STRING"):
             problem = f"'{tensor.name}' is {data_type(tensor)}, which this back end lacks"
             yield Problem("dtype", problem, "Convert it inside the model, or in one before it.", (tensor.name,))
-    yield from _optional_inputs(folder, "this back end")
+        if not AOTI_NAME.fullmatch(tensor.name):
+            problem = f"this back end cannot bind the name '{tensor.name}'"
+            fix = "Write INPUT__0 and OUTPUT__0, or from 26.05 on ARGS[0], KWARGS[key] and RESULT[key]."
+            yield Problem("binding", problem, fix, (tensor.name,))
+    yield from optional_inputs(config)
     yield NotExamined("the package, which is compiled code")
-
-
-def _optional_inputs(folder: ModelFolder, who: str) -> Iterator[Problem]:
-    for tensor in [tensor for tensor in folder.config.input if tensor.optional]:
-        problem = f"'{tensor.name}' is optional, and {who} needs every input"
-        yield Problem("optional", problem, "Fill it in with a Python model in front.", (tensor.name, "optional"))

@@ -62,6 +62,8 @@ def keys_of(project: Project, name: str, gpu: Gpu | None, cache: Cache) -> Keys:
         checked["ONNX Runtime"] = gpu_runtime_version(project.release)
     if gpu:  # it is checked on each device that may serve it
         checked["instances"] = model.instances.device
+    if model.has_front:
+        checked["batching.pad"] = [model.batching.pad, cache.code_digest("serving/front/")]
     checked["criteria"] = project.criteria(name)
     checked["calibration"] = [_calibration(project, name, data, cache) for data in project.calibration_of(name)]
     task = project.task_read_by(name)

@@ -89,11 +89,18 @@ def _replay_sequence(client: Client, manifest: Manifest, sequence: Sequence[Case
     for case, position in zip(sequence, new_sequence(len(sequence)), strict=True):
         with at(f"at {describe(case.sizes)}" + (f", request {case.step + 1} of a sequence" if case.step else "")):
             place = position if manifest.takes_sequences else None
+            inputs = _without_defaults(case.inputs, manifest)
             got = client.infer(
-                manifest.name, manifest.version, case.inputs, list(case.outputs), place, decoupled=manifest.decoupled
+                manifest.name, manifest.version, inputs, list(case.outputs), place, decoupled=manifest.decoupled
             )
             errors.append(_error(got, case, manifest, client.protocol))
     return max(errors)
+
+
+def _without_defaults(inputs: Arrays, manifest: Manifest) -> Arrays:
+    """Leaves out each input that equals its default, so that the server has to fill it in."""
+    defaults = {tensor.name: tensor.default for tensor in manifest.contract.inputs if tensor.default is not None}
+    return {name: array for name, array in inputs.items() if name not in defaults or (array != defaults[name]).any()}
 
 
 def _until_merged(client: Client, manifest: Manifest, cases: Sequence[Case]) -> tuple[int | None, float]:

@@ -9,6 +9,7 @@ from triton_builder.core.contract import BATCH, Dim, corners, describe, fullest
 from triton_builder.core.errors import suggest
 from triton_builder.core.gpu import Gpu
 from triton_builder.core.releases import Release
+from triton_builder.spec.front import wrong_front, wrong_front_sizes
 from triton_builder.spec.project import Project
 from triton_builder.spec.references import Problem
 from triton_builder.spec.schema import Ensemble, Model
@@ -41,7 +42,7 @@ def wrong_sizes(project: Project, formats: Mapping[str, FormatRules]) -> Iterato
             yield (*place, "dims") if model else place, str(error)
         else:
             if model:
-                for check in (_misfits, wrong_state_sizes, formats[model.format].wrong_sizes):
+                for check in (_misfits, wrong_state_sizes, wrong_front_sizes, formats[model.format].wrong_sizes):
                     yield from (((*place, key), problem) for key, problem in check(model, dims))
 
 
@@ -82,14 +83,14 @@ def wrong_settings(project: Project, formats: Mapping[str, FormatRules]) -> Iter
     for name, model in project.spec.models.items():
         place = ("models", name)
         yield from (((*place, key), problem) for key, problem in formats[model.format].wrong_settings(model, release))
-        yield from (((*place, key), problem) for key, problem in wrong_state(model))
+        yield from (((*place, key), problem) for key, problem in (*wrong_state(model), *wrong_front(model)))
         for callee in [callee for callee in model.calls if callee in stateful]:
             yield (*place, "calls"), f"{callee} has state, which only clients can use; call a model without it"
         gpus = (Gpu(name=gpu, compute_capability=capability) for gpu, capability in project.spec.gpus.items())
         for lack in filter(None, (gpu.why_lacks(model.precision) for gpu in gpus if model.format == "tensorrt")):
             yield (*place, "precision"), lack
         if model.batching.ragged and not model.has_own_code:
-            yield (*place, "batching"), "'ragged' goes with format: python; a task pads texts for an exported model"
+            yield (*place, "batching"), "'ragged' goes with format: python; for an exported model, set 'pad'"
         if (model.export_as or "").endswith((".py", ".yaml", ".yml")):
             yield (*place, "export_as"), "a model must not take the name of code or of a spec"
         if model.instances.kind == "cpu" and model.instances.gpus:

@@ -48,6 +48,7 @@ from triton_builder.spec.values import (
 
 DEFAULT_TOLERANCE = {"fp32": 1e-3, "tf32": 1e-2, "fp16": 2e-2, "bf16": 5e-2, "int8": 5e-2, "fp8": 1e-1}
 AUTO = "auto"
+LARGEST_FLOAT = {"float16": 65504, "float32": 3.4028234663852886e38}
 
 
 InputDType = Literal[DType, "bfloat16"]
@@ -120,6 +121,17 @@ class Input(Section):
         None, description="Its parameter, or its place in a dict or tuple argument: batch.video, state.0."
     )
 
+    default: bool | int | FiniteFloat | None = Field(
+        None, description="Makes it optional. A request that lacks it gets a tensor full of this value."
+    )
+    pad_with: bool | int | FiniteFloat | None = Field(
+        None, description="What batching.pad appends to it. Default: 0, or 1 for mask: padding."
+    )
+
+    @property
+    def pad_value(self) -> float:
+        return int(self.mask == "padding") if self.pad_with is None else self.pad_with
+
     @property
     def served_dtype(self) -> str:
         """Triton's PyTorch back end, JSON and NumPy all lack bfloat16."""
@@ -173,16 +185,35 @@ class Input(Section):
             _check_range(self.served_dtype, [bound for bound in self.range if not isinstance(bound, str)])
         return self
 
+    @model_validator(mode="after")
+    def _has_values_of_its_dtype(self) -> Self:
+        for key, value in (("default", self.default), ("pad_with", self.pad_with)):
+            if value is not None and self.link:
+                raise ValueError(f"'{key}' needs a 'dtype' and a 'shape' beside 'from'")
+            if value is not None and not _fits(value, self.served_dtype):
+                raise ValueError(f"{key} {value} does not fit {self.dtype}")
+        return self
+
 
 def _check_range(dtype: str, bounds: list[float]) -> None:
     if bounds != sorted(bounds):
         raise ValueError(f"range {bounds} runs backwards")
+    if not (dtype.startswith("float") or all(_fits(bound, dtype) for bound in bounds)):
+        raise ValueError(f"range {bounds} does not fit {dtype}")
+
+
+def _fits(value: float, dtype: str) -> bool:
     if dtype.startswith("float"):
-        return
+        return abs(value) <= LARGEST_FLOAT.get(dtype, math.inf)
+    if dtype == "string":
+        return False
     bits = 1 if dtype == "bool" else int(dtype.partition("int")[2])
     least = -(2 ** (bits - 1)) if dtype.startswith("int") else 0
-    if not all(isinstance(bound, int) and least <= bound < least + 2**bits for bound in bounds):
-        raise ValueError(f"range {bounds} does not fit {dtype}")
+    return isinstance(value, int) and least <= value < least + 2**bits
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
 
 
 class Output(Section):
@@ -201,6 +232,9 @@ class Batching(Section):
     dynamic: bool = Field(True, description="Whether the server merges requests into batches.")
     max_queue_delay_us: NonNegativeInt = Field(100, lt=2**63, description="How long a request may wait for others.")
     ragged: bool = Field(False, description="Whether a Python model gets requests of different shapes together.")
+    pad: Annotated[list[Identifier], BeforeValidator(_as_list, json_schema_input_type=str | list[str])] = Field(
+        [], description="Dims along which requests are padded, so that those of different lengths merge."
+    )
     preferred_sizes: list[Count] = Field([], description="Batch sizes that the server tries to form.")
 
 
@@ -328,6 +362,16 @@ class Model(Section):
         return self.code is not None
 
     @property
+    def defaults(self) -> dict[str, float]:
+        """By optional input."""
+        return {name: tensor.default for name, tensor in self.inputs.items() if tensor.default is not None}
+
+    @property
+    def has_front(self) -> bool:
+        """Whether clients call a generated Python model, which completes or pads their requests."""
+        return bool(self.defaults or self.batching.pad)
+
+    @property
     def is_decoupled(self) -> bool:
         return self.decoupled or bool((self.config.get("model_transaction_policy") or {}).get("decoupled"))
 
@@ -417,10 +461,6 @@ SERVING_KEYS = {"version", "batching", "sequences", "instances", "threads", "war
 
 
 StepTensor = Annotated[str, matching(r".+\.\w+", "STEP.TENSOR")]
-
-
-def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str) else value
 
 
 class Ensemble(Section):

@@ -138,6 +138,7 @@ def survey_model(reference: ModelReference, profiles: Sequence[Mapping[str, Dim]
         coverage.add_inputs("replay", first.sizes, first.inputs)
     coverage.add_usual(profiles)
     usual = list(coverage.cases)
+    coverage.add_defaults()
     example = reference.example_at(sizes_to_export(reference.dims))
     coverage.add_recorded(discover_contract(reference, usual))  # whose refusals are clearer than later ones
     with reported_as(CheckError, "it fails on an input that it took before"):

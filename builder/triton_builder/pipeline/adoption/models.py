@@ -69,7 +69,7 @@ def _require_supported(folder: ModelFolder) -> None:
         if tensor.reshape.shape:
             raise InputError(f"a spec cannot keep the reshape of '{tensor.name}'")
     for tensor in [tensor for tensor in config.input if tensor.optional]:
-        raise InputError(f"its input '{tensor.name}' is optional")
+        raise InputError(f"its input '{tensor.name}' is optional; write this model's entry with a 'default'")
 
 
 def _shapes(folder: ModelFolder, side: str) -> dict[str, tuple[str, list[int | str]]]:

@@ -35,6 +35,7 @@ from triton_builder.pipeline.worker.precision.search import kept_modules
 from triton_builder.pipeline.worker.provenance import notes_on, weights_of
 from triton_builder.pipeline.worker.routes import RouteSearch
 from triton_builder.pipeline.worker.task_cases import task_cases
+from triton_builder.serving.front import check as front
 from triton_builder.sources.eager.device import plain_masked_attention
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.sources.ensemble import ensemble_case, wire
@@ -124,6 +125,7 @@ class ModelBuilder:
         _require_precision(model, form, self._target.gpu, is_program=reference.is_program)
         profiles = form.profiles(model, reference.dims)
         survey = survey_model(reference, profiles, _replayed(self._job.replay))
+        survey = front.checked_in_pytorch(survey) if model.has_front else survey
         survey = dataclasses.replace(survey, task_samples=task_cases(reference, survey.contract))
         survey, calibration = with_calibration(survey) if model.is_calibrated else (survey, [])
         usual = [usual_case(survey, profile) for profile in profiles]
@@ -134,6 +136,8 @@ class ModelBuilder:
         )
         attempts = Attempts(form, survey, self._job.keys[reference.name], steps, calibration)
         passed = self._first_that_passes(attempts, request)
+        if model.batching.pad:
+            front.require_harmless_in_artifact(survey, passed.runners, passed.unbatchable)
         link_files({file: passed.entry.path(file) for file in passed.entry.record.files}, folder)
         warmup = [] if model.state else usual  # with state, a warm-up never loads
         _record_cases(folder, cases_to_record(survey, passed), warmup)

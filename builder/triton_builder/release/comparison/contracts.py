@@ -17,6 +17,10 @@ def losses(old: Manifest, new: Manifest) -> Iterator[str]:
     demanded = _forms(_required(after.inputs), new) - _forms(_required(before.inputs), old)
     for name in sorted({name for name, *_ in lost | demanded}):
         yield f"the tensor '{name}' is not the same as in the served version"
+    defaults = {tensor.name: tensor.default for tensor in after.inputs if tensor.default is not None}
+    for tensor in before.inputs:
+        if tensor.default is not None and defaults.get(tensor.name, tensor.default) != tensor.default:
+            yield f"the default of '{tensor.name}' would be {defaults[tensor.name]}, not {tensor.default}"
     if not (old.hand_written or new.hand_written):  # a config does not say which dim an axis follows
         shapes = {tensor.name: tensor.shape for tensor in after.inputs}
         for tensor in before.inputs:
@@ -65,7 +69,8 @@ def _range(dim: Dim) -> str:
 
 
 def _said(tensor: Tensor, manifest: Manifest) -> str:
-    return f"{tensor.dtype} {list(_as_sent(tensor, manifest))}"
+    default = "" if tensor.default is None else f", by default {tensor.default}"
+    return f"{tensor.dtype} {list(_as_sent(tensor, manifest))}{default}"
 
 
 def _forms(tensors: Iterable[Tensor], manifest: Manifest) -> set[tuple[str, str, object]]:

@@ -22,13 +22,13 @@ from triton_builder.release.deployment.history import History
 from triton_builder.release.deployment.stored_versions import read_version, version_numbers
 from triton_builder.release.deployment.versions import CONFIG, RECORDS, WARMUP, Version
 from triton_builder.serving.api.settings import TASK_KIND
+from triton_builder.serving.repository.config import CALLED_VERSIONS
 from triton_builder.system.cache.store import CASES
 from triton_builder.system.storage.remote import Remote
 
 log = logging.getLogger(__name__)
 
 LOCK = "deploy.lock"
-CALLED_VERSIONS = "called_versions"  # a task's parameter: see tasks/runtime/server.py
 HEADER = b"# Deployed by triton-builder. Change it with deploy or rollback; edits here are overwritten.\n"
 # Triton passes over a model whose config does not parse. With no config at all, it might make one up.
 PLACEHOLDER = HEADER + b"The files of this model are still being uploaded.\n"
@@ -48,7 +48,7 @@ class Live:
 
     @property
     def pins(self) -> dict[str, int]:
-        """The versions that an ensemble or a task calls."""
+        """The versions that an ensemble, a task or a front model calls."""
         if CALLED_VERSIONS in self.config.parameters:
             return dict(json.loads(self.config.parameters[CALLED_VERSIONS].string_value))
         return {
@@ -237,7 +237,8 @@ class Destination:
             entry.input_data_file = posixpath.basename(paths[f"{WARMUP}/{entry.input_data_file}"])
         for step in config.ensemble_scheduling.step:
             step.model_version = versions[step.model_name]
-        if TASK_KIND in config.parameters:  # the tasks of earlier releases call their models by name
+        # Users' Python models, and the tasks of earlier releases, call their models by name.
+        if TASK_KIND in config.parameters or CALLED_VERSIONS in config.parameters:
             called = {model: versions[model] for model in version.manifest.calls}
             config.parameters[CALLED_VERSIONS].string_value = json.dumps(called)
         return config

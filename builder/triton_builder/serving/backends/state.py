@@ -25,6 +25,11 @@ def unsound_state(config: Mapping[str, Any]) -> Iterator[Mismatch]:
         if merges and -1 in map(int, state["dims"]):
             problem = f"the state '{name}' grows, so a batch would merge different lengths"
             yield Mismatch(problem, "Set max_batch_size to 1.", near)
+        for initial in state.get("initial_state", []):
+            sizes = zip(map(int, state["dims"]), map(int, initial["dims"]), strict=False)
+            if any(declared == -1 and size != 1 for declared, size in sizes):
+                problem = f"the growing axis of the state '{name}' starts at length 1, whatever initial_state says"
+                yield Mismatch(problem, "Write 1 there, and have the model skip that first position.", near)
         if config.get("model_warmup"):
             yield Mismatch("a model with state cannot be warmed up", "Remove model_warmup.", ("model_warmup",))
         if merges and any(one["name"] == following for one in config["output"]):

@@ -19,6 +19,8 @@ from triton_builder.spec.schema import Ensemble, Model, Task
 from triton_builder.system.cache.store import INITIAL_STATE, LABELS
 
 CPU_CALL_COST, GPU_CALL_COST = 2, 16  # a call's own cost, in rows of the usual length
+CALLED_VERSIONS = "called_versions"  # a parameter of tasks and front models, in which `deploy` pins what they call
+FRONT_FIELDS = ("dynamic_batching", "response_cache")
 
 
 def model_config(name: str, record: Evidence, model: Model, serving: Serving) -> pb.ModelConfig:
@@ -37,6 +39,24 @@ def model_config(name: str, record: Evidence, model: Model, serving: Serving) ->
             if model.batching.ragged and -1 in tensor.dims:
                 tensor.allow_ragged_batch = True
     return _completed(config, record, model, serving)
+
+
+def front_config(name: str, record: Evidence, model: Model) -> pb.ModelConfig:
+    """Requests wait and merge here, so it takes the spec's batcher. The rest of `config` is the inner model's."""
+    batching = model.batching.model_copy(update={"ragged": bool(model.batching.pad)})
+    passed_on = {key: value for key, value in model.config.items() if key in FRONT_FIELDS}
+    serving = Serving({"backend": "python", "parameters": {CALLED_VERSIONS: {"string_value": "{}"}}})
+    config = model_config(name, record, model.model_copy(update={"batching": batching, "config": passed_on}), serving)
+    for tensor in (*config.input, *config.output):
+        tensor.ClearField("reshape")  # the inner model does that
+    return config
+
+
+def behind_front(model: Model) -> Model:
+    """Returns the settings of the model behind a front."""
+    batching = model.batching.model_copy(update={"dynamic": False})
+    passed_on = {key: value for key, value in model.config.items() if key not in FRONT_FIELDS}
+    return model.model_copy(update={"batching": batching, "config": passed_on})
 
 
 def decoding_config(name: str, record: Evidence, task: Task, most_merged_rows: int) -> pb.ModelConfig:

@@ -13,14 +13,17 @@ from triton_builder.core.cases import Case
 from triton_builder.core.contract import BATCH
 from triton_builder.core.errors import InputError
 from triton_builder.core.evidence import Evidence
-from triton_builder.core.manifest import Manifest, gatherer_of
+from triton_builder.core.manifest import Manifest, gatherer_of, inner_of
 from triton_builder.formats import FORMATS
 from triton_builder.formats.base import Serving
+from triton_builder.serving.front.files import front_evidence, signature_of, version_files
 from triton_builder.serving.repository import footprint, wrapping
 from triton_builder.serving.repository.config import (
     add_warmup,
+    behind_front,
     decoding_config,
     ensemble_config,
+    front_config,
     gatherer_config,
     model_config,
     single_pass_config,
@@ -62,6 +65,8 @@ class Layout:
             return write_task(name, entry, section, needs)
         serving = FORMATS[section.format].serving(evidence, section, self.project.release)
         entry = _holding(entry, with_notes(evidence, section, serving))
+        if section.has_front:
+            return self._model_with_front(name, entry, section, serving, needs)
         if serving.names:
             return self._wrapped_model(name, entry, section, serving, needs)
         return [self._model(name, entry, section, serving, needs)]
@@ -69,9 +74,7 @@ class Layout:
     def _wrapped_model(
         self, name: str, entry: Entry[Evidence], model: Model, serving: Serving, needs: Mapping[str, Manifest]
     ) -> list[Manifest]:
-        inner = f"{name}.{model.format}"
-        if inner in self.project.names:
-            raise InputError(f"{name} needs the name {inner} for the model behind it", "Rename one of the two.")
+        inner = self._inner_name(name, model)
         inner_entry = _holding(entry, wrapping.behind(entry.record, serving.names))
         part = self._model(inner, inner_entry, model, serving, needs)
         front_entry = _holding(entry, wrapping.in_front(entry.record, inner, serving.names))
@@ -80,6 +83,25 @@ class Layout:
             part.model_copy(update={"part_of": name}),
             front.model_copy(update={"dynamic_batching": part.dynamic_batching}),
         ]
+
+    def _model_with_front(
+        self, name: str, entry: Entry[Evidence], model: Model, serving: Serving, needs: Mapping[str, Manifest]
+    ) -> list[Manifest]:
+        inner, contract = self._inner_name(name, model), entry.record.contract
+        names = serving.names or {tensor.name: tensor.name for tensor in contract.tensors}
+        inner_entry = _holding(entry, wrapping.behind(entry.record, names))
+        part = self._model(inner, inner_entry, behind_front(model), serving, needs)
+        front_entry = _holding(entry, front_evidence(entry.record, model, inner))
+        config = front_config(name, front_entry.record, model)
+        signature = signature_of(contract, model, batches=config.max_batch_size > 0)
+        files = {f"{model.version}/{file}": content for file, content in version_files(signature, inner, names).items()}
+        front = self._manifest(config, front_entry, model.version, files, needs_gpu=part.needs_gpu, needs_python=True)
+        return [part.model_copy(update={"part_of": name}), front]
+
+    def _inner_name(self, name: str, model: Model) -> str:
+        if (inner := inner_of(name, model.format)) in self.project.names:
+            raise InputError(f"{name} needs the name {inner} for the model behind it", "Rename one of the two.")
+        return inner
 
     def _model(
         self, name: str, entry: Entry[Evidence], model: Model, serving: Serving, needs: Mapping[str, Manifest]

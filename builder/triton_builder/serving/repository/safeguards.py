@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from triton_builder.core.errors import CheckError, InputError, MachineError, abridge
 from triton_builder.core.gpu import Target
-from triton_builder.core.manifest import HISTORY, MANIFEST, Manifest
+from triton_builder.core.manifest import HISTORY, MANIFEST, Manifest, inner_of
 from triton_builder.serving.repository.owners import Owners
 from triton_builder.serving.repository.publish import Repository
 from triton_builder.system.digests import Digests
@@ -63,7 +63,8 @@ def replaceable(repository: Repository, names: Sequence[str], *, may_drop_plans:
                 f"{repository.root / name} was not written by triton-builder, so it will not be replaced",
                 "Move it out of the repository, or give the model another name.",
             )
-        if name in published and published[name].serves_plan and not may_drop_plans:
+        holders = [published[one] for one in (name, inner_of(name, "tensorrt")) if one in published]
+        if any(holder.serves_plan for holder in holders) and not may_drop_plans:
             raise MachineError(
                 f"{name} is published as a plan for a GPU, and no GPU answers on this machine",
                 "Check the driver with nvidia-smi. To replace the plan with its CPU stand-in, pass --target cpu.",

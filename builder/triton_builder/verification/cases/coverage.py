@@ -85,6 +85,15 @@ class Coverage:
             dataclasses.replace(all_models.case(name, *run), why=STRING) for run in all_models.string_runs(name)
         ]
 
+    def add_defaults(self) -> None:
+        """Adds cases with each optional input at its default, and with all of them."""
+        reference, defaults = self._reference, self._reference.model.defaults
+        sizes = reference.nearest(corners(reference.dims)[1])
+        for names in dict.fromkeys(filter(None, [*((name,) for name in defaults), tuple(defaults)])):
+            inputs = reference.inputs_at(sizes)
+            inputs |= {name: np.full_like(inputs[name], defaults[name]) for name in names}
+            self.add_inputs(f"the default of {' and '.join(names)}", sizes, inputs)
+
     def add_comparisons(self, traces: Traces, usual: Sizes) -> None:
         """Adds cases on both sides of each size comparison, and of those that only another branch reaches."""
         starts, known, outcomes = [usual], set[Place](), set[object]()
