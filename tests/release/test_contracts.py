@@ -1,7 +1,7 @@
 from tritonclient.grpc import model_config_pb2 as pb
 
 from triton_builder.core.contract import Contract, Dim, Tensor
-from triton_builder.release.comparison.contracts import losses
+from triton_builder.release.comparison.contracts import changed_defaults, losses
 from triton_builder.serving.hand_written.described import described
 
 DIMS = {"long": Dim(min=1, opt=1, max=100), "short": Dim(min=1, opt=1, max=10)}
@@ -20,3 +20,12 @@ def test_an_input_whose_axes_swap_their_dims_loses_requests():
     assert list(losses(old, built_with("short", "long"))) == [
         "the axes of 'x' follow other dims than in the served version"
     ]
+
+
+def test_another_default_and_a_lost_one_are_named():
+    def with_default(value):
+        tensor = Tensor(name="x", dtype="float32", shape=("long",), optional=value is not None, default=value)
+        return built_with("long").model_copy(update={"contract": Contract(dims=DIMS, inputs=(tensor,), outputs=())})
+
+    assert list(changed_defaults(with_default(1), with_default(2))) == ["the default of 'x' would be 2, not 1"]
+    assert list(losses(with_default(1), with_default(None))) == ["the input 'x' would no longer be optional"]

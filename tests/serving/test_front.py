@@ -19,6 +19,7 @@ from triton_builder.serving.client import Endpoint, GrpcClient, RequestFailed
 IDS = {"dtype": "int64", "shape": ["batch", "seq"], "range": [0, 199999]}
 MASK = {"dtype": "int64", "shape": ["batch", "seq"], "mask": "attention"}
 GAIN = {"dtype": "float32", "shape": ["batch"]}
+LENGTHS = {"dtype": "int64", "shape": ["batch"], "range": [1, "seq"]}
 INPUTS = {"ids": IDS, "mask": MASK | {"default": 1}, "gain": GAIN | {"default": 0.5}}
 POOLED = (
     "hidden = self.fc(self.embed(ids)) * mask[..., None]",
@@ -38,6 +39,13 @@ def built(tmp_path_factory):
     padded = spec["models"]["m"]
     spec["models"]["alone"] = padded | {"format": "torchscript", "batching": False}
     spec["models"]["plan"] = padded | {"format": "tensorrt", "batching": {"pad": "seq"}}
+    with (folder / "model.py").open("a") as code:
+        code.write("    def count(self, x, lengths):\n")
+        code.write(
+            "        return ((torch.arange(x.shape[1])[None] < lengths[:, None]) * (1 + 0 * x[..., 0])).sum(1)\n"
+        )
+    counted = {"method": "count", "inputs": SIGNAL | {"lengths": LENGTHS | {"default": "seq"}}}
+    spec["models"]["counted"] = {key: padded[key] for key in ("source", "format", "batching")} | counted
     spec["ensembles"] = {"chain": ["plan"]}
     file.write_text(yaml.safe_dump(spec, sort_keys=False))
     return triton_builder.build(file, target="cpu", server="embedded")
@@ -86,6 +94,7 @@ def test_requests_of_different_lengths_run_as_one_batch(client, expected):
     [
         ({"ids": ids_of(3), "mask": np.ones([1, 3], int)}, "seq is 3, and must be from 4 to 12"),
         ({"ids": ids_of(6), "mask": np.ones([1, 5], int)}, "where the request's other axes make it"),
+        ({"mask": np.ones([1, 9], int), "gain": np.ones([1, 1], "float32")}, "'ids' is required|expected .* inputs"),
         ({"ids": ids_of(8) + 200000, "mask": np.ones([1, 8], int)}, "ids"),
     ],
 )
@@ -122,7 +131,6 @@ def test_a_deployed_front_calls_the_version_that_it_was_built_with(built, expect
         "return x.amax(1)",  # right unless all of a sequence is negative
         "return self.fc(x)[:, -1]",
         "return x.flip(1)",
-        "return x.repeat(1, x.shape[1], 1)",  # no formula says where to cut this
     ],
 )
 def test_padding_that_changes_an_answer_fails_the_build(tmp_path, line):
@@ -139,8 +147,35 @@ def test_an_output_is_cut_by_its_stride(tmp_path, line, axis):
     assert entry.record.contract.outputs[0].shape[1] == axis
 
 
+def test_an_output_that_no_formula_cuts_fails_the_build(tmp_path):
+    with pytest.raises(CheckError, match="padding cannot be cut off again"):
+        build(tmp_path, SIGNAL, "return x.repeat(1, x.shape[1], 1)", batching={"pad": "seq"})
+
+
+def test_a_fault_at_full_length_and_some_sizes_fails_the_build(tmp_path):
+    """With an odd length, the last pair's second half is the first frame alone and a zero when padded."""
+    lines = (
+        "kept = (torch.arange(x.shape[1])[None] < lengths[:, None])[:, ::2, None]",
+        "return ((x + torch.cat([x[:, 1:], x[:, :1]], 1))[:, ::2] * kept).sum(1)",
+    )
+    dims = {"batch": {"max": 2}, "seq": {"min": 200, "opt": 220, "max": 240}}
+    with pytest.raises(CheckError, match="padding changes the answer in PyTorch"):
+        build(tmp_path, SIGNAL | {"lengths": LENGTHS}, *lines, batching={"pad": "seq"}, dims=dims)
+
+
+def test_a_length_beyond_its_request_never_sees_the_padding(client):
+    def ask(length, **more):
+        return client.infer("counted", 1, {"x": np.ones([1, length, 4], "float32"), **more}, ["output"])[
+            "output"
+        ].item()
+
+    with ThreadPoolExecutor(2) as pool:
+        asked = [pool.submit(ask, 8, lengths=np.array([[11]])), pool.submit(ask, 12, lengths=np.array([[10]]))]
+    assert [*(one.result() for one in asked), ask(7)] == [8, 10, 7]
+
+
 def test_the_value_to_pad_with_is_the_users(tmp_path):
-    inputs = {"x": SIGNAL["x"] | {"range": [-5, 5], "pad_with": -1e30}}
+    inputs = {"x": SIGNAL["x"] | {"range": [-5, 5], "pad_with": -np.inf}}
     entry, _ = build(tmp_path, inputs, "return x.amax(1)", batching={"pad": "seq"})
     assert entry.record.unbatchable is None
 
@@ -161,6 +196,8 @@ def test_a_default_needs_an_input_that_tells_its_shape(tmp_path):
         ({"ids": IDS | {"default": 0}}, {}, "every input has a default"),
         (INPUTS | {"mask": MASK | {"default": 0.5}}, {}, "default 0.5 does not fit int64"),
         (INPUTS | {"ids": IDS | {"pad_with": 1}}, {}, "'pad_with' needs batching.pad"),
+        (INPUTS | {"mask": MASK | {"default": "sq"}}, {}, "no shape has 'sq'"),
+        (INPUTS | {"mask": MASK | {"default": [1]}}, {}, "expected a number"),
         (INPUTS, {"batching": {"pad": "sq"}}, "not 'sq'"),
         (INPUTS, {"batching": {"pad": "batch"}}, "other than the batch"),
         (INPUTS, {"batching": {"pad": "seq", "dynamic": False}}, "needs 'enabled' and 'dynamic'"),

@@ -52,6 +52,11 @@ def size_of(axis: Axis, sizes: Mapping[str, int]) -> int:
     return sizes[axis] if axis.isidentifier() else _evaluated(_parsed(axis), sizes)
 
 
+def value_at(value: float | str, sizes: Mapping[str, int]) -> float:
+    """Returns a number that a spec may also give as an axis, such as the bound of a range."""
+    return size_of(value, sizes) if isinstance(value, str) else value
+
+
 def shape_at(shape: Iterable[Axis], sizes: Mapping[str, int]) -> list[int]:
     return [size_of(axis, sizes) for axis in shape]
 

@@ -40,7 +40,9 @@ class Tensor(Frozen):
     dtype: DType | Literal["uint16", "uint32", "uint64"]
     shape: tuple[Axis, ...]  # text marks an axis that varies
     optional: bool = False  # an input that a request may lack, or an output that only accompanies the answer
-    default: bool | int | float | None = None  # what fills an optional input that a request lacks
+    default: bool | int | float | str | None = (
+        None  # the number, or the axis whose size, fills an optional input that a request lacks
+    )
     holds_json: bool = False
     width_varies: bool = False  # a request may ask for another length of its last axis
 

@@ -63,6 +63,7 @@ class Manifest(Evidence):
         """The inner model that holds the artifact behind an ensemble or a front, or that gathers a task's cache."""
         if gatherer_of(self.name) in self.calls and self.task:
             return gatherer_of(self.name)
+        # A front keeps the format of its exported model, unlike a Python model of the user's.
         if self.format != "python" and self.calls == [inner_of(self.name, self.format)]:
             return self.calls[0]
         return self.steps[0].model if self.steps and self.format != "ensemble" else None

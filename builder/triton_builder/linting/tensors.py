@@ -22,7 +22,7 @@ def problems(config: pb.ModelConfig) -> Iterator[Problem]:
 
 
 def optional_inputs(config: pb.ModelConfig) -> Iterator[Problem]:
-    """For a back end that has none."""
+    """Reports each optional input, for a back end that requires every input."""
     for tensor in [tensor for tensor in config.input if tensor.optional]:
         problem = f"'{tensor.name}' is optional, and this back end needs every input"
         fix = "Make it required, or build the model from a spec that gives it a 'default'."

@@ -5,6 +5,8 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from tritonclient.grpc import model_config_pb2 as pb
+
 from triton_builder.core.releases import Release
 from triton_builder.linting.findings import NotExamined, Problem, Result
 from triton_builder.linting.tensors import optional_inputs
@@ -12,7 +14,7 @@ from triton_builder.serving.hand_written.folder import ModelFolder, data_type
 
 PLAN_TYPES = ("BOOL", "UINT8", "INT8", "INT32", "INT64", "FP16", "BF16", "FP32")
 FIRST_RELEASE_WITH_AOTI, FIRST_RELEASE_BATCHING_AOTI = "26.03", "26.07"
-AOTI_NAME = re.compile(r"(INPUT|OUTPUT)__\d+|(ARGS|KWARGS|RESULT)(\[.+\])?")
+FIRST_RELEASE_WITH_AOTI_PATHS = "26.05"
 SMALLEST_PLAN = 1024  # a Git LFS pointer is smaller
 
 
@@ -64,9 +66,16 @@ def aoti_results(folder: ModelFolder, file: Path, release: Release) -> Iterator[
         if data_type(tensor) in ("TYPE_BF16", "TYPE_STRING"):
             problem = f"'{tensor.name}' is {data_type(tensor)}, which this back end lacks"
             yield Problem("dtype", problem, "Convert it inside the model, or in one before it.", (tensor.name,))
-        if not AOTI_NAME.fullmatch(tensor.name):
-            problem = f"this back end cannot bind the name '{tensor.name}'"
-            fix = "Write INPUT__0 and OUTPUT__0, or from 26.05 on ARGS[0], KWARGS[key] and RESULT[key]."
-            yield Problem("binding", problem, fix, (tensor.name,))
+    yield from _aoti_names(config, release)
     yield from optional_inputs(config)
     yield NotExamined("the package, which is compiled code")
+
+
+def _aoti_names(config: pb.ModelConfig, release: Release) -> Iterator[Problem]:
+    for side, tensors, roots in (("input", config.input, "ARGS|KWARGS"), ("output", config.output, "RESULT")):
+        for tensor in tensors:
+            is_indexed = re.fullmatch(rf"{side.upper()}__\d+", tensor.name)
+            is_path = re.fullmatch(rf"({roots})(\[.+\])?", tensor.name)
+            if not (is_indexed or (is_path and release.tag >= FIRST_RELEASE_WITH_AOTI_PATHS)):
+                problem = f"Triton {release.tag} cannot bind the name '{tensor.name}' to an {side} of a package"
+                yield Problem("binding", problem, f"Write {side.upper()}__0, and so on.", (side, tensor.name))

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from triton_builder.core.axes import value_at
 from triton_builder.core.cases import Arrays, Case, rows_of, sequences_in
 from triton_builder.core.contract import BATCH, describe
 from triton_builder.core.errors import CheckError, at
@@ -89,7 +90,7 @@ def _replay_sequence(client: Client, manifest: Manifest, sequence: Sequence[Case
     for case, position in zip(sequence, new_sequence(len(sequence)), strict=True):
         with at(f"at {describe(case.sizes)}" + (f", request {case.step + 1} of a sequence" if case.step else "")):
             place = position if manifest.takes_sequences else None
-            inputs = _without_defaults(case.inputs, manifest)
+            inputs = _without_defaults(case, manifest)
             got = client.infer(
                 manifest.name, manifest.version, inputs, list(case.outputs), place, decoupled=manifest.decoupled
             )
@@ -97,10 +98,13 @@ def _replay_sequence(client: Client, manifest: Manifest, sequence: Sequence[Case
     return max(errors)
 
 
-def _without_defaults(inputs: Arrays, manifest: Manifest) -> Arrays:
+def _without_defaults(case: Case, manifest: Manifest) -> Arrays:
     """Leaves out each input that equals its default, so that the server has to fill it in."""
-    defaults = {tensor.name: tensor.default for tensor in manifest.contract.inputs if tensor.default is not None}
-    return {name: array for name, array in inputs.items() if name not in defaults or (array != defaults[name]).any()}
+    inputs = dict(case.inputs)
+    for tensor in manifest.contract.inputs:
+        if tensor.default is not None and (inputs[tensor.name] == value_at(tensor.default, case.sizes)).all():
+            del inputs[tensor.name]
+    return inputs
 
 
 def _until_merged(client: Client, manifest: Manifest, cases: Sequence[Case]) -> tuple[int | None, float]:

@@ -26,7 +26,8 @@ def _model(model: dict[str, Any], shared: dict[str, Any]) -> dict[str, Any]:
 
     def tensor(keys: object) -> object:
         lists = {key: value for key, value in _mapping(keys).items() if key in ("shape", "range")}
-        changes = {key: list(map(axis, value)) for key, value in lists.items() if isinstance(value, list)}
+        changes: dict[str, object] = {key: list(map(axis, one)) for key, one in lists.items() if isinstance(one, list)}
+        changes |= {"default": axis(keys["default"])} if isinstance(keys, dict) and "default" in keys else {}
         return _mapping(keys) | changes if changes else keys
 
     sides = [side for side in ("inputs", "outputs") if isinstance(model.get(side), dict)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+from triton_builder.core.axes import dims_in
 from triton_builder.core.contract import BATCH, Dim
 from triton_builder.core.errors import suggest
 from triton_builder.spec.schema import STEP, Model
@@ -23,6 +24,8 @@ def wrong_front(model: Model) -> Iterator[tuple[str, str]]:
 
 def wrong_front_sizes(model: Model, dims: Mapping[str, Dim]) -> Iterator[tuple[str, str]]:
     lengths = [dim for dim in dims if dim != BATCH]
+    for dim in [dim for default in model.defaults.values() for dim in dims_in(default) if dim not in dims]:
+        yield "inputs", f"a default is a number or a dim, and no shape has '{dim}'; {suggest(dim, dims)}"
     for dim in model.batching.pad:
         if dim not in lengths:
             yield (

@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from triton_builder.core.axes import Axis, normalized, shape_at, size_of
+from triton_builder.core.axes import Axis, normalized, shape_at, value_at
 from triton_builder.core.contract import Dim, DType, FormatName, Precision, Sizes, item_size
 from triton_builder.core.fields import Line, Location, Section, matching
 from triton_builder.core.gpu import Target
@@ -99,6 +99,17 @@ AnyDim = Annotated[DimRange, BeforeValidator(_dim, json_schema_input_type=int | 
 Dims = dict[Identifier, AnyDim]
 
 
+def _number(value: object) -> object:
+    """Reports a wrong value here, since a union reports its first alternative's complaint."""
+    if not isinstance(value, int | float) or (isinstance(value, float) and math.isnan(value)):
+        raise ValueError(f"expected a number, true or false, got {value!r}")
+    return value
+
+
+def _number_or_text(value: object) -> object:
+    return normalized(value) if isinstance(value, str) else _number(value)
+
+
 class Input(Section):
     """One input tensor: a dtype and a shape, or a link to another model's output."""
 
@@ -121,10 +132,10 @@ class Input(Section):
         None, description="Its parameter, or its place in a dict or tuple argument: batch.video, state.0."
     )
 
-    default: bool | int | FiniteFloat | None = Field(
-        None, description="Makes it optional. A request that lacks it gets a tensor full of this value."
+    default: Annotated[bool | int | float | NamedAxis, BeforeValidator(_number_or_text)] | None = Field(
+        None, description="Makes it optional. A request that lacks it gets a tensor full of this number, or dim's size."
     )
-    pad_with: bool | int | FiniteFloat | None = Field(
+    pad_with: Annotated[bool | int | float, BeforeValidator(_number)] | None = Field(
         None, description="What batching.pad appends to it. Default: 0, or 1 for mask: padding."
     )
 
@@ -143,8 +154,8 @@ class Input(Section):
     def range_at(self, sizes: Sizes) -> tuple[float, float] | None:
         if self.range is None:
             return None
-        low, high = (size_of(bound, sizes) if isinstance(bound, str) else bound for bound in self.range)
-        return low, high
+        low, high = self.range
+        return value_at(low, sizes), value_at(high, sizes)
 
     @property
     def wire(self) -> tuple[str, str] | None:
@@ -187,10 +198,12 @@ class Input(Section):
 
     @model_validator(mode="after")
     def _has_values_of_its_dtype(self) -> Self:
+        if isinstance(self.default, float) and math.isinf(self.default):
+            raise ValueError("a default must be finite")
         for key, value in (("default", self.default), ("pad_with", self.pad_with)):
             if value is not None and self.link:
                 raise ValueError(f"'{key}' needs a 'dtype' and a 'shape' beside 'from'")
-            if value is not None and not _fits(value, self.served_dtype):
+            if isinstance(value, int | float) and not _fits(value, self.served_dtype):
                 raise ValueError(f"{key} {value} does not fit {self.dtype}")
         return self
 
@@ -204,7 +217,7 @@ def _check_range(dtype: str, bounds: list[float]) -> None:
 
 def _fits(value: float, dtype: str) -> bool:
     if dtype.startswith("float"):
-        return abs(value) <= LARGEST_FLOAT.get(dtype, math.inf)
+        return math.isinf(value) or abs(value) <= LARGEST_FLOAT.get(dtype, math.inf)
     if dtype == "string":
         return False
     bits = 1 if dtype == "bool" else int(dtype.partition("int")[2])
@@ -362,7 +375,7 @@ class Model(Section):
         return self.code is not None
 
     @property
-    def defaults(self) -> dict[str, float]:
+    def defaults(self) -> dict[str, float | str]:
         """By optional input."""
         return {name: tensor.default for name, tensor in self.inputs.items() if tensor.default is not None}
 

@@ -125,7 +125,10 @@ class ModelBuilder:
         _require_precision(model, form, self._target.gpu, is_program=reference.is_program)
         profiles = form.profiles(model, reference.dims)
         survey = survey_model(reference, profiles, _replayed(self._job.replay))
-        survey = front.checked_in_pytorch(survey) if model.has_front else survey
+        front.require_known_sizes(survey.contract, model)
+        if model.batching.pad:
+            survey = front.with_cuttable_outputs(survey)
+            front.require_harmless_in_pytorch(survey)
         survey = dataclasses.replace(survey, task_samples=task_cases(reference, survey.contract))
         survey, calibration = with_calibration(survey) if model.is_calibrated else (survey, [])
         usual = [usual_case(survey, profile) for profile in profiles]

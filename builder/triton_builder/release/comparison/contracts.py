@@ -15,12 +15,11 @@ def losses(old: Manifest, new: Manifest) -> Iterator[str]:
         _forms(before.outputs, old) - _forms(after.outputs, new)
     )
     demanded = _forms(_required(after.inputs), new) - _forms(_required(before.inputs), old)
-    for name in sorted({name for name, *_ in lost | demanded}):
+    were_optional = _forms(before.inputs, old) & demanded
+    for name in sorted(name for name, *_ in were_optional):
+        yield f"the input '{name}' would no longer be optional"
+    for name in sorted({name for name, *_ in lost | (demanded - were_optional)}):
         yield f"the tensor '{name}' is not the same as in the served version"
-    defaults = {tensor.name: tensor.default for tensor in after.inputs if tensor.default is not None}
-    for tensor in before.inputs:
-        if tensor.default is not None and defaults.get(tensor.name, tensor.default) != tensor.default:
-            yield f"the default of '{tensor.name}' would be {defaults[tensor.name]}, not {tensor.default}"
     if not (old.hand_written or new.hand_written):  # a config does not say which dim an axis follows
         shapes = {tensor.name: tensor.shape for tensor in after.inputs}
         for tensor in before.inputs:
@@ -31,6 +30,13 @@ def losses(old: Manifest, new: Manifest) -> Iterator[str]:
             wider = after.dims[name].sizes if name in after.dims else ()
             for size in [size for size in (dim.max, *dim.sizes[:2]) if size not in wider]:
                 yield f"it would no longer take {name}={size}"
+
+
+def changed_defaults(old: Manifest, new: Manifest) -> Iterator[str]:
+    defaults = {tensor.name: tensor.default for tensor in new.contract.inputs if tensor.default is not None}
+    for tensor in old.contract.inputs:
+        if tensor.default is not None and defaults.get(tensor.name, tensor.default) != tensor.default:
+            yield f"the default of '{tensor.name}' would be {defaults[tensor.name]}, not {tensor.default}"
 
 
 def changes(old: Manifest, new: Manifest) -> Iterator[str]:

@@ -237,7 +237,7 @@ class Destination:
             entry.input_data_file = posixpath.basename(paths[f"{WARMUP}/{entry.input_data_file}"])
         for step in config.ensemble_scheduling.step:
             step.model_version = versions[step.model_name]
-        # Users' Python models, and the tasks of earlier releases, call their models by name.
+        # Only tasks and fronts get pinned versions. The tasks of earlier releases have neither parameter.
         if TASK_KIND in config.parameters or CALLED_VERSIONS in config.parameters:
             called = {model: versions[model] for model in version.manifest.calls}
             config.parameters[CALLED_VERSIONS].string_value = json.dumps(called)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from triton_builder.core.errors import InputError
 from triton_builder.core.manifest import Manifest
-from triton_builder.release.comparison.contracts import losses
+from triton_builder.release.comparison.contracts import changed_defaults, losses
 from triton_builder.release.deployment.destination import Destination, Live
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ def require_seamless(live: Mapping[str, Live], coming: Mapping[str, Manifest], *
                 "Deploy it too, or delete its folder to retire it.",
             )
     if faults and not force:
-        raise InputError(faults[0], "If those failures are acceptable, pass --force.")
+        raise InputError(faults[0], "If that is acceptable, pass --force.")
     return [f"{fault}." for fault in faults]
 
 
@@ -67,6 +67,8 @@ def _faults(live: Mapping[str, Live], coming: Mapping[str, Manifest]) -> Iterato
             continue
         if loss := next(losses(old, new), None):
             yield f"{name}: {loss}, so some requests will fail"
+        elif change := next(changed_defaults(old, new), None):
+            yield f"{name}: {change}, so requests that leave it out will get other answers"
         elif old.takes_sequences and old.fingerprint != new.fingerprint:
             yield f"{name}: its live sequences end with the served version, so some requests will fail"
         elif pinned_versions(live, name) and not _share_a_config(old, new) and not new.hand_written:

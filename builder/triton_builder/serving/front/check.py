@@ -2,10 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from triton_builder.core.axes import dims_in
-from triton_builder.core.cases import SWEEP, Arrays, Case, rows_of
+import numpy as np
+
+from triton_builder.core.axes import dims_in, value_at
+from triton_builder.core.cases import SPECIAL, SWEEP, Arrays, Case, rows_of
 from triton_builder.core.contract import BATCH, Contract, Sizes, describe, within_budget
 from triton_builder.core.errors import CheckError, InputError
 from triton_builder.core.runner import Runner
@@ -14,33 +17,34 @@ from triton_builder.serving.front.output_axes import with_derived_output_axes
 from triton_builder.serving.front.signature import Signature
 from triton_builder.spec.schema import Model
 from triton_builder.verification.behaviour.batching import for_rows
+from triton_builder.verification.cases.defaults import with_defaults
 from triton_builder.verification.checking import infer
 from triton_builder.verification.judging import Mismatch, Standard, compare
 from triton_builder.verification.survey import Survey
 
-FIX = "Give the model a mask or lengths, and set 'pad_with' where 0 is wrong. Or remove batching.pad."
-NO_CUT = "The checked sizes do not show how its length follows the dim. Leave that output out, or remove batching.pad."
+FIX = (
+    "The model must hide the padding, by a mask or lengths, from every layer that mixes positions. "
+    "Set 'pad_with' where 0 is wrong. Or remove batching.pad."
+)
+NO_CUT = "The checked sizes do not show how the output's length follows the dim. Leave it out, or remove batching.pad."
 
 
-def checked_in_pytorch(survey: Survey) -> Survey:
-    """Returns the survey, whose contract now says where to cut each output."""
-    model = survey.reference.model
-    _require_known_sizes(survey.contract, model)
-    if not model.batching.pad:
-        return survey
-    contract = with_derived_output_axes(survey.contract, model.batching.pad, survey.cases)
-    survey = dataclasses.replace(survey, contract=contract)
-    _require_harmless_in_pytorch(survey)
-    return survey
+def with_cuttable_outputs(survey: Survey) -> Survey:
+    """Returns the survey with a contract that says where to cut the padding off each output."""
+    padded_dims = survey.reference.model.batching.pad
+    return dataclasses.replace(survey, contract=with_derived_output_axes(survey.contract, padded_dims, survey.cases))
 
 
-def _require_known_sizes(contract: Contract, model: Model) -> None:
+def require_known_sizes(contract: Contract, model: Model) -> None:
     """The front model reads a dim's size from an axis of that name, in an input that every request has."""
     signature = signature_of(contract, model)
     required = [tensor for tensor in contract.inputs if tensor.name not in model.defaults]
     known = {axis for tensor in required for axis in tensor.shape} & contract.dims.keys()
     for tensor in contract.tensors:
         computed = [axis for axis in tensor.shape if tensor.name in model.defaults or signature.is_padded(axis)]
+        if tensor.name in model.inputs:
+            values = [model.defaults.get(tensor.name), *signature.length_ranges.get(tensor.name, ())]
+            computed += [value for value in values if isinstance(value, str)]
         if unknown := [dim for axis in computed for dim in dims_in(axis) if dim not in known]:
             raise InputError(
                 f"'{tensor.name}' cannot be filled in or padded, since no required input has the axis '{unknown[0]}'",
@@ -50,11 +54,12 @@ def _require_known_sizes(contract: Contract, model: Model) -> None:
         raise InputError(f"batching.pad: no required input has an axis '{missing[0]}' that varies")
 
 
-def _require_harmless_in_pytorch(survey: Survey) -> None:
+def require_harmless_in_pytorch(survey: Survey) -> None:
     """It is held to fp32's tolerance at any precision, since other clients' lengths must not show in an answer."""
     _require_batchable(survey.unbatchable)
     standard = for_rows(dataclasses.replace(survey.standard, precision="fp32"))
-    for case, sizes in _trials(survey):
+    cases = itertools.chain(survey.cases, survey.special, survey.recorded, _variants_at_every_size(survey))
+    for case, sizes in _trials(survey, cases):
         run = functools.partial(survey.reference.run, sizes=sizes)
         _require_same(_signature(survey), case, sizes, run, standard, "in PyTorch")
 
@@ -63,10 +68,10 @@ def require_harmless_in_artifact(survey: Survey, runners: Sequence[Runner], unba
     _require_batchable(unbatchable)
     standard = dataclasses.replace(survey.standard.for_wholes(), criteria={})
     run = functools.partial(infer, runners)
-    for case, sizes in _trials(survey):
-        if case.why != SWEEP:
-            alone = dataclasses.replace(case, outputs=run(case.inputs))
-            _require_same(_signature(survey), alone, sizes, run, standard, "in the exported model")
+    cases = [case for case in (*survey.cases, *survey.special, *survey.recorded) if case.why != SWEEP]
+    for case, sizes in _trials(survey, cases):
+        alone = dataclasses.replace(case, outputs=run(case.inputs))
+        _require_same(_signature(survey), alone, sizes, run, standard, "in the exported model")
 
 
 def _require_batchable(unbatchable: str | None) -> None:
@@ -78,33 +83,52 @@ def _signature(survey: Survey) -> Signature:
     return signature_of(survey.contract, survey.reference.model)
 
 
-def _trials(survey: Survey) -> Iterator[tuple[Case, Sizes]]:
-    """Yields the first rows of each case with sizes to pad them to: one step on along each dim, and the largest."""
-    dims, padded = survey.contract.dims, survey.reference.model.batching.pad
-    for whole in (*survey.cases, *survey.special, *survey.recorded):
-        targets = [{dim: min(whole.sizes[dim] + dims[dim].step, dims[dim].max)} for dim in padded]
-        if whole.why != SWEEP:  # there may be hundreds
-            targets.append({dim: dims[dim].max for dim in padded})
-        for target in targets:
-            if whole.sizes | target == whole.sizes:
+def _variants_at_every_size(survey: Survey) -> Iterator[Case]:
+    """Yields requests that end where the padding starts, and those with defaults.
+
+    Random lengths and masks mostly end earlier, and a stride may show a fault only at some sizes.
+    """
+    reference, model = survey.reference, survey.reference.model
+    for case in survey.cases:
+        sizes = case.sizes | {BATCH: reference.dims[BATCH].min}
+        inputs = rows_of(case.inputs, slice(sizes[BATCH]))
+        ends = {name: value_at(high, sizes) for name, (_, high) in _signature(survey).length_ranges.items()}
+        ends |= {name: tensor.mask == "attention" for name, tensor in model.inputs.items() if tensor.mask}
+        full = inputs | {name: np.full_like(inputs[name], end) for name, end in ends.items()}
+        variants = [*([("full lengths", full)] if ends else []), *with_defaults(model, full, sizes)]
+        for why, variant in variants:
+            yield Case(sizes, variant, reference.run(variant, sizes), SWEEP if case.why == SWEEP else SPECIAL + why)
+
+
+def _trials(survey: Survey, cases: Iterable[Case]) -> Iterator[tuple[Case, Sizes]]:
+    """Yields the first rows of each case, with sizes to pad them to: one step longer along each dim, and the max."""
+    dims, padded_dims = survey.contract.dims, survey.reference.model.batching.pad
+    signature = _signature(survey)
+    for case in (case for case in cases if signature.can_pad(case.inputs, case.sizes)):
+        pad_targets = [{dim: min(case.sizes[dim] + dims[dim].step, dims[dim].max)} for dim in padded_dims]
+        if case.why != SWEEP:  # there may be hundreds
+            pad_targets.append({dim: dims[dim].max for dim in padded_dims})
+        for target in pad_targets:
+            if case.sizes | target == case.sizes:
                 continue
-            rows = min(whole.sizes[BATCH], dims[BATCH].min + 1)
-            sizes = within_budget(whole.sizes | target | {BATCH: rows}, dims)
-            inputs, outputs = (rows_of(arrays, slice(sizes[BATCH])) for arrays in (whole.inputs, whole.outputs))
-            yield Case(whole.sizes | {BATCH: sizes[BATCH]}, inputs, outputs, whole.why), sizes
+            few_rows = min(case.sizes[BATCH], dims[BATCH].min + 1)
+            padded_sizes = within_budget(case.sizes | target | {BATCH: few_rows}, dims)
+            rows = padded_sizes[BATCH]
+            inputs, outputs = rows_of(case.inputs, slice(rows)), rows_of(case.outputs, slice(rows))
+            yield Case(case.sizes | {BATCH: rows}, inputs, outputs, case.why), padded_sizes
 
 
 def _require_same(
     signature: Signature, case: Case, sizes: Sizes, run: Callable[[Arrays], Arrays], standard: Standard, where: str
 ) -> None:
+    values = f", with {case.values}" if case.values else ""
+    trial = f"from {describe(case.sizes)} to {describe(sizes)}{values}"
     try:
         compare(signature.cut(run(signature.padded(case.inputs, sizes)), case.sizes), case, standard)
-    except (Mismatch, InputError, CheckError) as error:
-        is_uncut = isinstance(error, Mismatch) and error.result.code == "shape"
-        values = f", with {case.values}" if case.values else ""
-        raise CheckError(
-            f"padding changes the answer {where}: from {describe(case.sizes)} to {describe(sizes)}{values}, "
-            f"{str(error).splitlines()[0]}",
-            NO_CUT if is_uncut else FIX,
-            code="padding",
-        ) from error
+    except (InputError, CheckError) as error:
+        cause = error.message.splitlines()[0]
+        raise CheckError(f"a padded request fails {where}: {trial}, {cause}", FIX, code="padding") from error
+    except Mismatch as error:
+        if error.result.code == "shape":
+            raise CheckError(f"padding cannot be cut off again: {trial}, {error}", NO_CUT, code="padding") from error
+        raise CheckError(f"padding changes the answer {where}: {trial}, {error}", FIX, code="padding") from error

@@ -25,6 +25,11 @@ def signature_of(contract: Contract, model: Model, *, batches: bool = False) -> 
         defaults=model.defaults,
         pad_values={name: tensor.pad_value for name, tensor in model.inputs.items()},
         padded_dims=model.batching.pad,
+        length_ranges={
+            name: list(tensor.range)
+            for name, tensor in model.inputs.items()
+            if tensor.range and any(dim in model.batching.pad for bound in tensor.range for dim in axes.dims_in(bound))
+        },
     )
 
 

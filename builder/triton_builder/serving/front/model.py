@@ -40,7 +40,7 @@ class TritonPythonModel:
         self._outputs = [tensor["name"] for tensor in config["output"]]
         pinned = config["parameters"]["called_versions"]["string_value"]
         self._version = json.loads(pinned).get(self._inner, NEWEST)
-        # Triton loads a deployment's models side by side, so this one may be ready first.
+        # Triton loads a deployment's models side by side, so this one may be ready first. Elsewhere it never waits.
         self._loading_until = 0 if self._version == NEWEST else time.monotonic() + SECONDS_TO_LOAD
 
     def execute(self, requests: Sequence[Any]) -> list[Any]:
@@ -62,7 +62,10 @@ class TritonPythonModel:
         signature = self._signature
         mergeable: dict[tuple[int, ...], list[_Request]] = {}
         for request in sorted(requests, key=lambda one: [one.sizes[dim] for dim in signature.padded_dims]):
-            mergeable.setdefault(signature.unpadded_axes(request.inputs), []).append(request)
+            if signature.can_pad(request.inputs, request.sizes):
+                mergeable.setdefault(signature.merge_key(request.inputs), []).append(request)
+            else:
+                yield [request]
         for shortest, *longer in mergeable.values():
             batch = [shortest]
             for request in longer:

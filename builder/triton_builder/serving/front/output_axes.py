@@ -38,6 +38,7 @@ def _formulas(dim: str, seen: Sequence[tuple[int, int]]) -> Iterator[str]:
         yield _plus(dim if factor == 1 else f"{dim} * {factor}", shortest - smallest * factor)
         return
     for stride in range(2, LARGEST_STRIDE + 1):
+        # The offsets for which (size + offset) // stride is the length, in every case.
         offsets = [length * stride - size for size, length in seen]
         for offset in range(max(offsets), min(offsets) + stride):
             yield normalized(f"({_plus(dim, offset)}) // {stride}")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from triton_builder.core.axes import Axis, dims_in, is_known, shape_at, size_of
+from triton_builder.core.axes import Axis, dims_in, is_known, shape_at, size_of, value_at
 
 Arrays = dict[str, npt.NDArray[Any]]
 Sizes = dict[str, int]
@@ -23,14 +23,17 @@ class Misfit(Exception):
 @dataclass(frozen=True)
 class Signature:
     shapes: dict[str, list[Axis]]  # of inputs and outputs
-    dtypes: dict[str, str]
+    dtypes: dict[str, str]  # of inputs
     dims: dict[str, dict[str, Any]]  # the min, max, step and budget of each
-    defaults: dict[str, float]  # by optional input
+    defaults: dict[str, float | str]  # by optional input
     pad_values: dict[str, float]  # by input
     padded_dims: list[str]
+    length_ranges: dict[str, list[float | str]]  # of the inputs that count along a padded dim, such as lengths
 
     def sizes_of(self, inputs: Arrays) -> Sizes:
-        """Raises Misfit, since padding would turn a request that the model refuses into one that it takes."""
+        """Returns each dim's size. Raises Misfit, before padding can hide a shape that the model would refuse."""
+        if missing := [name for name in self.dtypes if name not in inputs and name not in self.defaults]:
+            raise Misfit(f"the input '{missing[0]}' is required")
         lengths = [
             (name, axis, length)
             for name, array in inputs.items()
@@ -57,9 +60,16 @@ class Signature:
     def completed(self, inputs: Arrays, sizes: Sizes) -> Arrays:
         missing = {name: value for name, value in self.defaults.items() if name not in inputs}
         return inputs | {
-            name: np.full(shape_at(self.shapes[name], sizes), value, self.dtypes[name])
+            name: np.full(shape_at(self.shapes[name], sizes), value_at(value, sizes), self.dtypes[name])
             for name, value in missing.items()
         }
+
+    def can_pad(self, inputs: Arrays, sizes: Sizes) -> bool:
+        """False if a length or a position is outside its range, since it could then reach into the padding."""
+        return all(
+            ((value_at(low, sizes) <= inputs[name]) & (inputs[name] <= value_at(high, sizes))).all()
+            for name, (low, high) in self.length_ranges.items()
+        )
 
     def padded(self, inputs: Arrays, sizes: Sizes) -> Arrays:
         """Returns the inputs, lengthened at their ends to these sizes."""
@@ -81,7 +91,7 @@ class Signature:
     def is_padded(self, axis: Axis) -> bool:
         return any(dim in self.padded_dims for dim in dims_in(axis))
 
-    def unpadded_axes(self, inputs: Arrays) -> tuple[int, ...]:
+    def merge_key(self, inputs: Arrays) -> tuple[int, ...]:
         """Returns the lengths that requests must share to merge."""
         return tuple(
             length
@@ -90,17 +100,17 @@ class Signature:
             if not self.is_padded(axis)
         )
 
-    def merged_sizes(self, each: Sequence[Sizes]) -> Sizes:
-        longest = {dim: max(sizes[dim] for sizes in each) for dim in self.padded_dims}
-        return each[0] | longest | {BATCH: sum(sizes[BATCH] for sizes in each)}
+    def merged_sizes(self, request_sizes: Sequence[Sizes]) -> Sizes:
+        longest = {dim: max(sizes[dim] for sizes in request_sizes) for dim in self.padded_dims}
+        return request_sizes[0] | longest | {BATCH: sum(sizes[BATCH] for sizes in request_sizes)}
 
-    def is_worth_merging(self, each: Sequence[Sizes]) -> bool:
+    def is_worth_merging(self, request_sizes: Sequence[Sizes]) -> bool:
         """Whether the batch stays within the dims' budgets, and at least half of it is not padding."""
-        merged = self.merged_sizes(each)
+        merged = self.merged_sizes(request_sizes)
         budgets = {dim: self.dims[dim]["budget"] or math.inf for dim in merged}
         if any(merged[BATCH] * merged[dim] > budget for dim, budget in budgets.items()):
             return False
-        return self._volume(merged) <= 2 * sum(map(self._volume, each))
+        return self._volume(merged) <= 2 * sum(map(self._volume, request_sizes))
 
     def _volume(self, sizes: Mapping[str, int]) -> int:
         return math.prod(sizes[dim] for dim in (BATCH, *self.padded_dims))

@@ -15,6 +15,7 @@ from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.sources.reference import ModelReference
 from triton_builder.system.large_arrays import has_nan
 from triton_builder.verification.cases.branches import other_values, sizes_at_comparisons
+from triton_builder.verification.cases.defaults import with_defaults
 from triton_builder.verification.cases.recorded import request_cases
 from triton_builder.verification.cases.sizes import sizes_to_check, sizes_to_export, sizes_to_sweep
 from triton_builder.verification.cases.special_values import range_ends, small_sizes, special_inputs
@@ -86,13 +87,13 @@ class Coverage:
         ]
 
     def add_defaults(self) -> None:
-        """Adds cases with each optional input at its default, and with all of them."""
-        reference, defaults = self._reference, self._reference.model.defaults
-        sizes = reference.nearest(corners(reference.dims)[1])
-        for names in dict.fromkeys(filter(None, [*((name,) for name in defaults), tuple(defaults)])):
-            inputs = reference.inputs_at(sizes)
-            inputs |= {name: np.full_like(inputs[name], defaults[name]) for name in names}
-            self.add_inputs(f"the default of {' and '.join(names)}", sizes, inputs)
+        """Adds cases with optional inputs at their defaults, at the min and the opt sizes."""
+        reference = self._reference
+        for sizes in map(reference.nearest, corners(reference.dims)[:2]) if reference.model.defaults else ():
+            for why, inputs in with_defaults(reference.model, reference.inputs_at(sizes), sizes):
+                self.add_inputs(why, sizes, inputs)
+                if _has_nan(self.cases[-1].outputs):
+                    raise InputError(f"the model itself gives NaN with {why}", "Choose a value that it is defined on.")
 
     def add_comparisons(self, traces: Traces, usual: Sizes) -> None:
         """Adds cases on both sides of each size comparison, and of those that only another branch reaches."""
