@@ -24,6 +24,9 @@ services:
           END { for (gpu in pool) printf "--cuda-memory-pool-byte-size=%d:%.0f\n", gpu, pool[gpu] + 67108864 }')
         # Releases before 26.09 can crash while they load two AOTInductor packages at once.
         [ "$$(field platform | grep -c torch_aoti)" -gt 1 ] && set -- "$$@" --model-load-thread-count=1
+        # Chained ONNX models on a CPU are faster with one pool of threads.
+        [ "$$(field thread_pool | grep -v null | sort -u)" = '"shared"' ] &&
+          set -- "$$@" --backend-config=onnxruntime,enable-global-threadpool=1
         needed=$$(field shared_memory_bytes | awk '{ sum += $$1 } END { printf "%.0f", sum / 2^30 + 1.5 }')
         [ "$$(df -Pk /dev/shm | awk 'END { print $$2 }')" -ge $$((needed * 1048576)) ] ||
           echo "warning: the largest requests need more shared memory; set SHM_SIZE=$${needed}gb" >&2

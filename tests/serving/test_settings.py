@@ -87,7 +87,7 @@ def test_the_compose_files_command_passes_them(repository, plan, tmp_path, has_p
 
 
 def test_compose_adds_up_the_manifests_as_a_launch_does(repository, plan, tmp_path):
-    sizes = {"platform": "torch_aoti", "shared_memory_bytes": 2**42}
+    sizes = {"platform": "torch_aoti", "shared_memory_bytes": 2**42, "thread_pool": "shared"}
     manifests = [
         plan.model_copy(update=sizes | {"name": "m", "cuda_pool_bytes": {0: 3 * 2**30, 1: 5}}),
         plan.model_copy(update=sizes | {"name": "n", "cuda_pool_bytes": {1: 7}, "request_bytes": 2**33}),
@@ -98,4 +98,7 @@ def test_compose_adds_up_the_manifests_as_a_launch_does(repository, plan, tmp_pa
     done = compose_command(repository, tmp_path, "--http-max-input-size")
     assert set(done.stdout.split()[2:-1]) == set(server_flags(manifests, "26.08"))
     assert "--cuda-memory-pool-byte-size=1:67108876" in done.stdout
+    assert "enable-global-threadpool=1" in done.stdout
+    manifests[0] = manifests[0].model_copy(update={"thread_pool": "own"})
+    assert not any("threadpool" in flag for flag in server_flags(manifests, "26.08"))
     assert "SHM_SIZE=8194gb" in done.stderr

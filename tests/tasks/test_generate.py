@@ -185,7 +185,7 @@ def test_a_python_that_runs_no_tasks_fails_at_once_and_says_how(built, folder, m
 def test_the_request_limit_does_not_follow_the_cache(built):
     manifests = Repository(built.repository).manifests()
     assert manifests["net"].request_bytes == manifests["generate.cache"].request_bytes == 0
-    assert server_flags(manifests.values(), "26.08") == []
+    assert server_flags(manifests.values(), "26.08") == ["--backend-config=onnxruntime,enable-global-threadpool=1"]
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ class Check(Frozen):
 
 
 Excuse = Literal["rounding", "accepted", "unlike the calibration"]
-MeasureKind = Literal["error", "cosine", "top_k", "function"]
+MeasureKind = Literal["error", "norm_error", "divergence", "cosine", "top_k", "function"]
 
 
 class LeftOut(Frozen):
@@ -51,7 +51,7 @@ class LeftOut(Frozen):
 
 
 class Measure(Frozen):
-    """How an output fared by one of the criteria of its tolerance: the worst value, or for top-k the share of rows."""
+    """How an output fared by one of the criteria of its tolerance: the worst value, or the mean over all rows."""
 
     output: str
     kind: MeasureKind
@@ -73,7 +73,7 @@ class Measure(Frozen):
         if math.isclose(value, limit, abs_tol=1e-12):
             return 1
         ratio = math.inf if math.isnan(value) else max(value, 0) / max(limit, 1e-12)
-        return math.sqrt(ratio) if self.kind == "cosine" else ratio
+        return math.sqrt(ratio) if self.kind in ("cosine", "divergence") else ratio
 
     def __str__(self) -> str:
         bound = "at least" if self.kind in ("cosine", "top_k") else "at most"

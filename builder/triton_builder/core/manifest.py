@@ -47,6 +47,7 @@ class Manifest(Evidence):
     request_bytes: int = 0  # of the largest HTTP request that clients send it
     shared_memory_bytes: int = 0  # of /dev/shm
     cuda_pool_bytes: dict[int, int] = {}  # of Triton's pool, by GPU
+    thread_pool: Literal["shared", "own"] | None = None  # that it wants of ONNX Runtime, whose choice is server-wide
     served: Served | None = None
     fingerprint: str  # a digest of every input that determines this folder's files
     part_of: str | None = None  # the model that clients call, if this one only works behind it

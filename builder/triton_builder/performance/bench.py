@@ -22,6 +22,7 @@ from triton_builder.core.contract import BATCH
 from triton_builder.core.errors import CheckError, InputError, machine_errors
 from triton_builder.core.manifest import Manifest
 from triton_builder.performance.measurement.measurement import Load, Measurement
+from triton_builder.performance.measurement.model_memory import megabytes_by_model
 from triton_builder.performance.measurement.payloads import (
     VARIANTS,
     Payload,
@@ -144,15 +145,17 @@ def bench(
     reaching = (
         _launched(launcher, catalog.root, needed, endpoint, protocol, crashes.append)
         if launcher and catalog.root
-        else _remote(str(url), endpoint, protocol)
+        else _running(str(url), endpoint, protocol)
     )
     results: list[Result] = []
+    memory: dict[str, float] = {}
     count, interrupted = len(workloads) * len(loads), False
     try:
-        with reaching as client:
+        with reaching as (client, server_pid):
             version = client.server_version()
             for result in _sweep(client, workloads, loads):
                 results.append(result)
+            memory = megabytes_by_model(client, needed, server_pid)
     except KeyboardInterrupt:
         if not results:
             raise
@@ -165,7 +168,12 @@ def bench(
     failures += crashes
     kind = launcher.kind if launcher else "remote"
     report = BenchReport(
-        server=kind, server_version=version, results=results, failures=failures, interrupted=interrupted
+        server=kind,
+        server_version=version,
+        results=results,
+        failures=failures,
+        interrupted=interrupted,
+        memory_mb=memory,
     )
     if csv:
         write_atomically(Path(csv), as_csv(results).encode())
@@ -252,15 +260,22 @@ def _launched(
     endpoint: Endpoint,
     protocol: Protocol | None,
     on_crash: Callable[[str], None],
-) -> Iterator[Client]:
+) -> Iterator[tuple[Client, int | None]]:
+    """Yields a client, and Triton's process id if it runs on this machine."""
     with launcher.launch(root, manifests, timeout=endpoint.timeout) as running:
         address = running.http_url if protocol == "http" else running.grpc_url
         with closing(CLIENTS[protocol or "grpc"](dataclasses.replace(endpoint, url=address))) as client:
-            yield client
+            yield client, running.processes[0].pid
         try:
             running.require_alive()
         except CheckError as crash:
             on_crash(crash.message)  # not raised, so that what was measured is kept
+
+
+@contextmanager
+def _running(url: str, endpoint: Endpoint, protocol: Protocol | None) -> Iterator[tuple[Client, None]]:
+    with _remote(url, endpoint, protocol) as client:
+        yield client, None
 
 
 def _remote(url: str, endpoint: Endpoint, protocol: Protocol | None) -> closing[Client]:

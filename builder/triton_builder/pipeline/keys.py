@@ -112,6 +112,7 @@ def _task(project: Project, name: str, cache: Cache) -> dict[str, object]:
     models = {one: project.spec.models[one].precision for one in project.needs(name)}
     return task.model_dump(exclude=SERVING_KEYS | {"tolerance"}) | {
         "its name": name,
+        "its model's criteria": project.criteria(task.model),
         "processor": processor and processor.sha256,
         "labels": project.spec.models[task.model].labels,
         "example files": _data(project, name, cache),

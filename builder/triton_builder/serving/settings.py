@@ -28,7 +28,7 @@ def serving_command(manifests: Collection[Manifest], flags: Sequence[str]) -> li
 
 def server_flags(manifests: Collection[Manifest], release: str | None) -> list[str]:
     """Returns tritonserver's flags. `release` is NVIDIA's, or None for the embedded server and unknown images."""
-    return [*_loading_flags(manifests, release), *_sizing_flags(manifests, release)]
+    return [*_loading_flags(manifests, release), *_sizing_flags(manifests, release), *_speed_flags(manifests)]
 
 
 def _loading_flags(manifests: Collection[Manifest], release: str | None) -> list[str]:
@@ -51,6 +51,12 @@ def _sizing_flags(manifests: Collection[Manifest], release: str | None) -> list[
         pools.update(manifest.cuda_pool_bytes)
     flags += [f"--cuda-memory-pool-byte-size={gpu}:{CUDA_POOL + size}" for gpu, size in sorted(pools.items())]
     return flags
+
+
+def _speed_flags(manifests: Collection[Manifest]) -> list[str]:
+    """The global pool would override any model's own number of threads."""
+    wanted = {manifest.thread_pool for manifest in manifests} - {None}
+    return ["--backend-config=onnxruntime,enable-global-threadpool=1"] if wanted == {"shared"} else []
 
 
 def shared_memory_bytes(manifests: Collection[Manifest]) -> int:
@@ -78,4 +84,5 @@ def notes_on_server(manifests: Collection[Manifest], release: str) -> tuple[list
     needs = [*_loading_flags(manifests, release), *(f"{name}={value}" for name, value in environment.items())]
     room = [*_sizing_flags(manifests, release), f"{shared_memory_bytes(manifests) / 2**30:.1f} GiB of /dev/shm"]
     notes = [f"A Triton that you start yourself needs {' and '.join(needs)}."] if needs else []
-    return notes, [f"For the largest requests, a Triton that you start yourself needs {' and '.join(room)}."]
+    details = [f"For the largest requests, a Triton that you start yourself needs {' and '.join(room)}."]
+    return notes, details + [f"On a CPU it decodes faster with {flag}." for flag in _speed_flags(manifests)]

@@ -15,6 +15,12 @@ class Criteria(Section):
     """What an output must meet. Each key that is given must hold."""
 
     error: Tolerance | None = Field(None, description="Largest relative error.")
+    norm_error: Tolerance | None = Field(
+        None, description="Largest relative error of the output's norm, in which a few elements may be far off."
+    )
+    divergence: Annotated[FiniteFloat, Field(gt=0)] | None = Field(
+        None, description="For logits: the largest mean KL divergence, in nats, from the reference's distribution."
+    )
     cosine: Tolerance | None = Field(None, description="Least cosine similarity of any vector along the last axis.")
     top_k: Count | None = Field(None, description="The reference's best class must be among the artifact's k best.")
     agreement: Annotated[FiniteFloat, Field(gt=0, le=1)] = Field(
@@ -34,8 +40,10 @@ class Criteria(Section):
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
-        if not (self.error or self.cosine or self.top_k or self.function):
-            raise ValueError("give error, cosine, top_k or function")
+        if not (self.error or self.norm_error or self.divergence or self.cosine or self.top_k or self.function):
+            raise ValueError("give error, norm_error, divergence, cosine, top_k or function")
+        if self.error and self.norm_error:
+            raise ValueError("give 'error' or 'norm_error', not both")
         if "agreement" in self.model_fields_set and not self.top_k:
             raise ValueError("'agreement' goes with top_k")
         if (self.function is None) != (self.at_most is None):

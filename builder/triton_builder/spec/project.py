@@ -17,7 +17,7 @@ from triton_builder.spec.criteria import EVERY_OUTPUT, Criteria
 from triton_builder.spec.schema import OWN_LABELS, STEP, DimRange, Ensemble, Model, Spec, Task
 from triton_builder.spec.sources import file_of
 from triton_builder.spec.state import Carried, carried_by
-from triton_builder.spec.task_kinds import TASK_KINDS, Medium
+from triton_builder.spec.task_kinds import INNER_STATE, NEXT_TOKEN, TASK_KINDS, Medium
 from triton_builder.system.storage.located import Located
 
 
@@ -116,9 +116,11 @@ class Project:
         return next((name for name in self.spec.tasks if model in self.needs(name)), None)
 
     def sampling_task(self, name: str) -> str | None:
-        """Returns the task whose samples a model is also checked on: one with no decoder, at a lower precision."""
-        task = self.task_over(name) if self.spec.models[name].precision != "fp32" else None
-        return task if task and not self.decodes(task) else None
+        """Returns the task whose samples a model of lower precision is also checked on. Under a decoder, in 8 bits."""
+        model, task = self.spec.models[name], self.task_over(name)
+        if task is None or model.precision == "fp32":
+            return None
+        return task if model.is_quantized or not self.decodes(task) else None
 
     def task_read_by(self, name: str) -> str | None:
         """Returns the task that runs while a model is built: on its calibration data, or on the task's samples."""
@@ -131,10 +133,12 @@ class Project:
         model, task = self.spec.models[name], self.task_over(name)
         if isinstance(model.tolerance, dict):
             return model.tolerance
-        own = task and TASK_KINDS[self.kind_of_task(task)].criteria
-        if model.is_quantized and not model.tolerance and task and own:
-            return {self.spec.tasks[task].output or EVERY_OUTPUT: own}
-        return {}
+        if not (model.is_quantized and task) or model.tolerance:
+            return {}
+        if self.decodes(task):
+            return {EVERY_OUTPUT: INNER_STATE} | ({"logits": NEXT_TOKEN} if model.method == STEP else {})
+        own = TASK_KINDS[self.kind_of_task(task)].criteria
+        return {self.spec.tasks[task].output or EVERY_OUTPUT: own} if own else {}
 
     def is_prepared(self, name: str) -> bool:
         """Whether a changed copy of the module is exported: by its `prepare` hook, or with its adapter merged."""

@@ -22,6 +22,9 @@ class TaskKind:
 
 
 SENTENCE_TRANSFORMERS = "sentence-transformers>=6.3"
+# What a decoding task asks in 8 bits: of its decoder's logits, and of the tensors on the way there.
+NEXT_TOKEN = Criteria(divergence=0.05, top_k=1, agreement=0.8)
+INNER_STATE = Criteria(norm_error=0.15)
 PROMPT_KEYS = ("prompts", "default_prompt_name")
 TASK_KINDS = {
     "embed": TaskKind(

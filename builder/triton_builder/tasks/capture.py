@@ -12,7 +12,7 @@ from triton_builder.tasks.reference import LibraryReference
 from triton_builder.tasks.runtime.interfaces import Row
 from triton_builder.tasks.tensors import one_row
 
-CALLS_PER_ROW = 4  # of a decoder
+CALLS_PER_ROW = 4  # of a decoder, for a row of calibration data
 
 
 def inputs_for(
@@ -30,9 +30,10 @@ def inputs_for(
         for name, row in chosen.items():
             calls.clear()
             with at(name):
-                sent = builder.for_calibration({key: value for key, value in row.items() if key in known})
+                sent = {key: value for key, value in row.items() if key in known}
+                sent = sent if rows is None else builder.for_calibration(sent)
                 builder.answer(one_row(sent, builder.contract.inputs))
                 if not calls:
                     raise InputError(f"it causes no call to {model}")
-            stride = math.ceil(len(calls) / CALLS_PER_ROW)
+            stride = 1 if rows is None else math.ceil(len(calls) / CALLS_PER_ROW)
             yield name, calls[::stride]

@@ -1,6 +1,7 @@
 """Runs a decoding task in this process, with eager PyTorch behind its calls."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ from triton_builder.tasks.runtime.decoding import Decoding
 from triton_builder.tasks.runtime.engine import Engine
 
 ULPS = 4
+GAP_DEVIATIONS = 2.5
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,9 @@ class LocalTask(EagerModels):
         precisions = [project.spec.models[name].precision for name in project.needs(reference.name)]
         self._rounding = ULPS * max(torch.finfo(COMPUTE_TYPE[precision]).eps for precision in precisions)
         self._tolerance = project.tolerance(reference.name)
+        # Logits that are off by s have a divergence of about s² / 2, and the gap between two is off by s times √2.
+        judged = project.criteria(reference.task.model).get("logits")
+        self._gap_error = GAP_DEVIATIONS * 2 * math.sqrt(judged.divergence or 0) if judged else 0
         self._disturb: Callable[[Array], Array] | None = None
         self.choices: list[Choice] = []  # of the last request; a beam search makes none
 
@@ -76,13 +81,13 @@ class LocalTask(EagerModels):
 
     def _with_noise(self, generator: np.random.Generator, sign: int, logits: Array) -> Array:
         finite = logits[np.isfinite(logits)]
-        size = max(self._tolerance * finite.std(), self._rounding * np.abs(finite).max())
+        size = max(self._tolerance * finite.std(), self._rounding * np.abs(finite).max(), self._gap_error)
         return np.asarray(logits + sign * size * generator.uniform(-0.5, 0.5, logits.shape), logits.dtype)
 
     def _note_choice(self, scores: Array) -> None:
         allowed = np.sort(scores[np.isfinite(scores)])
         gap = allowed[-1] - allowed[-2] if len(allowed) > 1 else np.inf
         spread, peak = allowed.std(), np.abs(allowed[-2:]).max()
-        margin = max(self._tolerance * spread, self._rounding * peak)
+        margin = max(self._tolerance * spread, self._rounding * peak, self._gap_error)
         fp32_margin = min(margin, DEFAULT_TOLERANCE["fp32"] * spread)
         self.choices.append(Choice(int(scores.argmax()), len(scores), gap <= margin, gap <= fp32_margin))

@@ -12,7 +12,7 @@ from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.system.large_arrays import release_pages
 from triton_builder.verification.cases.suites import Rollout, Suite
 from triton_builder.verification.judging import Standard, judge
-from triton_builder.verification.verdict import Result, Verdict, decide
+from triton_builder.verification.verdict import MEANS, Result, Verdict, decide
 
 GIVE_EXAMPLES = "Give the model real 'examples' on which it varies, or leave that output out with 'outputs'."
 
@@ -86,7 +86,7 @@ def results_of(runners: Sequence[Runner], suite: Suite, standard: Standard) -> I
             if not suite.holds_tolerance:
                 results = _without_tolerance(results)
             for result in results:
-                if result.code != "top_k" or suite.counts_rows:
+                if result.code not in MEANS or suite.counts_rows or result.status == "failed":
                     yield dataclasses.replace(result, profile=runner.profile)
 
 

@@ -16,7 +16,7 @@ from triton_builder.system.large_arrays import pieces
 from triton_builder.verification.measures.findings import first_difference
 from triton_builder.verification.measures.parts import SLACK, Parts
 from triton_builder.verification.measures.whole import FEW_ELEMENTS, relative_error
-from triton_builder.verification.verdict import Code, Result, Status, decide
+from triton_builder.verification.verdict import MEANS, Code, Result, Status, decide
 
 if TYPE_CHECKING:  # they import torch, which a client must not
     from triton_builder.verification.measures.criteria import Criterion
@@ -26,6 +26,7 @@ if TYPE_CHECKING:  # they import torch, which a client must not
 NOISE = {"fp32": 2e-6, "tf32": 1e-3, "fp16": 1e-3, "bf16": 8e-3, "int8": 1e-2, "fp8": 4e-2}
 NOISE_FACTOR = 5  # an error may be so many times what noise shows, which is only a sample
 LAST_BIT, LAST_BIT_FACTOR = 2**-23, 10  # the same two, for the excuse of a float output
+GROSS_DIVERGENCE = 20  # the bound on each case, in times the mean that is allowed
 TIE_REACH = 2  # a few noisy runs do not show the furthest answer that a tie allows
 
 
@@ -39,6 +40,7 @@ class Standard:
     magnitudes: Mapping[str, float] = field(default_factory=dict)  # on special values
     criteria: Mapping[str, "Criterion"] = field(default_factory=dict)  # by output, in place of the limit
     random: Collection[str] = ()  # outputs that follow other noise than the expected ones did
+    by_norm: Collection[str] = ()  # outputs in which a few elements may be far off
     json: Collection[str] = ()  # outputs whose texts hold scores
     # Parts and ties need the original at hand. Without it, the limit also bounds the share of integers that differ.
     rounding: "Rounding | None" = None
@@ -139,12 +141,14 @@ class _Output:
         return [measured, *map(self._by_criterion, criterion.measures(self.have, self.want))]
 
     def _by_criterion(self, measure: Measure) -> Result:
-        holds = measure.kind == "top_k" or measure.excess <= 1  # a share of rows is decided over all cases
+        holds = measure.kind in MEANS or measure.excess <= 1  # a mean is decided over all cases
+        if measure.kind == "divergence" and not measure.value <= GROSS_DIVERGENCE * measure.limit:
+            measure = measure.model_copy(update={"limit": GROSS_DIVERGENCE * measure.limit})
+            holds = False
+        code: Code = "error" if measure.kind == "norm_error" else measure.kind
         message = f"for output '{self.name}', {measure}"
         status: Status = "passed" if holds else "failed"
-        return Result(
-            self.case, self.name, measure.kind, status, measure.value, measure.limit, message, measure=measure
-        )
+        return Result(self.case, self.name, code, status, measure.value, measure.limit, message, measure=measure)
 
     def _wrong_part(self) -> list[Result]:
         """Returns a result if some part is off by more than its tolerance, and more than rounding moves it."""
@@ -227,10 +231,10 @@ class _Output:
             yield from self.standard.rounding.movements(self.case, self.name, noise, in_inputs=casts_inputs)
 
     def _error_of(self, values: Array) -> float:
-        if self.case.is_special and self.name in self.standard.magnitudes:  # silence may give almost zero
-            return relative_error(values, self.want, self.standard.magnitudes[self.name])
-        has_few = self.want.size < FEW_ELEMENTS
-        return relative_error(values, self.want, self.standard.scales.get(self.name, 0) if has_few else 0)
+        least = self.standard.scales.get(self.name, 0) if self.want.size < FEW_ELEMENTS else 0
+        if self.case.is_special:  # silence may give almost zero
+            least = self.standard.magnitudes.get(self.name, least)
+        return relative_error(values, self.want, least, by_norm=self.name in self.standard.by_norm)
 
     def _bounded(self, code: Code, value: float, limit: float, fault: str) -> Result:
         status: Status = "passed" if value <= limit else "failed"

@@ -26,7 +26,10 @@ def compare_served(got: Arrays, expected: Arrays, manifest: Manifest) -> float:
         scales = scales | dict.fromkeys(manifest.probabilities, USUAL_LOGIT)
         if manifest.task and {"label", "scores"} <= expected.keys() & got.keys():
             got = got | {"label": _settled_labels(got["label"], expected, limit)}
-    standard = Standard(limit, scales, random=manifest.random_outputs, json=manifest.contract.json_outputs)
+    by_norm = [measure.output for measure in manifest.measures if measure.kind == "norm_error"]
+    standard = Standard(
+        limit, scales, by_norm=by_norm, random=manifest.random_outputs, json=manifest.contract.json_outputs
+    )
     errors = compare(got, expected, standard)
     return max(errors.values(), default=0)
 

@@ -84,10 +84,13 @@ class Survey:
     @property
     def suites(self) -> list[Suite]:
         if self.calibration is None:
+            # A task's samples are mostly edge cases, except a decoder's, which are steps through real texts.
+            is_decoder = is_cached_decoder(self.reference) and bool(self.task_samples)
             return [
-                Suite(self.cases, counts_rows=not self.recorded),
+                Suite(self.cases, counts_rows=not (self.recorded or is_decoder)),
                 Suite(self.recorded, counts_rows=True),
-                Suite([*self.task_samples, *self.special]),
+                Suite(self.task_samples, counts_rows=is_decoder),
+                Suite(self.special),
             ]
         generated = [case for case in self.cases if case.why != SWEEP]
         return [
@@ -101,7 +104,9 @@ class Survey:
         """The same survey, for the fp32 export that a lower precision starts from."""
         precision = "tf32" if self.reference.model.tf32 else "fp32"
         limit = max(DEFAULT_TOLERANCE[precision], self.standard.limit / 10)
-        standard = dataclasses.replace(self.standard, limit=limit, criteria={}, precision=precision, accepted=None)
+        standard = dataclasses.replace(
+            self.standard, limit=limit, criteria={}, by_norm=(), precision=precision, accepted=None
+        )
         return dataclasses.replace(self, standard=standard, calibration=None)
 
     def check(self, runners: Sequence[Runner]) -> Verdict:
@@ -189,11 +194,13 @@ def standard_of(
     limit = project.tolerance(reference.name)
     precision = "tf32" if model.tf32 and model.precision == "fp32" else model.precision
     floats = [tensor for tensor in contract.outputs if "float" in tensor.dtype]
+    criteria = criteria_by_output(project.criteria(reference.name), counted, limit, project.folder)
     return Standard(
         limit=limit,
         scales=usual_scales(usual),
         magnitudes=usual_magnitudes(usual[:1], usual[0].outputs),
-        criteria=criteria_by_output(project.criteria(reference.name), counted, limit, project.folder),
+        criteria=criteria,
+        by_norm=[name for name, criterion in criteria.items() if criterion.criteria.norm_error],
         rounding=Rounding(reference),
         parts={one.name: Parts.of(one.served_shape, [case.outputs[one.name] for case in usual]) for one in floats},
         precision=precision,

@@ -23,13 +23,15 @@ Code = Literal[
     "part",  # the same, of one part on its own scale
     "elements",  # the share of integers or bools that differ
     "text",
+    "divergence",
     "cosine",
     "top_k",
     "function",
     "corner",  # nothing passed at a corner of the dims
     "variety",  # the expected answers were all alike
 ]
-NUMERIC: Collection[Code] = ("error", "part", "elements", "cosine", "top_k", "function")
+NUMERIC: Collection[Code] = ("error", "part", "elements", "divergence", "cosine", "top_k", "function")
+MEANS: Collection[Code] = ("divergence", "top_k")  # these hold over all rows together
 ALIKE = 1e-4  # answers closer than this, relatively, differ only by rounding
 LARGEST_EXCESS_OF_A_SHARE = 2  # a few rows give only a rough share
 
@@ -97,7 +99,7 @@ def decide(results: Iterable[Result], corners: Sequence[Sizes] = (), must_vary: 
     """Applies the rules below, and stops reading `results` at the first that has failed.
 
     1. No result has failed.
-    2. A top-k criterion holds over all its rows together.
+    2. A divergence or a top-k agreement holds over all its rows together.
     3. Each output has a pass at each of `corners`.
     4. The expected answers of the cases that passed are not all alike, for each output in `must_vary`.
     """
@@ -107,16 +109,16 @@ def decide(results: Iterable[Result], corners: Sequence[Sizes] = (), must_vary: 
             return Verdict(failure=result)
         seen.append(result)
     passed = [result for result in seen if result.status == "passed"]
-    agreements = _agreements(passed)
+    means = _means(passed)
     failures = [
-        *(result for result in agreements if result.status == "failed"),
+        *(result for result in means if result.status == "failed"),
         *_bare_corners(seen, corners),
         *_unvaried(passed, must_vary),
     ]
     if failures:
         return Verdict(failure=failures[0])
-    per_case = [result for result in passed if result.code != "top_k"]
-    return Verdict(None, _checks(passed), _left_out(seen), _worst_measures([*per_case, *agreements]))
+    per_case = [result for result in passed if result.code not in MEANS]
+    return Verdict(None, _checks(passed), _left_out(seen), _worst_measures([*per_case, *means]))
 
 
 def are_alike(cases: Iterable[Case], output: str) -> bool:
@@ -143,27 +145,29 @@ def _differ(one: Array, other: Array) -> bool:
     return not all(np.allclose(left, right, rtol=ALIKE, atol=0) for left, right in pieces(one, other))
 
 
-def _agreements(passed: Sequence[Result]) -> list[Result]:
-    """Returns one result for each top-k criterion, over all its rows. Its case is the one that agreed least."""
-    agreements = []
-    shares = [result for result in passed if result.code == "top_k"]
-    for output in dict.fromkeys(result.output for result in shares):
-        own = [result for result in shares if result.output == output]
+def _means(passed: Sequence[Result]) -> list[Result]:
+    """Returns one result for each criterion of MEANS, over all its rows. Its case is the one that fared worst."""
+    by_criterion: dict[tuple[str, Code], list[Result]] = {}
+    for result in passed:
+        if result.code in MEANS:
+            by_criterion.setdefault((result.output, result.code), []).append(result)
+    means = []
+    for (output, code), own in by_criterion.items():
         rows = [math.prod(result.case.outputs[output].shape[:-1]) for result in own]
-        share = float(np.average([result.value for result in own], weights=rows))
-        worst = min(own, key=lambda result: result.value)
+        mean = float(np.average([result.value for result in own], weights=rows))
+        worst = (min if code == "top_k" else max)(own, key=lambda result: result.value)
         assert worst.measure is not None
-        measure = worst.measure.model_copy(update={"value": share})
-        agreements.append(
+        measure = worst.measure.model_copy(update={"value": mean})
+        means.append(
             dataclasses.replace(
                 worst,
                 status="passed" if measure.excess <= 1 else "failed",
-                value=share,
+                value=mean,
                 measure=measure,
                 message=f"for output '{output}' over {len(own)} cases, {measure}",
             )
         )
-    return agreements
+    return means
 
 
 def _bare_corners(seen: Sequence[Result], corners: Sequence[Sizes]) -> Iterable[Result]:

@@ -57,8 +57,6 @@ def _write_graph(exporter: Exporter, bounds: Bounds, request: ExportRequest, fol
     trim_heap()
     exporter(request, exported / "model.onnx")
     trim_heap()
-    if request.model.precision == "int8":
-        quantize(request, exported / "model.onnx")
     size = sum(file.stat().st_size for file in exported.iterdir())
     model = onnx.load(exported / "model.onnx")
     shutil.rmtree(exported)
@@ -71,6 +69,8 @@ def _write_graph(exporter: Exporter, bounds: Bounds, request: ExportRequest, fol
     model.ir_version = min(model.ir_version, request.target.release.onnx_ir)
     _declare(model.graph, request.contract)
     bounds(model, request.contract, request.tables)
+    if request.model.precision == "int8":
+        quantize(model, request)
     save_graph(model, folder, external_data=request.model.external_data or size > LARGEST_SINGLE_FILE)
     return Artifact(
         platform="onnxruntime_onnx", tools={"onnx": onnx.__version__, "onnxruntime": onnxruntime.__version__}
@@ -96,7 +96,8 @@ def save_graph(model: onnx.ModelProto, folder: Path, *, external_data: bool) -> 
 
 
 def _export_by_tracing(request: ExportRequest, path: Path) -> None:
-    module = request.module(OnnxRewrites)
+    # Such a graph is tied to ONNX Runtime anyway. Any other keeps to standard operators, for other runtimes.
+    module = request.module(functools.partial(OnnxRewrites, fuses_attention=request.model.precision == "int8"))
     if not request.guards:
         with request.exporting():
             _trace(request, module, path)

@@ -10,6 +10,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 FIRST_COMPARING_INTEGERS = 9
 FIRST_WITH_AXES_AS_INPUT = 13
+FIRST_WITH_ALLOWZERO = 14
+FIRST_MAXIMUM_WITH_AXES_AS_INPUT = 18
 
 
 class Nodes:
@@ -33,6 +35,21 @@ class Nodes:
 
     def constant(self, value: object, dtype: Any = np.int64) -> str:
         return self.add("Constant", value=numpy_helper.from_array(np.array(value, dtype)))
+
+    def weight(self, graph: onnx.GraphProto, array: np.ndarray) -> str:
+        """Unlike a constant it adds no node, and may be stored outside the graph's file."""
+        graph.initializer.append(numpy_helper.from_array(array, name := next(self._names)))
+        return name
+
+    def reshape_like(self, values: str, model: str) -> str:
+        """Without `allowzero`, an axis of length 0 would take the length of another."""
+        options: dict[str, Any] = {"allowzero": 1} if self._opset >= FIRST_WITH_ALLOWZERO else {}
+        return self.add("Reshape", values, self.add("Shape", model), **options)
+
+    def row_maxima(self, values: str) -> str:
+        if self._opset < FIRST_MAXIMUM_WITH_AXES_AS_INPUT:
+            return self.add("ReduceMax", values, axes=[-1])
+        return self.add("ReduceMax", values, self.constant([-1]))
 
     def cast(self, value: str, element: int) -> str:
         return self.add("Cast", value, to=element)
@@ -69,6 +86,27 @@ class Nodes:
 def set_nodes(graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> None:
     del graph.node[:]
     graph.node.extend(nodes)
+
+
+def attribute(node: onnx.NodeProto, name: str, default: Any) -> Any:
+    return next((helper.get_attribute_value(one) for one in node.attribute if one.name == name), default)
+
+
+def drop_unused_weights(graph: onnx.GraphProto) -> None:
+    """The exporter stores equal weights once, and the Identity nodes that copy them go too."""
+    used = names_read_in(graph)
+    for index in reversed(range(len(graph.node))):
+        if graph.node[index].op_type == "Identity" and graph.node[index].output[0] not in used:
+            del graph.node[index]
+    used = names_read_in(graph)
+    for index in reversed(range(len(graph.initializer))):
+        if graph.initializer[index].name not in used:
+            del graph.initializer[index]
+
+
+def names_read_in(graph: onnx.GraphProto) -> set[str]:
+    own = {name for node in graph.node for name in node.input} | {value.name for value in graph.output}
+    return own.union(*(names_read_in(subgraph) for node in graph.node for subgraph in subgraphs(node)))
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:

@@ -5,7 +5,6 @@ biases in fp32. For ONNX Runtime, activations are unsigned, and weights and embe
 """
 
 import collections
-import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,12 +17,11 @@ from triton_builder.core.errors import InputError
 from triton_builder.formats.onnx import LEAST_OPSET
 from triton_builder.formats.onnx.calibration import CPU_INT8, FP8, INT8, Scaling, observe, scaling_for
 from triton_builder.formats.onnx.export import save_graph
+from triton_builder.formats.onnx.nodes import Nodes, attribute, drop_unused_weights, set_nodes
 from triton_builder.formats.onnx.runner import graph_file
-from triton_builder.formats.onnx.weights import PRODUCTS, nodes_of, weights_by_node
+from triton_builder.formats.onnx.weights import PRODUCTS, gather_from_8_bits, nodes_of, quantizable
 from triton_builder.formats.request import ExportRequest
 from triton_builder.sources.checkpoints.onnx_file import opset_of
-
-SMALLEST_TABLE = 2**20  # elements
 
 
 class Quantizer:
@@ -35,7 +33,7 @@ class Quantizer:
         # TensorRT-RTX has fp8 for matrix products only.
         self._operators = [*PRODUCTS, *(["Conv"] if precision == "int8" else []), *([] if for_tensorrt else ["Gather"])]
         model = onnx.load(graph_file(exported))
-        weights, consumers = self._weights(model.graph), collections.defaultdict(list)
+        weights, consumers = quantizable(model.graph, self._operators), collections.defaultdict(list)
         for node in [node for node in model.graph.node if node.name in weights and node.op_type != "Gather"]:
             consumers[node.input[0], node.op_type == "Conv"].append(
                 _by_input_channel(node, numpy_helper.to_array(weights[node.name]))
@@ -60,12 +58,14 @@ class Quantizer:
             model.ir_version = max(
                 model.ir_version, helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
             )
-        weights, graph = self._weights(model.graph), _Graph(model.graph)
+        weights, graph = quantizable(model.graph, self._operators), _Graph(model.graph)
+        lookups = Nodes("tables", opset_of(model))
         kept = nodes_of(request.model.kept, request.call.module, weights, strict=not request.is_searched)
         for node in list(model.graph.node):
             weight = numpy_helper.to_array(weights[node.name]) if node.name in weights.keys() - kept else None
             if weight is not None and node.op_type == "Gather":
-                _gather_from_8_bits(graph, node, weight)
+                gather_from_8_bits(model.graph, lookups, node, weight)
+                graph.nodes += lookups.take()
                 continue
             if weight is not None and (scaling := self._scalings.get((node.input[0], node.op_type == "Conv"))):
                 node.input[0], node.input[1] = (
@@ -75,21 +75,6 @@ class Quantizer:
             graph.nodes.append(node)
         graph.finish()
         save_graph(model, folder, external_data=(self._exported / "model.onnx").is_dir())
-
-    def _weights(self, graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
-        weights = weights_by_node(graph, self._operators)
-
-        def fits(node: onnx.NodeProto, weight: onnx.TensorProto) -> bool:
-            if node.op_type == "Gather":
-                return (
-                    len(weight.dims) == 2 and not _attribute(node, "axis") and math.prod(weight.dims) >= SMALLEST_TABLE
-                )
-            return node.op_type == "Conv" or (len(weight.dims) == 2 and not _attribute(node, "transA"))
-
-        floats = {name: weight for name, weight in weights.items() if weight.data_type == onnx.TensorProto.FLOAT}
-        return {
-            node.name: floats[node.name] for node in graph.node if node.name in floats and fits(node, floats[node.name])
-        }
 
     def _activation(self, graph: "_Graph", node: onnx.NodeProto, scaling: Scaling) -> str:
         """The products that share an input, as query, key and value do, share its nodes."""
@@ -111,7 +96,7 @@ class Quantizer:
         return f"{stem}/dequantized"
 
     def _weight(self, graph: "_Graph", node: onnx.NodeProto, weight: Array, scaling: Scaling) -> str:
-        axis, stem = 0 if node.op_type == "Conv" or _attribute(node, "transB") else 1, f"{node.output[0]}/weight"
+        axis, stem = 0 if node.op_type == "Conv" or attribute(node, "transB", 0) else 1, f"{node.output[0]}/weight"
         if scaling.smoothing is not None:
             weight = weight * np.expand_dims(scaling.smoothing, axis)
         scales, dtype = self._grid.weight_scales(weight, axis), self._grid.dtype if self._for_tensorrt else np.int8
@@ -144,41 +129,13 @@ class _Graph:
         return name
 
     def finish(self) -> None:
-        """Puts the nodes in place, and drops the weights that no longer have a use."""
-        used = {value.name for value in self._graph.output} | _inputs_of(self.nodes)
-        nodes = [node for node in self.nodes if node.op_type != "Identity" or node.output[0] in used]
-        used = {value.name for value in self._graph.output} | _inputs_of(nodes)
-        copies = [onnx.NodeProto.FromString(node.SerializeToString()) for node in nodes]
-        del self._graph.node[:]
-        self._graph.node.extend(copies)
-        for index in reversed([index for index, one in enumerate(self._graph.initializer) if one.name not in used]):
-            del self._graph.initializer[index]
-
-
-def _inputs_of(nodes: Sequence[onnx.NodeProto]) -> set[str]:
-    branches = (attribute.g.node for node in nodes for attribute in node.attribute if attribute.HasField("g"))
-    return {name for node in nodes for name in node.input}.union(*(_inputs_of(list(one)) for one in branches))
-
-
-def _gather_from_8_bits(graph: _Graph, node: onnx.NodeProto, table: Array) -> None:
-    """Only the rows that are looked up are converted back."""
-    (_, ids), (stem,), scales = node.input, node.output, INT8.weight_scales(table, 0)
-    steps = graph.constant(f"{stem}/table", INT8.rounded(table / scales).astype(np.int8))
-    rows = graph.add(
-        "Cast", [graph.add("Gather", [steps, ids], f"{stem}/steps")], f"{stem}/rows", to=onnx.TensorProto.FLOAT
-    )
-    graph.add(
-        "Mul", [rows, graph.add("Gather", [graph.constant(f"{stem}/scales", scales), ids], f"{stem}/scale")], stem
-    )
+        set_nodes(self._graph, self.nodes)
+        drop_unused_weights(self._graph)
 
 
 def _by_input_channel(node: onnx.NodeProto, weight: Array) -> Array:
     """Returns a weight as [input channels, any]. Each group of a convolution has input channels of its own."""
     if node.op_type != "Conv":
-        return weight.T if _attribute(node, "transB") else weight
-    groups = weight.reshape(_attribute(node, "group") or 1, -1, weight.shape[1], weight[0, 0].size)
+        return weight.T if attribute(node, "transB", 0) else weight
+    groups = weight.reshape(attribute(node, "group", 1), -1, weight.shape[1], weight[0, 0].size)
     return groups.transpose(0, 2, 1, 3).reshape(len(groups) * weight.shape[1], -1)
-
-
-def _attribute(node: onnx.NodeProto, name: str) -> int:
-    return next((int(attribute.i) for attribute in node.attribute if attribute.name == name), 0)

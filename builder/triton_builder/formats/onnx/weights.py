@@ -1,6 +1,7 @@
-"""Finds the nodes of a graph that have weights, and the sub-modules that they came from."""
+"""Finds the nodes of a graph whose weights can have 8 bits, and the sub-modules that they came from."""
 
 import fnmatch
+import math
 from collections.abc import Collection, Iterator
 
 import numpy as np
@@ -9,13 +10,40 @@ import torch
 from onnx import numpy_helper
 
 from triton_builder.core.errors import InputError, suggest
+from triton_builder.formats.onnx.calibration import INT8
 from triton_builder.formats.onnx.copy import INNER
+from triton_builder.formats.onnx.nodes import Nodes, attribute
 from triton_builder.sources.eager.precision import sub_modules
 
 PRODUCTS = ("Gemm", "MatMul")
+SMALLEST_TABLE = 2**20  # elements
 
 
-def weights_by_node(graph: onnx.GraphProto, operators: Collection[str]) -> dict[str, onnx.TensorProto]:
+def quantizable(graph: onnx.GraphProto, operators: Collection[str]) -> dict[str, onnx.TensorProto]:
+    """Returns the weight of each such node that is a plain product, a convolution, or a lookup in a large table."""
+
+    def fits(node: onnx.NodeProto, weight: onnx.TensorProto) -> bool:
+        if weight.data_type != onnx.TensorProto.FLOAT:
+            return False
+        if node.op_type == "Gather":
+            return len(weight.dims) == 2 and not attribute(node, "axis", 0) and math.prod(weight.dims) >= SMALLEST_TABLE
+        return node.op_type == "Conv" or (len(weight.dims) == 2 and not attribute(node, "transA", 0))
+
+    weights = _weights_by_node(graph, operators)
+    return {
+        node.name: weights[node.name] for node in graph.node if node.name in weights and fits(node, weights[node.name])
+    }
+
+
+def gather_from_8_bits(graph: onnx.GraphProto, nodes: Nodes, node: onnx.NodeProto, table: np.ndarray) -> None:
+    """Adds the nodes that replace a lookup. Only the rows that are looked up are converted back."""
+    ids, scales = node.input[1], INT8.weight_scales(table, 0)
+    steps = nodes.weight(graph, INT8.rounded(table / scales).astype(np.int8))
+    rows = nodes.cast(nodes.add("Gather", steps, ids), onnx.TensorProto.FLOAT)
+    nodes.add("Mul", rows, nodes.add("Gather", nodes.weight(graph, scales), ids), output=node.output[0])
+
+
+def _weights_by_node(graph: onnx.GraphProto, operators: Collection[str]) -> dict[str, onnx.TensorProto]:
     """Returns the constant operand of each such node. Nodes without a name get one."""
     constants, weights = {tensor.name: tensor for tensor in graph.initializer}, {}
     for index, node in enumerate(graph.node):

@@ -12,6 +12,7 @@ from torch.autograd.function import FunctionCtx
 from torch.overrides import TorchFunctionMode
 
 from triton_builder.formats.rewrites.calls import name_of
+from triton_builder.formats.rewrites.fused_attention import fused_attention
 from triton_builder.formats.rewrites.operators import DYNAMO_REWRITES, TRACE_REWRITES
 from triton_builder.formats.rewrites.optimizer import keep_small_constants
 from triton_builder.formats.rewrites.sequences import ShortenedSorts, WidenedBytes
@@ -23,8 +24,10 @@ NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}  # which PyTorch's operator
 class OnnxRewrites(TorchFunctionMode):
     """Applies the table of rewrites to the code that runs in its block. Scripted code stays as it is."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, fuses_attention: bool = False) -> None:
+        """With `fuses_attention`, a traced graph runs only in ONNX Runtime."""
         super().__init__()
+        self._fuses_attention = fuses_attention
         self._sequences = (ShortenedSorts(), WidenedBytes())
         self._views = TracedViews()
         if torch.compiler.is_exporting():
@@ -45,6 +48,8 @@ class OnnxRewrites(TorchFunctionMode):
         table = TRACE_REWRITES if torch.jit.is_tracing() else DYNAMO_REWRITES
         named = {NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
         result = table[func](*args, **named) if func in table and "out" not in kwargs else None
+        if result is None and self._fuses_attention and name_of(func) == "scaled_dot_product_attention":
+            result = fused_attention(*args, **kwargs)
         if result is None and args and isinstance(args[0], Tensor):
             results = (sequence.rewrite(func, args, kwargs) for sequence in self._sequences)
             result = next((one for one in results if one is not None), None)

@@ -5,12 +5,13 @@ import collections
 import functools
 import itertools
 import random
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from triton_builder.performance.measurement.streams import Stream
 from triton_builder.serving.client import RequestFailed
 from triton_builder.system import event_loop
 
@@ -24,6 +25,9 @@ class Sample(NamedTuple):
     answered: float
     payload: int
     error: str | None
+    first_token: float | None = None  # when a stream's first text came
+    between_tokens: float | None = None  # the mean, in seconds
+    tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class Lane:
     is_sequence: bool = False  # its requests are sent in order, and the last ends the sequence
 
 
-Send = Callable[[Any], Awaitable[Any]]
+Send = Callable[[Any], Coroutine[Any, Any, Any]]
 Turn = Callable[[float], Awaitable[None]]  # sends one request, which was due at that time
 
 
@@ -124,11 +128,19 @@ class Traffic:
             self.samples.append(Sample(due, sent, perf_counter(), payload, str(error)))
             await asyncio.sleep(0.001)  # a server that is gone fails at once, and must not be spun on
             return False
-        self.samples.append(Sample(due, sent, answered := perf_counter(), payload, None))
+        answered = perf_counter()
+        sample = Sample(due, sent, answered, payload, None)
+        self.samples.append(_with_tokens(sample, answer) if isinstance(answer, Stream) else sample)
         if answered > self._next_check:
             self._next_check = answered + SECONDS_BETWEEN_SPOT_CHECKS
             self.spot_checks.append((payload, lane.keep(payload, answer)))
         return True
+
+
+def _with_tokens(sample: Sample, stream: Stream) -> Sample:
+    later_tokens = stream.tokens - stream.first_tokens
+    between = (sample.answered - stream.first_at) / later_tokens if later_tokens else None
+    return sample._replace(first_token=stream.first_at, between_tokens=between, tokens=stream.tokens)
 
 
 def _poisson(rate: float) -> Iterator[float]:

@@ -1,5 +1,6 @@
 """Measures one model under one load: warm up, run until stable, check answers."""
 
+import functools
 import logging
 import time
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,8 @@ from triton_builder.core.cases import Arrays
 from triton_builder.core.contract import BATCH, describe
 from triton_builder.core.errors import CheckError
 from triton_builder.core.manifest import Manifest
-from triton_builder.performance.measurement.generator import Lane, Traffic
+from triton_builder.performance.measurement import streams
+from triton_builder.performance.measurement.generator import Lane, Send, Traffic
 from triton_builder.performance.measurement.payloads import Payload
 from triton_builder.performance.measurement.results import Result
 from triton_builder.performance.measurement.shared_memory import registered
@@ -23,6 +25,7 @@ from triton_builder.performance.measurement.statistics import (
     last_edges,
     latency_of,
     server_times,
+    token_times,
 )
 from triton_builder.serving.client import Client, Request, RequestFailed, new_sequence
 from triton_builder.serving.replay import batching_model
@@ -49,11 +52,13 @@ class Measurement:
     def __init__(self, client: Client, manifest: Manifest, payloads: Sequence[Payload]) -> None:
         self._client, self._manifest, self._payloads = client, manifest, payloads
         self._outputs = [tensor.name for tensor in manifest.contract.for_clients.outputs]
+        self._streams = streams.can_stream(manifest, [payload.inputs for payload in payloads])
+        self._send: Send = functools.partial(streams.receive, client) if self._streams else client.send
         self._requests = [self._encode(payload, {}) for payload in payloads]
         self._idle = list(self._idle_answers())
 
     def run(self, load: Load) -> Result:
-        traffic = Traffic(self._client.send, load.request_rate)
+        traffic = Traffic(self._send, load.request_rate)
         with self._lanes(load) as lanes, traffic.flowing(lanes):
             marks = self._windows(traffic, load, max(FEWEST_IN_WINDOW, 2 * (load.concurrency or 0)))
         start, end = last_edges(marks)[0], marks[-1]
@@ -91,13 +96,18 @@ class Measurement:
             kept_up=kept_up,
             server=server_times(start.server, end.server),
             notes=notes,
+            tokens=token_times(samples, seconds),
         )
 
     def _encode(self, payload: Payload, shared: Any) -> Any:
-        request = self._client.request(
-            self._manifest.name, self._manifest.version, payload.inputs, self._outputs, shared
-        )
+        inputs = streams.as_stream(payload.inputs) if self._streams else payload.inputs
+        request = self._client.request(self._manifest.name, self._manifest.version, inputs, self._outputs, shared)
         return replace(request, decoupled=self._manifest.decoupled)
+
+    def _decoded(self, answer: Any) -> Arrays:
+        if self._streams:
+            return streams.whole_answer(self._client.decode(answer.responses, self._outputs))
+        return self._client.decode(answer, self._outputs)
 
     def _in_sequence(self, requests: Sequence[Request]) -> Sequence[Request]:
         """Returns the requests as one new sequence, if the model takes sequences."""
@@ -109,7 +119,7 @@ class Measurement:
     def _idle_answers(self) -> Iterator[Arrays]:
         for payload, request in zip(self._payloads, self._in_sequence(self._requests), strict=True):
             try:
-                yield self._client.decode(wait_for(self._client.send(request)), self._outputs)
+                yield self._decoded(wait_for(self._send(request)))
             except RequestFailed as error:
                 raise CheckError(f"{self._manifest.name} fails at {describe(payload.sizes)}: {error}") from error
 
@@ -162,7 +172,7 @@ class Measurement:
             return None
 
     def _fault(self, payload: int, answer: Any, load: Load) -> str | None:
-        got = answer if load.shared_memory else self._client.decode(answer, self._outputs)
+        got = answer if load.shared_memory else self._decoded(answer)
         try:
             self._payloads[payload].require_right(got, self._idle[payload], self._manifest)
         except Mismatch as mismatch:

@@ -8,6 +8,7 @@ from typing import Literal
 from triton_builder.core.contract import Frozen, Sizes, describe
 
 FORMAT_VERSION = 1
+TOKEN_COLUMNS = ("tokens_per_second", "first_p50_ms", "first_p95_ms", "between_p50_ms", "between_p95_ms")
 Percentile = Literal["p50", "p90", "p95", "p99"]
 
 
@@ -17,6 +18,12 @@ class Latency(Frozen):
     p90: float
     p95: float
     p99: float
+
+
+class TokenTimes(Frozen):
+    per_second: float
+    first_ms: Latency  # from a request to its first text
+    between_ms: Latency | None  # each request's mean; None if each came in one piece
 
 
 class ServerTimes(Frozen):
@@ -49,6 +56,7 @@ class Result(Frozen):
     kept_up: bool  # with an open loop's rate
     server: ServerTimes | None
     notes: list[str]
+    tokens: TokenTimes | None = None  # of a `generate` task
 
     @property
     def load(self) -> str:
@@ -103,6 +111,7 @@ class BenchReport(Saved):
     server_version: str
     results: list[Result]
     failures: list[str]  # any makes the command exit with 1
+    memory_mb: dict[str, float] = {}  # by model, after the last measurement
 
 
 def failures_of(
@@ -134,12 +143,20 @@ def _regressions(old: Result, new: Result, percentile: Percentile, slack: float)
         yield f"throughput fell from {old.throughput:.4g} to {new.throughput:.4g} rows/s"
 
 
+def token_figures(result: Result) -> list[float | None]:
+    """Returns the values of TOKEN_COLUMNS."""
+    if (tokens := result.tokens) is None:
+        return [None] * len(TOKEN_COLUMNS)
+    between = [getattr(tokens.between_ms, key, None) for key in ("p50", "p95")]
+    return [tokens.per_second, tokens.first_ms.p50, tokens.first_ms.p95, *between]
+
+
 def as_csv(results: Sequence[Result]) -> str:
     plain = ["model", "protocol", "shared_memory", "concurrency", "request_rate", "throughput"]
     counts, times = ["requests", "errors", "checked", "wrong", "stable"], ["queue_ms", "compute_ms", "mean_batch"]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow([*plain, "sizes", *(f"{key}_ms" for key in Latency.model_fields), *times, *counts])
+    writer.writerow([*plain, "sizes", *(f"{key}_ms" for key in Latency.model_fields), *times, *counts, *TOKEN_COLUMNS])
     for result in results:
         writer.writerow(
             [
@@ -148,6 +165,7 @@ def as_csv(results: Sequence[Result]) -> str:
                 *(getattr(result.latency_ms, key, None) for key in Latency.model_fields),
                 *(getattr(result.server, key, None) for key in times),
                 *(getattr(result, key) for key in counts),
+                *token_figures(result),
             ]
         )
     return text.getvalue()

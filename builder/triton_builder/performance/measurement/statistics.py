@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from triton_builder.performance.measurement.generator import Sample
-from triton_builder.performance.measurement.results import Latency, ServerTimes
+from triton_builder.performance.measurement.results import Latency, ServerTimes, TokenTimes
 
 STABLE_WINDOWS = 3
 STABLE_WITHIN = 0.1
@@ -55,10 +55,22 @@ def keeps_up(samples: Sequence[Sample], marks: Sequence[Mark], rate: float) -> b
 
 
 def latency_of(samples: Sequence[Sample]) -> Latency | None:
-    if not (times := [1000 * (sample.answered - sample.due) for sample in samples if sample.error is None]):
+    return _in_milliseconds([sample.answered - sample.due for sample in samples if sample.error is None])
+
+
+def token_times(samples: Sequence[Sample], seconds: float) -> TokenTimes | None:
+    first = _in_milliseconds([sample.first_token - sample.due for sample in samples if sample.first_token])
+    between = _in_milliseconds([sample.between_tokens for sample in samples if sample.between_tokens])
+    per_second = sum(sample.tokens for sample in samples) / seconds
+    return TokenTimes(per_second=per_second, first_ms=first, between_ms=between) if first else None
+
+
+def _in_milliseconds(seconds: Sequence[float]) -> Latency | None:
+    if not seconds:
         return None
+    times = 1000 * np.array(seconds)
     p50, p90, p95, p99 = map(float, np.percentile(times, [50, 90, 95, 99]))
-    return Latency(mean=float(np.mean(times)), p50=p50, p90=p90, p95=p95, p99=p99)
+    return Latency(mean=float(times.mean()), p50=p50, p90=p90, p95=p95, p99=p99)
 
 
 def server_times(before: Any, after: Any) -> ServerTimes | None:

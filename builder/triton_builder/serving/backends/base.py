@@ -82,7 +82,7 @@ class Backend:
 def _as_output(triton: Any, name: str, array: npt.NDArray[Any]) -> Any:
     if array.size == 0:  # the stub refuses the strides that NumPy gives an empty array in DLPack
         return triton.Tensor(name, np.empty(array.shape, array.dtype))
-    return triton.Tensor.from_dlpack(name, np.array(array, order="C"))
+    return triton.Tensor.from_dlpack(name, np.require(array, requirements=["C_CONTIGUOUS", "WRITEABLE"]))
 
 
 def _ignore_spent_capsules(unraisable: Any) -> None:

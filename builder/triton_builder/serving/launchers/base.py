@@ -47,6 +47,7 @@ class Process:
     name: str
     ending: Callable[[], str | None]  # how it has ended, if it has
     output: Output
+    pid: int | None = None  # None in a container
 
     def require_alive(self) -> None:
         if ending := self.ending():

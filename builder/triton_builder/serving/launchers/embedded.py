@@ -79,7 +79,7 @@ class Embedded(Launcher):
             environment = _environment(folder, python) | server_environment(manifests)
             environment[DRAIN_VARIABLE] = str(folder / "drain")
             with supervised(command, cwd=folder, env=environment, grace=grace) as (child, output):
-                process = Process("Triton", lambda: ending_of(child), output)
+                process = Process("Triton", lambda: ending_of(child), output, child.pid)
                 try:
                     yield Server(self.kind, *ports.urls(), [process])
                 finally:

@@ -107,6 +107,9 @@ class Layout:
         self, name: str, entry: Entry[Evidence], model: Model, serving: Serving, needs: Mapping[str, Manifest]
     ) -> Manifest:
         config = model_config(name, entry.record, model, serving)
+        is_chained = bool(decoding_tasks_over(self.project, self._owner(config)))
+        if is_chained and config.HasField("dynamic_batching") and not _sets_a_delay(model):
+            config.dynamic_batching.max_queue_delay_microseconds = 0  # its task has merged what there is to merge
         files = {}
         if model.warmup and not config.HasField("sequence_batching"):
             examples = [_renamed(example, serving.names) for example in read_cases(entry.folder / WARMUP)]
@@ -118,9 +121,18 @@ class Layout:
             files,
             needs_gpu=_is_pinned(config) or serving.needs_gpu or any(one.needs_gpu for one in needs.values()),
             needs_python=model.has_own_code,
+            thread_pool=self._thread_pool(config, is_chained=is_chained),
             takes_sequences=config.HasField("sequence_batching"),
             python_config=digest_of(model.model_dump(include={"config"})) if model.has_own_code else None,
         )
+
+    def _thread_pool(self, config: pb.ModelConfig, *, is_chained: bool) -> str | None:
+        """Chained graphs on a CPU are faster with one pool, since the idle threads of each would spin."""
+        if config.platform != "onnxruntime_onnx":
+            return None
+        if any(key.endswith("_op_thread_count") for key in config.parameters):
+            return "own"
+        return "shared" if is_chained and self.origin.target == "cpu" else None
 
     def _single_pass_task(
         self, name: str, entry: Entry[Evidence], task: Task, needs: Mapping[str, Manifest]
@@ -253,6 +265,10 @@ class Layout:
         why = "since it cannot be turned off beside a plan or a model with tf32: true"
         note = f"On Triton its cuDNN layers compute in TF32, {why}. It was checked in fp32."
         return evidence.model_copy(update={"leeway": leeway, "tf32": "on", "notes": [*evidence.notes, note]})
+
+
+def _sets_a_delay(model: Model) -> bool:
+    return "max_queue_delay_us" in model.batching.model_fields_set or "dynamic_batching" in model.config
 
 
 def _instance_count(config: pb.ModelConfig) -> int:

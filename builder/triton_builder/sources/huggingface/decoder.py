@@ -17,6 +17,7 @@ from triton_builder.sources.eager.outputs import Named
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.sources.huggingface.cache import Stacking, added_to, empty_cache, tensors_of
 from triton_builder.sources.huggingface.encoder import Encoder, checked_call
+from triton_builder.sources.huggingface.grouped_queries import shared_keys_and_values
 from triton_builder.sources.huggingface.recurrent import flat_state, load_state
 
 Tensor = torch.Tensor
@@ -101,7 +102,7 @@ class Decoder(Encoder, CachedDecoder):
         cross = more.pop("cross", None)
         inputs |= {f"{self.prefix}input_ids": ids, "use_cache": True, **more}
         inputs[self._cache_key] = cache if cross is None else EncoderDecoderCache(cache, cross)
-        with _head_on_last_token(self.model):
+        with _head_on_last_token(self.model), shared_keys_and_values():
             logits = checked_call(self.model, inputs).logits[:, -1]
         added = own.stacked(added_to(cache)) if own.parts else places[:, None, -ids.shape[1] :, None].to(recent.dtype)
         outputs = Named(logits=logits, present=torch.cat([recent, added], 2))

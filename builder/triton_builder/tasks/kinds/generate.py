@@ -16,7 +16,7 @@ from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.sources.huggingface.draft import DraftedModel
 from triton_builder.sources.huggingface.model import generates
 from triton_builder.tasks.decoding import DecodingBuilder
-from triton_builder.tasks.outcome import Compared, merged_case
+from triton_builder.tasks.outcome import Compared, merged_case, up_to_tie
 from triton_builder.tasks.runtime.folder import save_settings
 from triton_builder.tasks.runtime.generate import Generate, GenerateSettings
 from triton_builder.tasks.runtime.interfaces import Row
@@ -27,6 +27,7 @@ PROMPTS = (
     "The quickest way to the harbour is",
     "translate English to German: The bridge over the river was built of stone.",
     "A",
+    "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12,",  # so certain that even 8 bits leave no tie
     "  Grüße aus Köln, 東京, Київ and 🌍!\n\tTwo  spaces , and",
 )
 STORY = "The keeper climbed the tower at dusk, lit the lamp, and counted {} ships before the fog came in."
@@ -75,6 +76,9 @@ class GenerateBuilder(DecodingBuilder):
     def for_calibration(self, row: Row) -> Row:
         return row | {"max_tokens": CALIBRATION_TOKENS}
 
+    def rows_to_check_on(self) -> dict[str, Row]:
+        return {why: row | {"temperature": 0} for why, row in self._fitting(self._usual_samples())}
+
     def compare(self) -> list[Compared]:
         self._model = self.library_model()
         usual = [self._compared(why, row) for why, row in self._fitting(self._usual_samples())]
@@ -90,7 +94,10 @@ class GenerateBuilder(DecodingBuilder):
             compared.append(dataclasses.replace(own, is_private=True))
         if certain := [one.case for one in usual if not one.proves_nothing]:
             rows = list(itertools.islice(itertools.cycle(certain), len(PROMPTS)))
-            compared += [self._streamed(certain[0]), merged_case(self.answer, rows, self.standard)]
+            compared += [
+                self._streamed(min(certain, key=lambda case: Compared(case).has_tie)),
+                merged_case(self.answer, rows, self.standard),
+            ]
         return compared
 
     def _prompt_lengths(self) -> tuple[int, int]:
@@ -136,26 +143,38 @@ class GenerateBuilder(DecodingBuilder):
                 yield why, row
 
     def _compared(self, why: str, row: Row) -> Compared:
-        """Compares the text up to the first tie, since all after it may rightly differ."""
-        row = row | {"temperature": 0}
-        with at(why):
-            while True:
-                request = one_row(row, self.contract.inputs)
-                got = self.answer(request)
-                if (count := self._tokens_before_tie(row, request, got)) is None:
-                    break
-                if count == 0:
-                    return Compared(Case({BATCH: 1}, request, {"text_output": as_bytes([[OPEN_END]])}, why))
-                row = row | {"max_tokens": count}
-            expected = one_row(self._library_answer(row), self.contract.outputs)
-            self.require_same(got, expected)
-        return Compared(Case({BATCH: 1}, request, expected, why))
+        """Compares the text up to the first tie, since all after it may rightly differ.
 
-    def _tokens_before_tie(self, row: Row, request: Arrays, got: Arrays) -> int | None:
+        Both sides compute in fp32 here. A server has the models' own precision, and so may meet a tie earlier.
+        """
+        with at(why):
+            whole = self._case_before_tie(why, row | {"temperature": 0}, in_fp32=True)
+            if Compared(whole).proves_nothing or not any(choice.is_tie for choice in self.local.choices):
+                return Compared(whole)
+            certain = self._case_before_tie(why, row | {"temperature": 0}, in_fp32=False)
+        # The request keeps its length, so that `bench` and `tune` give every precision the same work.
+        text, start = (case.outputs["text_output"].item().removesuffix(OPEN_END).decode() for case in (whole, certain))
+        return Compared(dataclasses.replace(whole, outputs={"text_output": as_bytes([[up_to_tie(text, start)]])}))
+
+    def _case_before_tie(self, why: str, row: Row, *, in_fp32: bool) -> Case:
+        while True:
+            request = one_row(row, self.contract.inputs)
+            got = self.answer(request)
+            if (count := self._tokens_before_tie(row, request, got, in_fp32=in_fp32)) is None:
+                break
+            if count == 0:
+                return Case({BATCH: 1}, request, {"text_output": as_bytes([[OPEN_END]])}, why)
+            row = row | {"max_tokens": count}
+        expected = one_row(self._library_answer(row), self.contract.outputs)
+        self.require_same(got, expected)
+        return Case({BATCH: 1}, request, expected, why)
+
+    def _tokens_before_tie(self, row: Row, request: Arrays, got: Arrays, *, in_fp32: bool) -> int | None:
         """Returns how many tokens to ask for instead, if a tie has decided the text."""
         if self.local.beams_tie(request, got):
             return int(row.get("max_tokens", NEW_TOKENS)) // 2
-        return next((index for index, choice in enumerate(self.local.choices) if choice.is_tie), None)
+        ties = [choice.is_tie_in_fp32 if in_fp32 else choice.is_tie for choice in self.local.choices]
+        return ties.index(True) if any(ties) else None
 
     def _library_answer(self, row: Row) -> Row:
         given = self._tokenized(row).to(self.reference.device)
@@ -185,7 +204,9 @@ class GenerateBuilder(DecodingBuilder):
         pieces = self.answer(request)["text_output"]
         with at("as a stream"):
             self.require_same({"text_output": as_bytes([[b"".join(pieces.flat)]])}, whole.outputs)
-        return Compared(Case(whole.sizes, request, {"text_output": pieces}, "a stream"))
+        return Compared(
+            Case(whole.sizes, request, {"text_output": pieces}, "a stream"), is_private=Compared(whole).has_tie
+        )
 
 
 def _as_json(turns: Any) -> str:

@@ -87,9 +87,10 @@ class Engine:
         self._batches = [batch for batch in self._batches if batch.live]
 
     def _drop_unwanted(self) -> None:
-        """Asking is a round trip to the server, so those that only wait are asked now and then."""
-        waiting = self._waiting if next(self._steps) % STEPS_BETWEEN_SWEEPS == 0 else ()
-        for request in [*self._rows_running(), *waiting]:
+        """Asking is a round trip to the server. So running requests are asked in turn, and the others now and then."""
+        step, running = next(self._steps), list(self._rows_running())
+        asked = [running[step % len(running)]] if running else []
+        for request in [*asked, *(self._waiting if step % STEPS_BETWEEN_SWEEPS == 0 else ())]:
             if not request.is_wanted():
                 self._drop(request)
 

@@ -15,6 +15,7 @@ from .decoding import Decoding
 from .engine import DecodeLoop, Prompt
 from .folder import load_settings
 from .generation import RANGES, Generation, allowed_range
+from .growing_text import UNFINISHED, GrowingText
 from .interfaces import BadRequest, OutsideDims, Row
 from .long_texts import shortened
 from .request import Request
@@ -52,7 +53,8 @@ class Generate(Decoding):
                 "set max_tokens"
             )
         is_echoed = not row.get("exclude_input_in_output", True)
-        output = _Output(self, tokens, echoed=is_echoed, stops=[*generation.stop_strings, *_stop_words(row)])
+        stops = [*generation.stop_strings, *_stop_words(row)]
+        output = _Output(self, tokens, echoed=is_echoed, stops=stops, has_beams=generation.num_beams > 1)
         search = Search(generation, prompt.tokens, max_new, request.usage, self.watch, is_stopped=output.is_stopped)
         if row.get("stream"):
             search.on_token = lambda new: output.send_settled(new, request.send_piece)
@@ -90,8 +92,11 @@ class Generate(Decoding):
 class _Output:
     """The text of one row, and how much of it has been sent."""
 
-    def __init__(self, task: Generate, prompt: list[int], *, echoed: bool, stops: Sequence[str]) -> None:
+    def __init__(
+        self, task: Generate, prompt: list[int], *, echoed: bool, stops: Sequence[str], has_beams: bool
+    ) -> None:
         self._task = task
+        self._decode_so_far = task.decode if has_beams else GrowingText(task.decode).of
         self._input_tokens = len(prompt)
         self._stops = stops
         self._echo = task.decode(prompt) if echoed else ""
@@ -104,11 +109,14 @@ class _Output:
         if not self._stops:
             return False
         last_token = self._task.tokenizer.decode(new[-1:])  # a special one is not in the text
-        return any(stop in last_token for stop in self._stops) or self._stop_in(self._text(new)) is not None
+        return (
+            any(stop in last_token for stop in self._stops)
+            or self._stop_in(self._text(new, self._decode_so_far)) is not None
+        )
 
     def send_settled(self, new: list[int], send: Callable[[Row], None]) -> None:
         """Sends what no further token can change or turn into a stop string."""
-        text = self._text(new).rstrip("\N{REPLACEMENT CHARACTER}")  # a character whose other bytes are still to come
+        text = self._text(new, self._decode_so_far).rstrip(UNFINISHED)
         open_ends = [*self._stops, *(CLEANED if self._task.tokenizer.clean_up_tokenization_spaces else ())]
         held = [size for end in open_ends for size in range(1, len(end)) if text.endswith(end[:size])]
         settled = text[: len(text) - max(held, default=0)]
@@ -116,13 +124,13 @@ class _Output:
             send(self._piece(settled, new))
 
     def rest(self, new: list[int]) -> Row:
-        text = self._text(new)
+        text = self._text(new, self._task.decode)
         return self._piece(text[: self._stop_in(text)], new)
 
-    def _text(self, new: list[int]) -> str:
+    def _text(self, new: list[int], decode: Callable[[list[int]], str]) -> str:
         if self._continued:
-            return self._task.decode([*self._continued, *new])
-        return self._echo + self._task.decode(new)
+            return decode([*self._continued, *new])
+        return self._echo + decode(new)
 
     def _stop_in(self, text: str) -> int | None:
         """Returns where the first stop string after the prompt begins."""

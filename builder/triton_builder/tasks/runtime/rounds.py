@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from .interfaces import Arrays, Row, Unavailable
 from .request import Request
-from .single_pass import Pass, SinglePass
+from .single_pass import Pass, SinglePass, length_of
 
 ROUND_BYTES = 2**26  # of features; the requests that do not get in go first in the next round
 
@@ -52,7 +53,7 @@ class Rounds:
         self._waiting = collections.deque(entry for entry in self._waiting if not entry[0].has_ended)
 
     def _take_turns(self) -> list[_Piece]:
-        """Reads up to one batch of each request."""
+        """Reads up to one batch of each request, by its rows and by its budget of tokens."""
         taken: list[_Piece] = []
         room = ROUND_BYTES
         for _ in range(len(self._waiting)):
@@ -60,11 +61,15 @@ class Rounds:
             self._waiting.rotate(-1)
             if not request.is_wanted():
                 continue
+            positions = 0
             for piece in itertools.islice(pieces, self._task.max_rows):
                 taken.append(piece)
                 room -= sum(array.nbytes for array in piece.features.values())
                 if room <= 0:
                     return taken
+                positions += length_of(piece.features)
+                if positions >= (self._task.model.budget or math.inf):
+                    break
         return taken
 
     def _pieces_of(self, request: Request) -> Iterator[_Piece]:

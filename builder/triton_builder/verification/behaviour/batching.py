@@ -23,7 +23,7 @@ ROW_TOLERANCE = DEFAULT_TOLERANCE["fp32"]  # at any precision, since the other r
 def for_rows(standard: Standard) -> Standard:
     """Returns what a row's answer is held to beside other rows, against its answer alone."""
     return dataclasses.replace(
-        standard, limit=min(standard.limit, ROW_TOLERANCE), scales={}, criteria={}, accepted=None
+        standard, limit=min(standard.limit, ROW_TOLERANCE), scales={}, criteria={}, by_norm=(), accepted=None
     )
 
 

@@ -10,7 +10,7 @@ from triton_builder.core.contract import Sizes
 @dataclass(frozen=True)
 class Suite:
     cases: Sequence[Case]
-    counts_rows: bool = False  # towards a top-k agreement, which edge cases and repeats would distort
+    counts_rows: bool = False  # towards a divergence or an agreement, which edge cases and repeats would distort
     holds_tolerance: bool = True  # if not, each must only run and give finite answers
 
 

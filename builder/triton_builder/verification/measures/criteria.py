@@ -1,4 +1,4 @@
-"""Measures outputs in the user's terms: by cosine similarity, top-k agreement or the user's own function."""
+"""Measures outputs in the user's terms: by divergence, cosine similarity, top-k agreement or their function."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,7 +13,7 @@ from triton_builder.core.evidence import Measure, MeasureKind
 from triton_builder.sources.eager.modules import find_callable
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.spec.criteria import EVERY_OUTPUT, Criteria
-from triton_builder.verification.measures.whole import least_cosine
+from triton_builder.verification.measures.whole import divergences, least_cosine
 
 GROSS_ERROR = 0.25  # a share of rows would let through an export that is wrong at one size, and a cosine any scale
 
@@ -29,10 +29,16 @@ class Criterion:
 
     def of_error(self, error: float) -> Measure | None:
         """Returns the relative error as a measure, if the user has named it."""
+        if self.criteria.norm_error:
+            return self._measure("norm_error", "relative error of the norm", error, self.criteria.norm_error)
         return self._measure("error", "relative error", error, self.criteria.error) if self.criteria.error else None
 
     def measures(self, have: Array, want: Array) -> Iterator[Measure]:
         criteria = self.criteria
+        if criteria.divergence:
+            yield self._measure(
+                "divergence", "KL divergence", float(divergences(have, want).mean()), criteria.divergence
+            )
         if criteria.cosine:
             yield self._measure("cosine", "cosine similarity", least_cosine(have, want), criteria.cosine)
         if self.function:
@@ -61,7 +67,7 @@ def criteria_by_output(
             if name not in outputs:
                 hint = suggest(name, [*outputs, *Criteria.model_fields])
                 raise InputError(f"there is no output or criterion '{name}'; {hint}")
-            if criteria.cosine or criteria.top_k:
+            if criteria.cosine or criteria.top_k or criteria.divergence:
                 _require_vectors(name, np.atleast_1d(outputs[name]), criteria.top_k or 1)
             function = find_callable(folder, criteria.function) if criteria.function else None
         limit = _error_limit(criteria, [case.outputs[name] for case in cases], usual_limit)
@@ -71,15 +77,15 @@ def criteria_by_output(
 
 def _require_vectors(name: str, answer: Array, top_k: int) -> None:
     if answer.dtype.kind != "f":
-        raise InputError(f"cosine and top_k need floats, and '{name}' is {answer.dtype}")
+        raise InputError(f"divergence, cosine and top_k need floats, and '{name}' is {answer.dtype}")
     if answer.shape[-1] <= top_k:
         raise InputError(f"'{name}' has only {answer.shape[-1]} along its last axis, so any answer would pass")
 
 
 def _error_limit(criteria: Criteria, answers: Sequence[Array], usual_limit: float) -> float:
-    if criteria.error:
-        return criteria.error
-    if criteria.function:
+    if limit := criteria.error or criteria.norm_error:
+        return limit
+    if criteria.function or criteria.divergence:  # both bound each case themselves
         return math.inf
     if criteria.cosine:
         return GROSS_ERROR

@@ -13,8 +13,8 @@ MASK_FILL = -1e4
 FEW_ELEMENTS = 16
 
 
-def relative_error(have: Array, want: Array, least_magnitude: float = 0) -> float:
-    """Returns the larger of the relative norm error and the relative peak error.
+def relative_error(have: Array, want: Array, least_magnitude: float = 0, *, by_norm: bool = False) -> float:
+    """Returns the larger of the relative norm error and the relative peak error, or `by_norm` the first alone.
 
     The norm catches small errors everywhere; the peak catches one bad element among millions. The error is infinite
     unless the two have their infinite values in the same places, and no NaN.
@@ -31,8 +31,8 @@ def relative_error(have: Array, want: Array, least_magnitude: float = 0) -> floa
             filled.add(got, wanted, wanted == lowest)
             rest.add(got, wanted, finite & (wanted != lowest))
     if filled.count > 1 and rest.count:  # a mask's fill value would dwarf every real error beside it
-        return max(filled.error(least_magnitude), rest.error(least_magnitude))
-    return whole.error(least_magnitude)
+        return max(filled.error(least_magnitude, by_norm), rest.error(least_magnitude, by_norm))
+    return whole.error(least_magnitude, by_norm)
 
 
 def least_cosine(have: Array, want: Array) -> float:
@@ -40,6 +40,19 @@ def least_cosine(have: Array, want: Array) -> float:
     norms = [np.linalg.norm(array, axis=-1) for array in (have, want)]
     cosines = (have * want).sum(-1) / np.maximum(norms[0] * norms[1], 1e-300)
     return float(np.where((norms[0] == 0) & (norms[1] == 0), 1, cosines).min(initial=1))
+
+
+def divergences(have: Array, want: Array) -> Array:
+    """Returns the KL divergence, in nats, of each vector of logits along the last axis from the expected one."""
+    log_have, log_want = _log_softmax(have), _log_softmax(want)
+    is_possible = np.isfinite(log_want)
+    gaps = np.subtract(log_want, log_have, where=is_possible, out=np.zeros_like(log_want))
+    return np.asarray((np.exp(log_want) * gaps).sum(-1))
+
+
+def _log_softmax(logits: Array) -> Array:
+    shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))
 
 
 def usual_scales(cases: Sequence[Case]) -> dict[str, float]:
@@ -83,9 +96,9 @@ class _Sums:
         self.expected_norm = math.hypot(self.expected_norm, np.linalg.norm(want))
         self.expected_peak = max(self.expected_peak, np.abs(want).max(initial=0))
 
-    def error(self, least_magnitude: float) -> float:
+    def error(self, least_magnitude: float, by_norm: bool) -> float:
         peak = max(self.expected_peak, least_magnitude)
         if peak == 0:
             return float(self.peak)
         norm = max(self.expected_norm, least_magnitude * self.count**0.5) or peak
-        return float(max(self.norm / norm, self.peak / peak))
+        return float(self.norm / norm if by_norm else max(self.norm / norm, self.peak / peak))

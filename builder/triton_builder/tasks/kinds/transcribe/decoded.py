@@ -37,6 +37,9 @@ class TranscriptBuilder(DecodingBuilder):
     def example(self) -> dict[str, str | int]:
         return Audio.example
 
+    def rows_to_check_on(self) -> Samples:
+        return self.samples()[0]
+
     def compare(self) -> list[Compared]:
         usual, unusual = self.samples()
         compared = [dataclasses.replace(self._compared(why, row), is_usual=True) for why, row in usual.items()]
