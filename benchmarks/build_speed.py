@@ -53,7 +53,7 @@ def main() -> bool:
         }
         seconds, megabytes = seconds_and_megabytes(interleaved(runs, options.repeats))
     verdicts = [
-        judge("cold build", seconds["cold"], seconds["bare"], "s", 0, 1.8),
+        judge("cold build", seconds["cold"], seconds["bare"], "s", 0, 1.6),
         judge("its peak memory", megabytes["cold"], megabytes["bare"], "MB", 0, 1.2),
         judge("unchanged, following a branch", seconds["unchanged"], seconds["bare"], "s", 0, 0.15),
         judge("unchanged, pinned to a commit", seconds["pinned"], seconds["bare"], "s", 0, 0.15),

@@ -2,6 +2,7 @@
 
 import argparse
 import compileall
+import functools
 import os
 import statistics
 import subprocess
@@ -10,7 +11,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -19,6 +20,7 @@ import psutil
 import yaml
 
 import triton_builder
+from triton_builder.serving.client import Endpoint, GrpcClient
 from triton_builder.system.cache.store import cache_folder
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -67,6 +69,32 @@ def minilm_spec(path: Path, target: str, revision: str = "main", **keys: object)
         "models": {"minilm": {"source": "minilm", "format": "onnx", "inputs": inputs, "outputs": ["embedding"]} | keys},
     }
     return write_spec(path, spec)
+
+
+def built(model: str, folder: Path, target: str, precision: str = "fp32", *overrides: str) -> Path:
+    """Returns the repository of the spec that `init` writes, with every model in this precision."""
+    drafted = triton_builder.init(model, folder / model / precision / "builder.yaml")
+    keys = [f"models.{name}.precision={precision}" for name in drafted.models]
+    return triton_builder.build(drafted.spec, [*keys, *overrides], target=target).repository
+
+
+@contextmanager
+def served(repository: Path) -> Iterator[GrpcClient]:
+    with triton_builder.serve(repository) as server, closing(GrpcClient(Endpoint(server.grpc_url, 600))) as client:
+        yield client
+
+
+def rates(runs: Mapping[str, Callable[[], object]], work: float, repeats: int) -> dict[str, list[float]]:
+    """Returns each run's `work` a second, after one run to warm up."""
+
+    def rate(run: Callable[[], object]) -> float:
+        time.sleep(0.5)  # the idle threads of the runtime before it spin for a while
+        start = time.perf_counter()
+        run()
+        return work / (time.perf_counter() - start)
+
+    found = interleaved({name: functools.partial(rate, run) for name, run in runs.items()}, 1 + repeats)
+    return {name: each[1:] for name, each in found.items()}
 
 
 def cost_of(command: Sequence[object], cwd: Path) -> Cost:

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -33,7 +34,11 @@ def build(repository):
 
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):
-    return build(tmp_path_factory.mktemp("whisper") / "repository")
+    """What `make build-repo` has validated is not validated again. If it is out of date, it is built as usual."""
+    repository = tmp_path_factory.mktemp("whisper") / "repository"
+    if (ROOT / "model_repository/transcribe").exists():
+        shutil.copytree(ROOT / "model_repository", repository)
+    return build(repository)
 
 
 def test_its_models_are_validated_and_a_second_build_has_nothing_to_do(report):

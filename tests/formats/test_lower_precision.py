@@ -114,8 +114,14 @@ def test_a_plans_graph_follows_tensorrts_rules(tmp_path, precision, kind):
             assert (one.op_type, makers[one.input[0]].op_type) == ("DequantizeLinear", "QuantizeLinear")
             assert (constants[one.input[1]].dims, constants[one.input[2]].data_type) == (scales, kind)
             assert not any(constants[one.input[2]].raw_data)
-        assert constants[node.input[2]].data_type == onnx.TensorProto.FLOAT
+        assert constants[node.input[2]].data_type == onnx.TensorProto.FLOAT16
+    assert (entry.record.plans[0].remainder, entry.record.plans[0].fused_attention) == ("fp16", None)
     assert (entry.record.plans[0].library, entry.record.plans[0].level) == ("tensorrt_rtx", "compiled")
+
+
+def test_a_remainder_that_would_overflow_stays_in_fp32(tmp_path):
+    (plan,) = export(calibrated(tmp_path, "LargeStream", format="tensorrt")).record.plans
+    assert plan.remainder == "fp32"
 
 
 def test_a_kept_convolution_is_found_behind_its_folded_batch_norm(tmp_path):
@@ -241,6 +247,8 @@ def test_a_tasks_texts_calibrate_its_model_and_it_is_served_and_reported(tmp_pat
     assert levels(report) == {"net": "served", "embed": "served"}
     (measure,) = read_manifest(report.repository / "net").measures
     assert (measure.kind, measure.limit, measure.value >= 0.99) == ("cosine", 0.99, True)
+    (plan,) = read_manifest(report.repository / "net").plans
+    assert (plan.remainder, plan.fused_attention) == ("fp16", False)  # its heads are too narrow for that kernel
     assert config_of(report.repository / "net").optimization.graph.level == 2
     page = triton_builder.report(report.repository, tmp_path / "report.html").read_text()
     assert all(said in page for said in ("cosine similarity", "Error by layer", "model.encoder.layer.0"))

@@ -166,9 +166,13 @@ def test_a_bad_request_fails_alone(server, client, original, prompt, more, said)
     assert other.result() == greedy_text(*original, PROMPT, 80, min_new_tokens=80)
 
 
-def test_bench_measures_it(built, server):
-    report = triton_builder.bench(built.repository, models="generate", url=server.grpc_url, window=0.3, max_seconds=2)
-    assert [(one.errors, one.throughput > 0) for one in report.results] == [(0, True)]
+def test_bench_measures_its_tokens_and_each_models_memory(built):
+    report = triton_builder.bench(built.repository, models="generate", server="embedded", window=0.3, max_seconds=2)
+    (result,) = report.results
+    assert (result.errors, result.wrong, result.checked > 0) == (0, 0, True)
+    assert 0 < result.tokens.between_ms.p50 < result.latency_ms.p50 > result.tokens.first_ms.p50 > 0
+    assert result.tokens.per_second > result.throughput > 0
+    assert {name for name, size in report.memory_mb.items() if size > 10} == {"net", "generate", "generate.cache"}
 
 
 @pytest.mark.parametrize("command", ["validate", "serve", "bench", "build"])

@@ -50,7 +50,7 @@ def steps_until_answered(scheduler, reply):
 
 
 def test_one_text_is_answered_in_the_next_round(embed, encoder):
-    rounds, texts = Rounds(embed.served), ["a word " * (number % 7) for number in range(64)]
+    rounds, texts = Rounds(embed.served), ["a word " * (number % 7) for number in range(256)]
     long = sent(rounds, text=texts)
     rounds.step()
     assert (steps_until_answered(rounds, sent(rounds, text=["b"])), long.responses) == (1, [])
@@ -83,9 +83,18 @@ def test_clients_that_have_left_give_up_their_places_in_the_queue(generate):
     assert asked == {0: 1, 1: 1, 2: 1}
 
 
+def test_many_short_texts_share_a_batch_and_long_ones_keep_to_the_budget(embed):
+    def turn(text):
+        rounds = Rounds(embed.served)
+        sent(rounds, text=[text] * 100)
+        return len(rounds._take_turns())
+
+    assert (turn("a"), turn("a " * 118)) == (64, 8)
+
+
 def test_the_rows_of_a_client_that_has_left_do_not_run(embed):
     rounds = Rounds(embed.served)
-    reply = sent(rounds, text=["a"] * 64)
+    reply = sent(rounds, text=["a"] * 256)
     rounds.step()
     reply.is_wanted = lambda: False
     rounds.step()

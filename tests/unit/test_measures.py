@@ -29,6 +29,13 @@ def test_one_wrong_element_among_millions():
         error(got, want)
 
 
+def test_by_norm_a_few_elements_may_be_far_off_and_a_scale_may_not():
+    want, standard = {"y": np.ones(10_000)}, Standard(0.15, by_norm=["y"])
+    assert compare({"y": np.concatenate([[0], want["y"][1:]])}, want, standard)["y"] == pytest.approx(0.01)
+    with pytest.raises(Mismatch):
+        compare({"y": want["y"] * 1.2}, want, standard)
+
+
 def test_a_masks_fill_value_does_not_hide_an_error_beside_it():
     with pytest.raises(Mismatch):
         error([-1e9, -1e9, 1.0, 3.0], [-1e9, -1e9, 1.0, 2.0])

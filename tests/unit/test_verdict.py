@@ -77,3 +77,20 @@ def test_constant_logits_agree_with_nothing(tmp_path):
     logits = 20 + np.random.default_rng(0).normal(size=(200, 5))
     failure = verdict_by_top_1(lambda rows: np.full_like(rows, 20), logits, tmp_path).failure
     assert (failure.code, failure.value) == ("top_k", 0)
+
+
+@pytest.mark.parametrize(
+    ("shifts", "failure"),
+    [
+        ([0.1, 0.1, 0.1], None),
+        ([0.0, 0.0, 0.9], None),  # one row is beyond the limit, and the mean is not
+        ([0.9, 0.9, 0.9], "over 3 cases"),
+        ([0.0] * 99 + [5.0], "must be at most 1"),  # the mean is within the limit, and one row is far beyond it
+    ],
+)
+def test_a_divergence_holds_as_a_mean_and_grossly_for_each_case(tmp_path, shifts, failure):
+    even = Case(SMALL, {}, {"y": np.zeros([1, 2])})
+    standard = Standard(0.05, criteria=criteria_by_output({"y": Criteria(divergence=0.05)}, [even], 0.05, tmp_path))
+    answers = ({"y": np.array([[100 + shift, 100]])} for shift in shifts)  # an offset changes no probability
+    verdict = decide(one for answer in answers for one in judge(even, answer, standard))
+    assert failure in verdict.failure.message if failure else verdict.failure is None

@@ -35,7 +35,7 @@ class Check(Frozen):
     gpu_type: str | None = None  # the GPU type of the checked plan, if the spec lists types
 
 
-Excuse = Literal["rounding", "accepted", "unlike the calibration"]
+Excuse = Literal["rounding", "accepted", "unlike the calibration", "unlike a real cache"]
 MeasureKind = Literal["error", "norm_error", "divergence", "cosine", "top_k", "function"]
 
 
@@ -106,6 +106,8 @@ class Plan(Frozen):
     version_compatible: bool = False
     hardware_compatibility: str = "none"
     profiles: list[Profile]
+    remainder: Literal["fp16", "fp32"] | None = None  # in a plan of 8 bits, the precision of all else
+    fused_attention: bool | None = None  # None if its graph has no softmax
 
 
 class Weights(Frozen):

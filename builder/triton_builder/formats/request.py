@@ -45,6 +45,7 @@ class ExportRequest:
     from_onnx: bool  # its source is an ONNX file, so there is no module to trace
     tables: Tables | None = None  # how the model treats a negative index; None for an ONNX file
     wide_results: bool = False  # the results of the sub-modules in `keep_fp32` are not cast down
+    half_remainder: bool = False  # in a plan of 8 bits, all else computes in fp16
     is_searched: bool = False  # `keep_fp32` is not the user's own list
     # The frozen values to check at run time, and the error to give for each.
     guards: Mapping[Key, str] = field(default_factory=dict)

@@ -19,6 +19,7 @@ from triton_builder.sources.eager.device import use_exact_fp32
 from triton_builder.sources.eager.examples import FIRST_STRING_DRAW, examples_for
 from triton_builder.sources.eager.modules import find_callable, ready, select_module
 from triton_builder.sources.eager.noise import generator_state
+from triton_builder.sources.eager.shared_answers import SharedAnswers
 from triton_builder.sources.eager.state import initial_value
 from triton_builder.sources.eager.tensors import to_arrays, to_tensors
 from triton_builder.sources.eager.user_code import reported_as
@@ -46,6 +47,7 @@ class Reference:
             self.sources[source] = load_source(project, source, device)
         use_exact_fp32()  # only now, since a factory may have switched TF32 on
         self._examples = functools.cache(functools.partial(examples_for, project))
+        self._shared = SharedAnswers(project)
         self._calls: dict[str, Call] = {}
         self._producers = {producer for model in project.spec.models.values() for producer, _ in model.links.values()}
         self._produced: dict[object, Case] = {}
@@ -143,12 +145,15 @@ class Reference:
         if self._project.spec.models[name].source is None:
             with at(f"at {describe(sizes)}"):
                 return self.python_model(name).infer(inputs)
+        if shared := self._shared.take(name, inputs):
+            return shared
         call, states = self.call(name), [generator_state()]
         # A model that seeds the generator itself leaves it in the same state twice, and does not sample.
         while call.noise_seed is None:
             outputs = self._run(call, inputs, sizes)
             states.append(generator_state())
             if states[-1] == states[-2]:
+                self._shared.offer(name, inputs, outputs)
                 return outputs
             if len(states) > 2:
                 call.noise_seed = 0

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from triton_builder.core.cases import Arrays, Case, at_least_1d
 from triton_builder.core.contract import Sizes, describe
 from triton_builder.core.errors import CheckError
+from triton_builder.core.evidence import Excuse
 from triton_builder.core.runner import Runner
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.system.large_arrays import release_pages
@@ -82,9 +83,9 @@ def results_of(runners: Sequence[Runner], suite: Suite, standard: Standard) -> I
         if not accepting:
             yield Result(case, "", "run", "failed", message="no profile covers these shapes")
         for runner in accepting:
-            results = _results_of_case(runner, case, standard if suite.holds_tolerance else standard.for_wholes())
-            if not suite.holds_tolerance:
-                results = _without_tolerance(results)
+            results = _results_of_case(runner, case, standard.for_wholes() if suite.excuse else standard)
+            if suite.excuse:
+                results = _without_tolerance(results, suite.excuse)
             for result in results:
                 if result.code not in MEANS or suite.counts_rows or result.status == "failed":
                     yield dataclasses.replace(result, profile=runner.profile)
@@ -99,12 +100,12 @@ def _results_of_case(runner: Runner, case: Case, standard: Standard) -> list[Res
     return list(judge(case, outputs, standard))
 
 
-def _without_tolerance(results: Sequence[Result]) -> list[Result]:
+def _without_tolerance(results: Sequence[Result], excuse: Excuse) -> list[Result]:
     """Turns the results of each output that has only missed its tolerance into one that was not compared."""
     missed = {result.output for result in results if result.status == "failed" and result.is_numeric}
     kept = [dataclasses.replace(result, measure=None) for result in results if result.output not in missed]
     wholes = [result for result in results if result.output in missed and result.code in ("error", "elements")]
-    return kept + [dataclasses.replace(one, status="not compared", excuse="unlike the calibration") for one in wholes]
+    return kept + [dataclasses.replace(one, status="not compared", excuse=excuse, measure=None) for one in wholes]
 
 
 def _results_of_rollout(runners: Sequence[Runner], rollout: Rollout, standard: Standard) -> Iterator[Result]:

@@ -82,21 +82,28 @@ class Survey:
         return [case for case in self.cases if case.why != SWEEP]
 
     @property
+    def is_judged_on_texts(self) -> bool:
+        """Whether it is a decoder in 8 bits, whose task has supplied the steps of real texts."""
+        return is_cached_decoder(self.reference) and bool(self.task_samples) and self.calibration is None
+
+    @property
     def suites(self) -> list[Suite]:
-        if self.calibration is None:
-            # A task's samples are mostly edge cases, except a decoder's, which are steps through real texts.
-            is_decoder = is_cached_decoder(self.reference) and bool(self.task_samples)
+        if self.calibration:
+            generated = [case for case in self.cases if case.why != SWEEP]
             return [
-                Suite(self.cases, counts_rows=not (self.recorded or is_decoder)),
-                Suite(self.recorded, counts_rows=True),
-                Suite(self.task_samples, counts_rows=is_decoder),
-                Suite(self.special),
+                Suite([*self.recorded, *self.calibration.held_out], counts_rows=True),
+                Suite([*self.task_samples, *self.calibration.stretched]),
+                Suite([*generated, *self.special], excuse="unlike the calibration"),  # fixed scales clip them
             ]
-        generated = [case for case in self.cases if case.why != SWEEP]
+        if self.is_judged_on_texts:
+            return [
+                Suite([*self.recorded, *self.task_samples], counts_rows=True),
+                Suite([*self.cases, *self.special], excuse="unlike a real cache"),  # on noise, a small error can grow
+            ]
         return [
-            Suite([*self.recorded, *self.calibration.held_out], counts_rows=True),
-            Suite([*self.task_samples, *self.calibration.stretched]),
-            Suite([*generated, *self.special], holds_tolerance=False),  # fixed scales clip what is unlike their data
+            Suite(self.cases, counts_rows=not self.recorded),
+            Suite(self.recorded, counts_rows=True),
+            Suite([*self.task_samples, *self.special]),
         ]
 
     @property
@@ -116,7 +123,7 @@ class Survey:
             self.suites,
             self.standard,
             rollouts=self.rollouts,
-            corners=corners_of(self.reference),
+            corners=() if self.is_judged_on_texts else corners_of(self.reference),  # a miss there is tried in fp32
             must_vary=self.must_vary,
         )
 

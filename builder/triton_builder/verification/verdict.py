@@ -92,6 +92,11 @@ class Verdict:
                 f"It holds only for inputs like its calibration data. It clips generated values, which puts "
                 f"{len(clipped)} such answers off by up to {max(clipped):.2g}."
             )
+        if noisy := [one for one in self.left_out if one.excuse == "unlike a real cache"]:
+            notes.append(
+                f"It holds for the caches of real texts. On caches of noise, 8 bits put {len(noisy)} answers beyond "
+                "the tolerance, where the same export is right in fp32."
+            )
         return notes
 
 

@@ -62,7 +62,8 @@ class Onnx(ExportFormat):
     def load(self, request: "ExportRequest", artifact: Artifact, folder: Path) -> Sequence["Runner"]:
         from triton_builder.formats.onnx.runner import OnnxRunner, graph_file
 
-        arguments = graph_file(folder), request.contract, request.model.precision, request.serving_gpu
+        precision = "fp16" if request.half_remainder else request.model.precision
+        arguments = graph_file(folder), request.contract, precision, request.serving_gpu
         as_written = self.builds_plans and request.model.is_calibrated
         is_kept_off_gpu = request.target.gpu and not request.serving_gpu
         with request.exporting():

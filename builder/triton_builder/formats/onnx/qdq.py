@@ -1,11 +1,11 @@
 """Writes a calibrated graph, with QuantizeLinear and DequantizeLinear nodes before each product with weights.
 
 For TensorRT they follow its rules: signed values, a zero point of 0, constant scales, weights by output channel, and
-biases in fp32. For ONNX Runtime, activations are unsigned, and weights and embedding tables are stored in 8 bits.
+biases as floats. For ONNX Runtime, activations are unsigned, and weights and embedding tables are stored in 8 bits.
 """
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +22,8 @@ from triton_builder.formats.onnx.runner import graph_file
 from triton_builder.formats.onnx.weights import PRODUCTS, gather_from_8_bits, nodes_of, quantizable
 from triton_builder.formats.request import ExportRequest
 from triton_builder.sources.checkpoints.onnx_file import opset_of
+
+FIRST_WITH_HALF_SCALES = 19  # opset
 
 
 class Quantizer:
@@ -51,7 +53,8 @@ class Quantizer:
         }
 
     def write(self, request: ExportRequest, folder: Path) -> None:
-        model, least = onnx.load(graph_file(self._exported)), LEAST_OPSET[request.model.precision]
+        model = onnx.load(graph_file(self._exported))
+        least = FIRST_WITH_HALF_SCALES if request.half_remainder else LEAST_OPSET[request.model.precision]
         if opset_of(model) < least:
             with request.exporting():
                 model = onnx.version_converter.convert_version(model, least)
@@ -74,6 +77,9 @@ class Quantizer:
                 )
             graph.nodes.append(node)
         graph.finish()
+        if request.half_remainder:
+            with request.exporting():
+                model = _in_fp16(model, but_for=kept)
         save_graph(model, folder, external_data=(self._exported / "model.onnx").is_dir())
 
     def _activation(self, graph: "_Graph", node: onnx.NodeProto, scaling: Scaling) -> str:
@@ -131,6 +137,24 @@ class _Graph:
     def finish(self) -> None:
         set_nodes(self._graph, self.nodes)
         drop_unused_weights(self._graph)
+
+
+def _in_fp16(model: onnx.ModelProto, but_for: Collection[str]) -> onnx.ModelProto:
+    """TensorRT keeps the types as they are written, and fuses attention only in half precision."""
+    from onnxruntime.transformers.onnx_model import OnnxModel  # slow to import
+
+    limits = np.finfo(np.float16)
+    converted = OnnxModel(model)
+    converted.convert_float_to_float16(
+        use_symbolic_shape_infer=False,
+        keep_io_types=True,
+        node_block_list=list(but_for),
+        min_positive_val=float(limits.smallest_subnormal),
+        max_finite_val=float(limits.max),
+    )
+    converted.topological_sort(is_deterministic=True)
+    half: onnx.ModelProto = converted.model
+    return half
 
 
 def _by_input_channel(node: onnx.NodeProto, weight: Array) -> Array:

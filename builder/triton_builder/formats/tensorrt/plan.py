@@ -2,7 +2,7 @@
 
 import importlib
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import onnx
 
@@ -16,6 +16,8 @@ from triton_builder.formats.tensorrt import TENSORRT, TENSORRT_RTX
 from triton_builder.formats.tensorrt.builder import compile_plan
 from triton_builder.system.digests import digest_of
 from triton_builder.system.files import files_under, link_files
+
+FUSED_ATTENTION = b"_gemm_mha_"
 
 
 def library(gpu: Gpu | None) -> Any:
@@ -64,11 +66,25 @@ def build_plan(request: ExportRequest, exported: Path, graph: Artifact, folder: 
         version_compatible=settings.version_compatible,
         hardware_compatibility=settings.hardware_compatibility,
         profiles=request.profiles,
+        remainder=_remainder(request),
+        fused_attention=_fuses_attention(content, graph_file(exported)),
     )
     if gpu:
         return Artifact(platform=PLAN_PLATFORM, plan=plan, tools={"onnx": graph.tools["onnx"]})
     _write_stand_in(request, exported, folder)
     return graph.model_copy(update={"plan": plan})
+
+
+def _remainder(request: ExportRequest) -> Literal["fp16", "fp32"] | None:
+    if not request.model.is_quantized:
+        return None
+    return "fp16" if request.half_remainder else "fp32"
+
+
+def _fuses_attention(plan: bytes, graph: Path) -> bool | None:
+    """Reads the plan's own names of its kernels. TensorRT's inspector lists the same, but only on a GPU."""
+    nodes = onnx.load(graph, load_external_data=False).graph.node
+    return FUSED_ATTENTION in plan if any(node.op_type == "Softmax" for node in nodes) else None
 
 
 def _write_stand_in(request: ExportRequest, exported: Path, folder: Path) -> None:

@@ -45,14 +45,14 @@ class Attempt:
     @property
     def in_fp32(self) -> "Attempt":
         request = self.request.with_settings(precision="fp32", keep_fp32=[])
-        return self.with_request(dataclasses.replace(request, wide_results=False))
+        return self.with_request(dataclasses.replace(request, wide_results=False, half_remainder=False))
 
     @property
     def inputs(self) -> object:
         """The export's inputs that its cache key does not cover."""
         request, example = self.request, self.request.example
         guards = [[message, [call[1:] for call in place], visit] for (place, visit), message in request.guards.items()]
-        precision = [request.model.precision, request.model.kept, request.wide_results]
+        precision = [request.model.precision, request.model.kept, request.wide_results, request.half_remainder]
         return [self.name, example.sizes, example.why, request.contract.tensors, guards, precision]
 
 
@@ -102,6 +102,7 @@ class Attempts:
         if survey.reference.samples:
             runners = form.load_with_fixed_noise(request, exported.record, exported.folder / ARTIFACT)
         verdict = self._check(runners)
+        self._require_misses_right_in_fp32(attempt, verdict)
         if form.may_differ_on_cpu(request.model) and not any(runner.keeps_to_cpu for runner in runners):
             self._require_right_on_cpu(request, exported)
         for runner in served:
@@ -121,6 +122,14 @@ class Attempts:
             return  # its fp32 export has been checked in full
         with _blaming_the_route():
             check(self._fp32_runners(attempt), [Suite([case])], self.survey.in_fp32.standard)
+
+    def _require_misses_right_in_fp32(self, attempt: Attempt, verdict: Verdict) -> None:
+        """A decoder in 8 bits may miss a case whose cache is noise, but only for its rounding."""
+        missed = [(one.sizes, one.why) for one in verdict.left_out if one.excuse == "unlike a real cache"]
+        if cases := [case for case in (*self.survey.cases, *self.survey.special) if (case.sizes, case.why) in missed]:
+            log.info("%s: checking %d cases in fp32 (%s)", self._name, len(cases), attempt.name)
+            with _blaming_the_route():
+                check(self._fp32_runners(attempt), [Suite(cases)], self.survey.in_fp32.standard)
 
     def _check(self, runners: Sequence[Runner]) -> Verdict:
         """Starts with the cases that earlier attempts failed, since this one most likely fails there if at all."""

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 from triton_builder.core.cases import Arrays, Case
 from triton_builder.core.contract import Sizes
+from triton_builder.core.evidence import Excuse
 
 
 @dataclass(frozen=True)
 class Suite:
     cases: Sequence[Case]
     counts_rows: bool = False  # towards a divergence or an agreement, which edge cases and repeats would distort
-    holds_tolerance: bool = True  # if not, each must only run and give finite answers
+    excuse: Excuse | None = None  # for a case that misses the tolerance, which must still run and be finite
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,10 @@ def leeway_of(survey: Survey, passed: Passed) -> float | None:
     if not survey.standard.criteria:
         return None
     ordinary = [check for check in passed.verdict.checks if not check.why.startswith(SPECIAL)]
-    worst = max((error for check in ordinary for error in check.errors.values()), default=0)
-    return max(survey.standard.limit, LEEWAY * worst)
+    errors = [error for check in ordinary for error in check.errors.values()]
+    noisy = [one for one in passed.verdict.left_out if one.excuse == "unlike a real cache"]
+    errors += [one.error for one in noisy if not one.why.startswith(SPECIAL)]  # such cases are recorded too
+    return max(survey.standard.limit, LEEWAY * max(errors, default=0))
 
 
 def lowering(survey: Survey, passed: Passed) -> Lowering | None:
@@ -37,6 +39,11 @@ def precision_details(survey: Survey, passed: Passed, lowered: Lowering | None) 
     if lowered and survey.reference.model.searches_fp32:
         kept = abridge(lowered.keep_fp32, 6) or "nothing"
         details.append(f"keep_fp32: auto kept {kept}; {lowered.fp32_share:.1%} of the multiply-adds are in fp32.")
+    plan = passed.entry.record.plan
+    if plan and plan.remainder:
+        details.append(f"Beside its layers in 8 bits, the plan computes in {plan.remainder}.")
+    if plan and plan.fused_attention is not None:
+        details.append(f"The plan has {'a' if plan.fused_attention else 'no'} kernel of fused attention.")
     return details
 
 

@@ -11,6 +11,7 @@ from typing import TypeGuard
 import numpy as np
 
 from triton_builder.core.cases import Arrays, Case, at_least_1d
+from triton_builder.core.contract import BATCH
 from triton_builder.core.errors import CheckError
 from triton_builder.core.evidence import Lowering
 from triton_builder.core.runner import Runner
@@ -36,8 +37,22 @@ UNEXPLAINED = 5  # an error so many times the estimate does not come from the ro
 
 def run_lowered(attempts: Attempts, attempt: Attempt, hint: Hint) -> Passed:
     model = attempt.request.model
-    if model.searches_fp32:
-        return _searched(attempts, attempt, hint)
+    passed = _searched(attempts, attempt, hint) if model.searches_fp32 else _as_listed(attempts, attempt)
+    return _with_half_remainder(attempts, passed) if attempts.format.builds_plans and model.is_quantized else passed
+
+
+def _with_half_remainder(attempts: Attempts, passed: Passed) -> Passed:
+    """Returns the plan with all but its 8-bit layers in fp16, if that passes too."""
+    request = dataclasses.replace(passed.attempt.request, half_remainder=True)
+    try:
+        return attempts.run(passed.attempt.with_request(request))
+    except CheckError as error:
+        log.info("%s: its remainder stays in fp32, since in fp16 %s", attempts.survey.reference.name, error.message)
+        return passed
+
+
+def _as_listed(attempts: Attempts, attempt: Attempt) -> Passed:
+    model = attempt.request.model
     try:
         return attempts.run(attempt)
     except Rejected as rejected:
@@ -138,6 +153,8 @@ def kept_modules(passed: Passed) -> list[str]:
 
 def lowering_of(survey: Survey, kept: Sequence[str]) -> Lowering:
     real = survey.calibration.held_out if survey.calibration else []
-    found = _sensitivity(survey, next(iter(real), survey.example))
+    reference = survey.reference
+    fewest_rows = {BATCH: reference.dims[BATCH].min} if BATCH in reference.dims else {}  # more change no share
+    found = _sensitivity(survey, real[0] if real else reference.example_at(survey.example.sizes | fewest_rows))
     share = round(islands.fp32_share(kept, found), 4)
     return Lowering(keep_fp32=list(kept), fp32_share=share, layer_errors=islands.layer_errors(found))

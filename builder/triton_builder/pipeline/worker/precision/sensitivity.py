@@ -153,8 +153,13 @@ class _Probes(TorchFunctionMode):
         return tensor.to(self._dtype).to(tensor.dtype)
 
     def _overflows(self, tensor: Tensor) -> bool:
+        if self._dtype != torch.float16 or not tensor.numel():
+            return False
+        largest, (low, high) = torch.finfo(self._dtype).max, torch.aminmax(tensor.detach())
+        if -largest <= low and high <= largest:  # the usual answer, in one pass and with no copy
+            return False
         size = tensor.detach().abs()
-        return self._dtype == torch.float16 and bool(((size > torch.finfo(self._dtype).max) & (size < MASK_FILL)).any())
+        return bool(((size > largest) & (size < MASK_FILL)).any())
 
     def _probed(self, exact: Tensor, low: Tensor) -> Tensor:
         """Returns `exact`, with a hook that weighs its difference from `low` by the gradient."""
