@@ -1,10 +1,15 @@
 """The rules by which results become a verdict."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
 from triton_builder.core.cases import Case
+from triton_builder.core.runner import Runner
 from triton_builder.spec.criteria import Criteria
+from triton_builder.verification.cases.suites import Rollout
+from triton_builder.verification.checking import Rejected, check
 from triton_builder.verification.judging import Standard, judge
 from triton_builder.verification.measures.criteria import criteria_by_output
 from triton_builder.verification.verdict import Result, decide
@@ -94,3 +99,16 @@ def test_a_divergence_holds_as_a_mean_and_grossly_for_each_case(tmp_path, shifts
     answers = ({"y": np.array([[100 + shift, 100]])} for shift in shifts)  # an offset changes no probability
     verdict = decide(one for answer in answers for one in judge(even, answer, standard))
     assert failure in verdict.failure.message if failure else verdict.failure is None
+
+
+@pytest.mark.parametrize(("wrong_steps", "drifts"), [({3}, False), (set(range(3, 12)), True)])
+def test_a_divergence_is_a_drift_once_it_lasts(tmp_path, wrong_steps, drifts):
+    class Decoder(Runner):
+        def infer(self, inputs):
+            return {"y": np.array([[6.0 if inputs["step"].item() in wrong_steps else 0.0, 0.0]])}
+
+    steps = [Case(SMALL, {"step": np.array([step])}, {"y": np.zeros([1, 2])}, step=step) for step in range(12)]
+    standard = Standard(0.05, criteria=criteria_by_output({"y": Criteria(divergence=0.05)}, steps, 0.05, tmp_path))
+    rollout = Rollout("a text", SMALL, {}, steps, lambda *_: {}, "")
+    with pytest.raises(Rejected, match="it drifts") if drifts else contextlib.nullcontext():
+        assert check([Decoder()], [], standard, rollouts=[rollout]).checks

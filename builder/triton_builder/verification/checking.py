@@ -1,5 +1,6 @@
 """Runs a reloaded artifact on suites of cases, and has the results decided."""
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Collection, Iterator, Sequence
@@ -15,6 +16,7 @@ from triton_builder.verification.cases.suites import Rollout, Suite
 from triton_builder.verification.judging import Standard, judge
 from triton_builder.verification.verdict import MEANS, Result, Verdict, decide
 
+DRIFT_STEPS = 8
 GIVE_EXAMPLES = "Give the model real 'examples' on which it varies, or leave that output out with 'outputs'."
 
 
@@ -113,11 +115,14 @@ def _results_of_rollout(runners: Sequence[Runner], rollout: Rollout, standard: S
     count = len(rollout.steps)
     carried = at_least_1d(rollout.start)
     worst: dict[str, Result] = {}
+    divergences: dict[str, list[float]] = collections.defaultdict(list)  # by output, of each step so far
     for case in rollout.steps:
         inputs = at_least_1d(case.inputs) | carried
         outputs = infer(runners, inputs)
         # One request's rounding says little of what has added up, so each output is judged as a whole.
         for result in judge(case, outputs, standard.for_wholes()):
+            if result.code == "divergence":
+                result = _over_last_steps(result, divergences[result.output])
             if result.status == "failed":
                 place = f"at request {case.step + 1} of {count} ({describe(case.sizes)})"
                 message = f"it drifts from PyTorch in {rollout.why}: {place}, {result.message}"
@@ -128,3 +133,13 @@ def _results_of_rollout(runners: Sequence[Runner], rollout: Rollout, standard: S
         carried = rollout.carry(case.step, inputs, outputs)
     whole = dataclasses.replace(rollout.steps[-1], sizes=rollout.sizes, why=f"{rollout.why}, {count} requests")
     yield from (dataclasses.replace(result, case=whole) for result in worst.values())
+
+
+def _over_last_steps(result: Result, earlier: list[float]) -> Result:
+    """Holds the mean of the last steps to one step's bound, and adds this step to `earlier`.
+
+    A drift stays in the cache. One token can be far off by itself, where the model's activations are huge.
+    """
+    earlier.append(result.value)
+    is_within = sum(earlier[-DRIFT_STEPS:]) / DRIFT_STEPS <= result.limit
+    return dataclasses.replace(result, status="passed") if is_within else result
