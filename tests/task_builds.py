@@ -1,4 +1,4 @@
-"""The tiny models whose tasks are served in several test modules, from `init` with no edit."""
+"""The tiny models whose tasks are served in several test modules, from the specs that `init` writes."""
 
 import numpy as np
 import PIL.Image
@@ -60,7 +60,8 @@ def build_single_pass(folder):
     }.items():
         draft = yaml.safe_load(triton_builder.init(folder / name, folder / f"{name}.yaml").spec.read_text())
         spec["sources"] |= draft["sources"]
-        spec["models"][name] = draft["models"][name] | {"dims": draft["dims"]}
+        few_rows = {"batch": {"min": 1, "opt": 2, "max": 8}}  # each further size of batch would be checked too
+        spec["models"][name] = draft["models"][name] | {"dims": draft["dims"] | few_rows}
         spec["tasks"][task] = draft["tasks"][task]
     (folder / "builder.yaml").write_text(yaml.safe_dump(spec, sort_keys=False))
     return triton_builder.build(folder / "builder.yaml", server="embedded")

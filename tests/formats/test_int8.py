@@ -68,7 +68,7 @@ def test_long_attention_is_one_operator(tmp_path, length, fused):
 def test_a_decoder_is_judged_by_its_next_token_and_served(tmp_path):
     save_talker(tmp_path / "net", initializer_range=0.4)
     spec = triton_builder.init(tmp_path / "net", tmp_path / "builder.yaml").spec
-    keys = ["models.net.precision=int8", "dims.past={min: 0, opt: 16, max: 95}"]
+    keys = ["models.net.precision=int8", "dims.past={min: 0, opt: 16, max: 63}", "dims.batch.max=3"]
     report = triton_builder.build(spec, keys, target="cpu", server="embedded")
     measures = {(one.output, one.kind): one for one in report.models[0].measures}
     assert measures.keys() == {("logits", "divergence"), ("logits", "top_k"), ("present", "norm_error")}

@@ -23,6 +23,8 @@ import triton_builder
 from helpers import COMMAND, ROOT, run, running, save_weights, wait_for
 from triton_builder import InputError, MachineError
 from triton_builder.performance.measurement.measurement import Measurement
+from triton_builder.performance.measurement.results import BenchReport
+from triton_builder.system.saved import read_saved
 
 QUICK = {"window": 0.03, "max_seconds": 0.2}
 FLAGS = ["--window=0.03", "--max-seconds=0.2"]
@@ -193,7 +195,7 @@ def https_gateway(server, certificate):
         def do_GET(self):
             self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            if self.headers["Authorization"] != "Bearer token":
+            if self.headers["Authorization"] != "Bearer sesame":
                 return self.send_error(401)
             url = f"http://{server.http_url}{self.path}"
             answer = urllib3.request(self.command, url, body=body, headers=dict(self.headers))
@@ -219,7 +221,7 @@ def https_gateway(server, certificate):
 def grpcs_gateway(server, certificate):
     class Forward(grpc.GenericRpcHandler):
         def service(self, call):
-            if ("authorization", "Bearer token") not in call.invocation_metadata:
+            if ("authorization", "Bearer sesame") not in call.invocation_metadata:
                 return None
             return grpc.unary_unary_rpc_method_handler(lambda request, _: upstream.unary_unary(call.method)(request))
 
@@ -234,10 +236,10 @@ def grpcs_gateway(server, certificate):
 @pytest.mark.parametrize("gateway", ["https_gateway", "grpcs_gateway"])
 def test_tls_and_headers(bench, certificate, request, gateway):
     measure = functools.partial(bench, models=["encoder"], url=request.getfixturevalue(gateway))
-    needed = {"ca_cert": certificate, "client_cert": certificate, "headers": {"Authorization": "Bearer token"}}
+    needed = {"ca_cert": certificate, "client_cert": certificate, "headers": {"Authorization": "Bearer sesame"}}
     report = measure(**needed)
     assert report.failures == []
-    assert "token" not in report.model_dump_json()
+    assert "sesame" not in report.model_dump_json()
     for left_out in needed:
         with pytest.raises(MachineError, match="no Triton answers"):
             measure(**{key: value for key, value in needed.items() if key != left_out})
@@ -253,4 +255,5 @@ def test_ctrl_c_keeps_what_was_measured(repository, tmp_path):
         printed = json.loads(bench.communicate()[0])
     assert (bench.returncode, printed["interrupted"], printed["results"][0]["concurrency"]) == (130, True, 1)
     saved = json.loads((tmp_path / "bench.json").read_text())
-    assert saved == printed | {"results": printed["results"] + json.loads(earlier.read_text())["results"]}
+    kept = read_saved(BenchReport, earlier, "bench").model_dump(mode="json")["results"]
+    assert saved == printed | {"results": printed["results"] + kept}

@@ -113,7 +113,7 @@ def test_int8_within_its_tolerance(tmp_path, keep_fp32):
     model = {"format": "onnx", "precision": "int8", "keep_fp32": keep_fp32, "inputs": {"x": X | {"range": [-3, 3]}}}
     entry, x = export(write_spec(tmp_path, models={"m": model})), torch.rand(2, 6, 8) * 6 - 3
     operators = {node.op_type for node in onnx.load(entry.folder / "artifact/model.onnx").graph.node}
-    assert ("MatMulInteger" in operators) == (not keep_fp32)
+    assert ("MatMulIntegerToFloat" in operators) == (not keep_fp32)
     assert torch.allclose(load(entry)(x)[0], save_weights(tmp_path, "Plain")(x), atol=0.05)
 
 

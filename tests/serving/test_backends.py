@@ -109,7 +109,8 @@ def test_onnx_configs(tmp_path, shape, inputs, outputs, complaint):
         assert load(onnx_backend, tmp_path, inputs, outputs).run({"x": rows(3)})["y"][0, 0] == -3
 
 
-STATE = {"input_name": "h", "output_name": "next_h", "data_type": "TYPE_FP32", "dims": [2], "initial_state": [{}]}
+ZEROS = {"dims": [2], "zero_data": True}
+STATE = {"input_name": "h", "output_name": "next_h", "data_type": "TYPE_FP32", "dims": [2], "initial_state": [ZEROS]}
 
 
 @pytest.mark.parametrize(

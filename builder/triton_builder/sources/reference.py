@@ -47,7 +47,7 @@ class Reference:
             self.sources[source] = load_source(project, source, device)
         use_exact_fp32()  # only now, since a factory may have switched TF32 on
         self._examples = functools.cache(functools.partial(examples_for, project))
-        self._shared = SharedAnswers(project)
+        self._shared = SharedAnswers(project, device)
         self._calls: dict[str, Call] = {}
         self._producers = {producer for model in project.spec.models.values() for producer, _ in model.links.values()}
         self._produced: dict[object, Case] = {}

@@ -16,7 +16,7 @@ class Criteria(Section):
 
     error: Tolerance | None = Field(None, description="Largest relative error.")
     norm_error: Tolerance | None = Field(
-        None, description="Largest relative error of the output's norm, in which a few elements may be far off."
+        None, description="Largest norm of the difference over the norm of the output; a few elements may be far off."
     )
     divergence: Annotated[FiniteFloat, Field(gt=0)] | None = Field(
         None, description="For logits: the largest mean KL divergence, in nats, from the reference's distribution."

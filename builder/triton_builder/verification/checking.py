@@ -13,8 +13,8 @@ from triton_builder.core.runner import Runner
 from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.system.large_arrays import release_pages
 from triton_builder.verification.cases.suites import Rollout, Suite
-from triton_builder.verification.judging import Standard, judge
-from triton_builder.verification.verdict import MEANS, Result, Verdict, decide
+from triton_builder.verification.judging import GROSS_DIVERGENCE, Standard, judge
+from triton_builder.verification.verdict import MEANS, Result, Status, Verdict, decide
 
 DRIFT_STEPS = 8
 GIVE_EXAMPLES = "Give the model real 'examples' on which it varies, or leave that output out with 'outputs'."
@@ -122,7 +122,7 @@ def _results_of_rollout(runners: Sequence[Runner], rollout: Rollout, standard: S
         # One request's rounding says little of what has added up, so each output is judged as a whole.
         for result in judge(case, outputs, standard.for_wholes()):
             if result.code == "divergence":
-                result = _over_last_steps(result, divergences[result.output])
+                result = _over_last_steps(result, divergences[result.output], standard)
             if result.status == "failed":
                 place = f"at request {case.step + 1} of {count} ({describe(case.sizes)})"
                 message = f"it drifts from PyTorch in {rollout.why}: {place}, {result.message}"
@@ -135,11 +135,17 @@ def _results_of_rollout(runners: Sequence[Runner], rollout: Rollout, standard: S
     yield from (dataclasses.replace(result, case=whole) for result in worst.values())
 
 
-def _over_last_steps(result: Result, earlier: list[float]) -> Result:
-    """Holds the mean of the last steps to one step's bound, and adds this step to `earlier`.
+def _over_last_steps(result: Result, earlier: list[float], standard: Standard) -> Result:
+    """Holds the mean of the last steps to one case's bound, and adds this step to `earlier`.
 
     A drift stays in the cache. One token can be far off by itself, where the model's activations are huge.
     """
     earlier.append(result.value)
-    is_within = sum(earlier[-DRIFT_STEPS:]) / DRIFT_STEPS <= result.limit
-    return dataclasses.replace(result, status="passed") if is_within else result
+    mean = sum(earlier[-DRIFT_STEPS:]) / DRIFT_STEPS
+    bound = GROSS_DIVERGENCE * (standard.criteria[result.output].criteria.divergence or 0)
+    message = (
+        f"the KL divergence of '{result.output}' averages {mean:.3g} over {DRIFT_STEPS} steps, and may be {bound:g}"
+    )
+    measure = result.measure and result.measure.model_copy(update={"value": mean, "limit": bound})
+    status: Status = "passed" if mean <= bound else "failed"
+    return dataclasses.replace(result, status=status, value=mean, limit=bound, message=message, measure=measure)

@@ -81,6 +81,11 @@ class Verdict:
         return {"checks": list(self.checks), "left_out": list(self.left_out), "measures": list(self.measures)}
 
     @property
+    def missed_on_noise(self) -> list[tuple[Sizes, str]]:
+        """The sizes and the reason of each case on whose random cache a decoder was excused."""
+        return [(one.sizes, one.why) for one in self.left_out if one.excuse == "unlike a real cache"]
+
+    @property
     def notes(self) -> list[str]:
         """Says what was excused or not compared. What the user has accepted stands in the summary's table instead."""
         notes = []
@@ -92,7 +97,7 @@ class Verdict:
                 f"It holds only for inputs like its calibration data. It clips generated values, which puts "
                 f"{len(clipped)} such answers off by up to {max(clipped):.2g}."
             )
-        if noisy := [one for one in self.left_out if one.excuse == "unlike a real cache"]:
+        if noisy := self.missed_on_noise:
             notes.append(
                 f"It holds for the caches of real texts. On caches of noise, 8 bits put {len(noisy)} answers beyond "
                 "the tolerance, where the same export is right in fp32."

@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import time
 
@@ -47,10 +48,14 @@ def test_prune(folder, options, kept):
 def test_prune_waits_for_a_build_that_is_running(spec, cache):
     with subprocess.Popen([*COMMAND, "build", spec, "--server=embedded"], stderr=subprocess.PIPE, text=True) as build:
         assert any("starting Triton" in line for line in build.stderr)
-        pruned = run("cache", "prune", "--older-than=1000")
-        build.stderr.read()
-    assert "waiting for the builds" in pruned.stderr
-    assert (build.returncode, pruned.returncode) == (0, 0)
+        build.send_signal(signal.SIGSTOP)  # or it might end before prune has started
+        command = [*COMMAND, "cache", "prune", "--older-than=1000"]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as prune:
+            has_waited = any("waiting for the builds" in line for line in prune.stderr)
+            build.send_signal(signal.SIGCONT)
+            build.stderr.read()
+            prune.stderr.read()
+    assert (has_waited, build.returncode, prune.returncode) == (True, 0, 0)
 
 
 def test_the_commands(folder):

@@ -48,6 +48,7 @@ class OnnxRunner(Runner):
         self._outputs = [tensor.name for tensor in contract.outputs]
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # between runs, the cores are PyTorch's
         options.enable_mem_pattern = False  # it plans a block for each size, and no size comes twice
         # The arena saves time, and rounds each block up, which for large tensors costs gigabytes.
         options.enable_cpu_mem_arena = max(map(contract.most_elements, contract.inputs)) < LARGE_INPUT

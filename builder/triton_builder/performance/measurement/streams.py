@@ -10,7 +10,7 @@ from triton_builder.core.cases import Arrays, as_bytes
 from triton_builder.core.manifest import Manifest
 from triton_builder.serving.client import Client, Request
 
-STREAM, TEXT, TOKENS = "stream", "text_output", "num_output_tokens"
+TEXT, TOKENS = "text_output", "num_output_tokens"
 
 
 class Stream(NamedTuple):
@@ -27,7 +27,7 @@ def can_stream(manifest: Manifest, requests: Sequence[Arrays]) -> bool:
 
 
 def as_stream(inputs: Arrays) -> Arrays:
-    return inputs | {STREAM: np.array([[True]])}
+    return inputs | dict.fromkeys(["stream", f"return_{TOKENS}"], np.array([[True]]))
 
 
 async def receive(client: Client, request: Request) -> Stream:

@@ -125,7 +125,7 @@ class Attempts:
 
     def _require_misses_right_in_fp32(self, attempt: Attempt, verdict: Verdict) -> None:
         """A decoder in 8 bits may miss a case whose cache is noise, but only for its rounding."""
-        missed = [(one.sizes, one.why) for one in verdict.left_out if one.excuse == "unlike a real cache"]
+        missed = verdict.missed_on_noise
         if cases := [case for case in (*self.survey.cases, *self.survey.special) if (case.sizes, case.why) in missed]:
             log.info("%s: checking %d cases in fp32 (%s)", self._name, len(cases), attempt.name)
             with _blaming_the_route():
@@ -137,8 +137,8 @@ class Attempts:
         try:
             return self.survey.check(runners)
         except WrongAnswer as wrong:
-            # A calibrated model must only run on generated cases, and a hard case has to meet the tolerance.
-            if wrong.result.is_numeric or self.survey.calibration is None:
+            # A hard case has to meet the tolerance, and on some suites a model must only run.
+            if wrong.result.is_numeric or not any(suite.excuse for suite in self.survey.suites):
                 self._hard_cases.insert(0, wrong.case)
             raise
 

@@ -1,5 +1,6 @@
 """The worker's entry point: `python -m triton_builder.pipeline.worker.main JOB EVENTS_FD`."""
 
+import gc
 import os
 import pickle
 import sys
@@ -16,6 +17,7 @@ from triton_builder.system.cache.watcher import Watcher
 def work(job: WorkerJob, sender: Sender) -> None:
     watcher = _watcher_for(job)
     watcher.start()
+    gc.disable()  # imports make a million objects that all stay, and collecting among them takes a sixth of their time
     # Imported after the watcher starts, and before the user's folders can shadow a library.
     from triton_builder.pipeline.worker.builder import ModelBuilder
     from triton_builder.sources.eager.device import DeviceLost
@@ -23,6 +25,8 @@ def work(job: WorkerJob, sender: Sender) -> None:
 
     ignore_users_bytecode()
     sys.path[:] = [*job.libraries, *job.import_path]
+    gc.freeze()
+    gc.enable()
     builder = ModelBuilder(job, watcher)
     for name in job.keys:
         try:

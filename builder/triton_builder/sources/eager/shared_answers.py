@@ -13,9 +13,11 @@ MOST_BYTES = 2**29
 class SharedAnswers:
     """A model never gets its own answer back, since a check may run it again to see whether it repeats itself."""
 
-    def __init__(self, project: Project) -> None:
+    def __init__(self, project: Project, device: str) -> None:
+        # On a GPU, the reference of some formats computes attention with another kernel.
+        keys = SAME_CALL_KEYS if device == "cpu" else SAME_CALL_KEYS | {"format"}
         calls = {
-            name: model.model_dump_json(include=SAME_CALL_KEYS)
+            name: model.model_dump_json(include=keys)
             for name, model in project.spec.models.items()
             # A hook may patch a class, and so change what the module does from then on.
             if model.source and not (model.state or model.has_own_code or project.is_prepared(name))

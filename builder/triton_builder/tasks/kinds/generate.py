@@ -19,6 +19,7 @@ from triton_builder.tasks.decoding import DecodingBuilder
 from triton_builder.tasks.outcome import Compared, merged_case, up_to_tie
 from triton_builder.tasks.runtime.folder import save_settings
 from triton_builder.tasks.runtime.generate import Generate, GenerateSettings
+from triton_builder.tasks.runtime.growing_text import UNFINISHED
 from triton_builder.tasks.runtime.interfaces import Row
 from triton_builder.tasks.tensors import columns, contract_of, one_row
 
@@ -147,34 +148,34 @@ class GenerateBuilder(DecodingBuilder):
 
         Both sides compute in fp32 here. A server has the models' own precision, and so may meet a tie earlier.
         """
+        row = row | {"temperature": 0}
         with at(why):
-            whole = self._case_before_tie(why, row | {"temperature": 0}, in_fp32=True)
-            if Compared(whole).proves_nothing or not any(choice.is_tie for choice in self.local.choices):
-                return Compared(whole)
-            certain = self._case_before_tie(why, row | {"temperature": 0}, in_fp32=False)
+            while True:
+                request = one_row(row, self.contract.inputs)
+                got = self.answer(request)
+                if (count := self._tokens_before_tie(row, request, got)) is None:
+                    break
+                if count == 0:
+                    return Compared(Case({BATCH: 1}, request, {"text_output": as_bytes([[OPEN_END]])}, why))
+                row = row | {"max_tokens": count}
+            text = self._library_answer(row)["text_output"]
+            self.require_same(got, {"text_output": as_bytes([[text]])})
         # The request keeps its length, so that `bench` and `tune` give every precision the same work.
-        text, start = (case.outputs["text_output"].item().removesuffix(OPEN_END).decode() for case in (whole, certain))
-        return Compared(dataclasses.replace(whole, outputs={"text_output": as_bytes([[up_to_tie(text, start)]])}))
+        expected = up_to_tie(text, self._text_before_served_tie())
+        return Compared(Case({BATCH: 1}, request, {"text_output": as_bytes([[expected]])}, why))
 
-    def _case_before_tie(self, why: str, row: Row, *, in_fp32: bool) -> Case:
-        while True:
-            request = one_row(row, self.contract.inputs)
-            got = self.answer(request)
-            if (count := self._tokens_before_tie(row, request, got, in_fp32=in_fp32)) is None:
-                break
-            if count == 0:
-                return Case({BATCH: 1}, request, {"text_output": as_bytes([[OPEN_END]])}, why)
-            row = row | {"max_tokens": count}
-        expected = one_row(self._library_answer(row), self.contract.outputs)
-        self.require_same(got, expected)
-        return Case({BATCH: 1}, request, expected, why)
-
-    def _tokens_before_tie(self, row: Row, request: Arrays, got: Arrays, *, in_fp32: bool) -> int | None:
+    def _tokens_before_tie(self, row: Row, request: Arrays, got: Arrays) -> int | None:
         """Returns how many tokens to ask for instead, if a tie has decided the text."""
         if self.local.beams_tie(request, got):
             return int(row.get("max_tokens", NEW_TOKENS)) // 2
-        ties = [choice.is_tie_in_fp32 if in_fp32 else choice.is_tie for choice in self.local.choices]
-        return ties.index(True) if any(ties) else None
+        return next((index for index, choice in enumerate(self.local.choices) if choice.is_tie_in_fp32), None)
+
+    def _text_before_served_tie(self) -> str | None:
+        """Returns None if the last request had no such tie."""
+        certain = [choice.index for choice in itertools.takewhile(lambda one: not one.is_tie, self.local.choices)]
+        if len(certain) == len(self.local.choices):
+            return None
+        return str(self.tokenizer.decode(certain, skip_special_tokens=True)).rstrip(UNFINISHED)
 
     def _library_answer(self, row: Row) -> Row:
         given = self._tokenized(row).to(self.reference.device)

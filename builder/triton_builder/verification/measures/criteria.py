@@ -30,7 +30,7 @@ class Criterion:
     def of_error(self, error: float) -> Measure | None:
         """Returns the relative error as a measure, if the user has named it."""
         if self.criteria.norm_error:
-            return self._measure("norm_error", "relative error of the norm", error, self.criteria.norm_error)
+            return self._measure("norm_error", "error by norm", error, self.criteria.norm_error)
         return self._measure("error", "relative error", error, self.criteria.error) if self.criteria.error else None
 
     def measures(self, have: Array, want: Array) -> Iterator[Measure]:

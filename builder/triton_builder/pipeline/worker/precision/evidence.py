@@ -19,10 +19,11 @@ def leeway_of(survey: Survey, passed: Passed) -> float | None:
     if not survey.standard.criteria:
         return None
     ordinary = [check for check in passed.verdict.checks if not check.why.startswith(SPECIAL)]
-    errors = [error for check in ordinary for error in check.errors.values()]
-    noisy = [one for one in passed.verdict.left_out if one.excuse == "unlike a real cache"]
-    errors += [one.error for one in noisy if not one.why.startswith(SPECIAL)]  # such cases are recorded too
-    return max(survey.standard.limit, LEEWAY * max(errors, default=0))
+    if survey.is_judged_on_texts:  # its logits have no bound on this error, so only what a server is sent counts
+        recorded = [(case.sizes, case.why) for case in cases_to_record(survey, passed)]
+        ordinary = [check for check in ordinary if (check.sizes, check.why) in recorded]
+    worst = max((error for check in ordinary for error in check.errors.values()), default=0)
+    return max(survey.standard.limit, LEEWAY * worst)
 
 
 def lowering(survey: Survey, passed: Passed) -> Lowering | None:
@@ -51,9 +52,12 @@ def cases_to_record(survey: Survey, passed: Passed) -> list[Case]:
     """Returns the cases that validate it on a server.
 
     A calibrated model rightly misses generated cases, and the user's data is not published. So its server is
-    compared with the artifact, which was compared with the original on that data.
+    compared with the artifact, which was compared with the original on that data. A decoder's cases that were
+    excused are left out.
     """
-    if survey.calibration is None or survey.contract.state:
-        return survey.to_record
+    missed = passed.verdict.missed_on_noise
+    comparable = [case for case in survey.to_record if (case.sizes, case.why) not in missed]
+    if comparable and (survey.calibration is None or survey.contract.state):
+        return comparable
     cases = (case.served() for case in within_limit(survey.to_record))
     return [dataclasses.replace(case, outputs=infer(passed.runners, case.inputs)) for case in cases]

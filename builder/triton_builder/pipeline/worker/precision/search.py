@@ -42,13 +42,14 @@ def run_lowered(attempts: Attempts, attempt: Attempt, hint: Hint) -> Passed:
 
 
 def _with_half_remainder(attempts: Attempts, passed: Passed) -> Passed:
-    """Returns the plan with all but its 8-bit layers in fp16, if that passes too."""
+    """Returns the plan with all but its 8-bit layers in fp16, if that passes too and batches alike."""
     request = dataclasses.replace(passed.attempt.request, half_remainder=True)
     try:
-        return attempts.run(passed.attempt.with_request(request))
+        half = attempts.run(passed.attempt.with_request(request))
     except CheckError as error:
         log.info("%s: its remainder stays in fp32, since in fp16 %s", attempts.survey.reference.name, error.message)
         return passed
+    return passed if half.unbatchable and not passed.unbatchable else half
 
 
 def _as_listed(attempts: Attempts, attempt: Attempt) -> Passed:
