@@ -83,9 +83,9 @@ def test_a_streamed_chat_with_history_through_openais_client(tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     turns = [("user", "I keep the lamp at Dunmore."), ("assistant", "A fine job."), ("user", "Where do I work?")]
     messages = [{"role": role, "content": content} for role, content in turns]
-    report = triton_builder.build(
-        triton_builder.init(name, tmp_path / "builder.yaml").spec, target="cpu", server="none"
-    )
+    spec = triton_builder.init(name, tmp_path / "builder.yaml").spec
+    # Checking its whole context of 8192 tokens would take a quarter of an hour.
+    report = triton_builder.build(spec, ["dims.past.max=511"], target="cpu", server="none")
     with triton_builder.serve(report.repository, server="embedded") as server:
         sdk = openai.OpenAI(base_url=f"http://{server.api_url}/v1", api_key="unused")
         stream = sdk.chat.completions.create(model="generate", messages=messages, max_tokens=40, stream=True)
