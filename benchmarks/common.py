@@ -73,9 +73,9 @@ def minilm_spec(path: Path, target: str, revision: str = "main", **keys: object)
 
 def built(model: str, folder: Path, target: str, precision: str = "fp32", *overrides: str) -> Path:
     """Returns the repository of the spec that `init` writes, with every model in this precision."""
-    drafted = triton_builder.init(model, folder / model / precision / "builder.yaml")
-    keys = [f"models.{name}.precision={precision}" for name in drafted.models]
-    return triton_builder.build(drafted.spec, [*keys, *overrides], target=target).repository
+    spec = triton_builder.init(model, folder / model / precision / "builder.yaml").spec
+    keys = [f"models.{name}.precision={precision}" for name in yaml.safe_load(spec.read_text())["models"]]
+    return triton_builder.build(spec, [*keys, *overrides], target=target).repository
 
 
 @contextmanager
