@@ -12,6 +12,8 @@ from .folder import load_settings
 from .grouping import groups
 from .interfaces import Array, Arrays, Models, Row
 
+WORK_PER_CALL_COST = 8
+
 
 @dataclass(frozen=True)
 class ModelSettings:
@@ -41,6 +43,8 @@ class SinglePass:
         self._models = models
         self.max_rows = max_rows
         self._call_cost = rows_per_call_cost * self.model.usual_length
+        # Once a call's own cost is a small part of it, a larger batch only takes more memory. A CPU gets there early.
+        self._budget = self.model.budget and min(self.model.budget, round(WORK_PER_CALL_COST * self._call_cost))
         # Only this reader's packages are installed.
         self.reader: Any = importlib.import_module(f".read_{self.model.medium}", __package__).Reader(folder)
         self.load(folder)
@@ -87,7 +91,7 @@ class SinglePass:
         batches = []
         for indices in mergeable.values():
             lengths = [length_of(pieces[index]) for index in indices]
-            for group in groups(lengths, self.max_rows, self._call_cost, self.model.budget):
+            for group in groups(lengths, self.max_rows, self._call_cost, self._budget):
                 batches.append([indices[place] for place in group])
         return batches
 
