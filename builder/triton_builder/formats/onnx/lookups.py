@@ -1,13 +1,13 @@
 """Finds the nodes of an ONNX graph that look a request's values up in a table."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import onnx
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from triton_builder.formats.bounds import index_message
-from triton_builder.formats.onnx.nodes import Nodes, set_nodes, subgraphs
+from triton_builder.formats.onnx.nodes import Nodes, attribute, set_nodes, subgraphs
 from triton_builder.verification.traces.observation import Tables
 
 ALONG_AN_AXIS = {"Gather", "GatherElements", "Scatter", "ScatterElements"}
@@ -58,7 +58,7 @@ def replace_indices(
             position = _index_position(node, tables)
             if position is not None and (sources := known.sources.get(node.input[position])):
                 shape = known.shapes.get(known.origin(node.input[0])) if node.op_type in ALONG_AN_AXIS else None
-                length = shape[_attributes(node).get("axis", 0)] if shape else None
+                length = shape[attribute(node, "axis", 0)] if shape else None
                 is_strict = tables is not None and tables.refuses_negative(shape)
                 origin = known.origin(node.input[position])
                 lookup = Lookup(
@@ -118,15 +118,11 @@ def _bounds(node: onnx.NodeProto, nodes: Nodes, length: int | None, *, is_strict
     if node.op_type == "OneHot":
         size, is_strict = nodes.add("Squeeze", nodes.cast(node.input[1], TensorProto.INT64)), True
     elif node.op_type in ALONG_AN_AXIS:
-        size = nodes.add("Gather", nodes.add("Shape", node.input[0]), nodes.constant(_attributes(node).get("axis", 0)))
+        size = nodes.add("Gather", nodes.add("Shape", node.input[0]), nodes.constant(attribute(node, "axis", 0)))
     else:
-        start = nodes.constant([_attributes(node).get("batch_dims", 0)])
+        start = nodes.constant([attribute(node, "batch_dims", 0)])
         count = nodes.add("Gather", nodes.add("Shape", node.input[1]), nodes.constant([-1]))
         size = nodes.add("Slice", nodes.add("Shape", node.input[0]), start, nodes.add("Add", start, count))
         is_strict = False
     zero = nodes.constant(0)
     return zero if is_strict else nodes.add("Sub", zero, size), nodes.add("Sub", size, nodes.constant(1))
-
-
-def _attributes(node: onnx.NodeProto) -> Mapping[str, int]:
-    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}

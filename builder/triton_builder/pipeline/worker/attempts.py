@@ -120,16 +120,18 @@ class Attempts:
         """Raises WrongAnswer if the route is at fault for this case, and not the precision."""
         if attempt.request.model.is_calibrated:
             return  # its fp32 export has been checked in full
-        with _blaming_the_route():
-            check(self._fp32_runners(attempt), [Suite([case])], self.survey.in_fp32.standard)
+        self._check_in_fp32(attempt, [case])
 
     def _require_misses_right_in_fp32(self, attempt: Attempt, verdict: Verdict) -> None:
         """A decoder in 8 bits may miss a case whose cache is noise, but only for its rounding."""
         missed = verdict.missed_on_noise
         if cases := [case for case in (*self.survey.cases, *self.survey.special) if (case.sizes, case.why) in missed]:
             log.info("%s: checking %d cases in fp32 (%s)", self._name, len(cases), attempt.name)
-            with _blaming_the_route():
-                check(self._fp32_runners(attempt), [Suite(cases)], self.survey.in_fp32.standard)
+            self._check_in_fp32(attempt, cases)
+
+    def _check_in_fp32(self, attempt: Attempt, cases: Sequence[Case]) -> None:
+        with _blaming_the_route():
+            check(self._fp32_runners(attempt), [Suite(cases)], self.survey.in_fp32.standard)
 
     def _check(self, runners: Sequence[Runner]) -> Verdict:
         """Starts with the cases that earlier attempts failed, since this one most likely fails there if at all."""

@@ -125,7 +125,8 @@ class ModelBuilder:
         _require_precision(model, form, self._target.gpu, is_program=reference.is_program)
         profiles = form.profiles(model, reference.dims)
         survey = survey_model(reference, profiles, _replayed(self._job.replay))
-        front.require_known_sizes(survey.contract, model)
+        if model.has_front:
+            front.require_known_sizes(survey.contract, model)
         if model.batching.pad:
             survey = front.with_cuttable_outputs(survey)
             front.require_harmless_in_pytorch(survey)

@@ -57,21 +57,23 @@ def require_known_sizes(contract: Contract, model: Model) -> None:
 def require_harmless_in_pytorch(survey: Survey) -> None:
     """It is held to fp32's tolerance at any precision, since other clients' lengths must not show in an answer."""
     _require_batchable(survey.unbatchable)
+    signature = signature_of(survey.contract, survey.reference.model)
     standard = for_rows(dataclasses.replace(survey.standard, precision="fp32"))
-    cases = itertools.chain(survey.cases, survey.special, survey.recorded, _variants_at_every_size(survey))
-    for case, sizes in _trials(survey, cases):
+    cases = itertools.chain(survey.cases, survey.special, survey.recorded, _variants_at_every_size(survey, signature))
+    for case, sizes in _trials(survey, signature, cases):
         run = functools.partial(survey.reference.run, sizes=sizes)
-        _require_same(_signature(survey), case, sizes, run, standard, "in PyTorch")
+        _require_same(signature, case, sizes, run, standard, "in PyTorch")
 
 
 def require_harmless_in_artifact(survey: Survey, runners: Sequence[Runner], unbatchable: str | None) -> None:
     _require_batchable(unbatchable)
+    signature = signature_of(survey.contract, survey.reference.model)
     standard = dataclasses.replace(survey.standard.for_wholes(), criteria={})
     run = functools.partial(infer, runners)
     cases = [case for case in (*survey.cases, *survey.special, *survey.recorded) if case.why != SWEEP]
-    for case, sizes in _trials(survey, cases):
+    for case, sizes in _trials(survey, signature, cases):
         alone = dataclasses.replace(case, outputs=run(case.inputs))
-        _require_same(_signature(survey), alone, sizes, run, standard, "in the exported model")
+        _require_same(signature, alone, sizes, run, standard, "in the exported model")
 
 
 def _require_batchable(unbatchable: str | None) -> None:
@@ -79,11 +81,7 @@ def _require_batchable(unbatchable: str | None) -> None:
         raise CheckError(f"batching.pad: requests cannot merge, since {unbatchable}", "Remove batching.pad.")
 
 
-def _signature(survey: Survey) -> Signature:
-    return signature_of(survey.contract, survey.reference.model)
-
-
-def _variants_at_every_size(survey: Survey) -> Iterator[Case]:
+def _variants_at_every_size(survey: Survey, signature: Signature) -> Iterator[Case]:
     """Yields requests that end where the padding starts, and those with defaults.
 
     Random lengths and masks mostly end earlier, and a stride may show a fault only at some sizes.
@@ -92,7 +90,7 @@ def _variants_at_every_size(survey: Survey) -> Iterator[Case]:
     for case in survey.cases:
         sizes = case.sizes | {BATCH: reference.dims[BATCH].min}
         inputs = rows_of(case.inputs, slice(sizes[BATCH]))
-        ends = {name: value_at(high, sizes) for name, (_, high) in _signature(survey).length_ranges.items()}
+        ends = {name: value_at(high, sizes) for name, (_, high) in signature.length_ranges.items()}
         ends |= {name: tensor.mask == "attention" for name, tensor in model.inputs.items() if tensor.mask}
         full = inputs | {name: np.full_like(inputs[name], end) for name, end in ends.items()}
         variants = [*([("full lengths", full)] if ends else []), *with_defaults(model, full, sizes)]
@@ -100,10 +98,9 @@ def _variants_at_every_size(survey: Survey) -> Iterator[Case]:
             yield Case(sizes, variant, reference.run(variant, sizes), SWEEP if case.why == SWEEP else SPECIAL + why)
 
 
-def _trials(survey: Survey, cases: Iterable[Case]) -> Iterator[tuple[Case, Sizes]]:
+def _trials(survey: Survey, signature: Signature, cases: Iterable[Case]) -> Iterator[tuple[Case, Sizes]]:
     """Yields the first rows of each case, with sizes to pad them to: one step longer along each dim, and the max."""
     dims, padded_dims = survey.contract.dims, survey.reference.model.batching.pad
-    signature = _signature(survey)
     for case in (case for case in cases if signature.can_pad(case.inputs, case.sizes)):
         pad_targets = [{dim: min(case.sizes[dim] + dims[dim].step, dims[dim].max)} for dim in padded_dims]
         if case.why != SWEEP:  # there may be hundreds
