@@ -10,9 +10,11 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 Members = Mapping[str, Path | bytes | None]  # None makes an empty folder
+END_MARKER_BYTES = 2 * tarfile.BLOCKSIZE
 
 
-def write_archive(file: IO[bytes], members: Members) -> None:
+def write_archive(file: IO[bytes], members: Members) -> int:
+    """Returns the archive's length up to its end marker. Padding follows that."""
     folders = {str(parent): None for name in members for parent in PurePosixPath(name).parents[:-1]}
     with tarfile.open(fileobj=file, mode="w") as archive:
         for name, content in sorted({**members, **folders}.items()):
@@ -25,12 +27,14 @@ def write_archive(file: IO[bytes], members: Members) -> None:
                 info.size, info.mode = source.seek(0, os.SEEK_END), 0o644
                 source.seek(0)
                 archive.addfile(info, source)
+        return file.tell() + END_MARKER_BYTES
 
 
 @contextmanager
 def archived(members: Members) -> Iterator[IO[bytes]]:
     with tempfile.TemporaryFile() as file:
-        write_archive(file, members)
+        # Podman stops reading at the end marker, and now and then fails with a broken pipe if more is sent.
+        file.truncate(write_archive(file, members))
         file.seek(0)
         yield file
 
