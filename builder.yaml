@@ -37,14 +37,6 @@ models:
     precision: fp16
     keep_fp32: auto  # finds the layers that fp16 hurts
 
-  whisper_cross:  # the cross-attention's keys and values, once for each 30 s
-    source: whisper
-    method: cross
-    format: onnx
-    inputs:
-      encoder_hidden_states: {from: whisper_encoder.last_hidden_state}
-    outputs: [cross]
-
   whisper_step:  # the decoder with a key-value cache
     source: whisper
     method: step
@@ -54,7 +46,7 @@ models:
       past: {dtype: float32, shape: [batch, 48, past, 64]}
       recent: {dtype: float32, shape: [batch, 48, recent, 64]}
       padding: {dtype: int64, shape: [batch, 1], range: [0, past]}
-      cross: {from: whisper_cross.cross}
+      encoder_hidden_states: {from: whisper_encoder.last_hidden_state}
     outputs: [logits, present]
 
 tasks:

@@ -22,7 +22,7 @@ from triton_builder.system.cache.store import cache_folder
 pytestmark = pytest.mark.slow
 
 SENTENCE = "Good morning. How are you today?"
-MODELS = ["whisper_encoder", "whisper_decoder", "whisper_encoder_fp16", "whisper_cross", "whisper_step", "transcribe"]
+MODELS = ["whisper_encoder", "whisper_decoder", "whisper_encoder_fp16", "whisper_step", "transcribe"]
 
 
 def build(repository):

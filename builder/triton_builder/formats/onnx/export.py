@@ -19,11 +19,13 @@ from triton_builder.formats.onnx.copy import copy_graph
 from triton_builder.formats.onnx.guards import CONDITIONS, WithConditions, enforce
 from triton_builder.formats.onnx.quantization import quantize
 from triton_builder.formats.onnx.runner import graph_file
+from triton_builder.formats.onnx.shape_arithmetic import simplify_shapes
 from triton_builder.formats.request import ExportRequest
 from triton_builder.formats.rewrites import OnnxRewrites
 from triton_builder.sources.checkpoints.onnx_file import opset_of
 from triton_builder.sources.eager.call import has_compiled_parts
 from triton_builder.sources.eager.onnx_noise import fix_noise
+from triton_builder.spec.schema import STEP
 from triton_builder.system.processes import trim_heap
 from triton_builder.verification.traces.observation import Tables
 
@@ -68,6 +70,8 @@ def _write_graph(exporter: Exporter, bounds: Bounds, request: ExportRequest, fol
         raise CheckError(f"the exporter wrote opset {opset}, not {request.model.opset}", f"Set opset: {opset}.")
     model.ir_version = min(model.ir_version, request.target.release.onnx_ir)
     _declare(model.graph, request.contract)
+    if request.model.method == STEP:  # it runs for every token, and is so short that these nodes count
+        simplify_shapes(model)
     bounds(model, request.contract, request.tables)
     if request.model.precision == "int8":
         quantize(model, request)

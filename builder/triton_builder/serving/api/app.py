@@ -63,6 +63,10 @@ class _Server(uvicorn.Server):
     def __init__(self, gate: Gate) -> None:
         config = uvicorn.Config(
             gate,
+            # Not httptools, if that is installed: it takes headers of any size, and drops the body of a request that
+            # offers to go over to HTTP/2, as Java's client does.
+            http="h11",
+            proxy_headers=False,  # nothing here asks who the client is
             log_config=None,
             access_log=False,
             # Clients keep an idle connection for 5 s, and proxies for 60. Closing first could lose a request.

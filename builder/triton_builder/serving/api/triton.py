@@ -250,5 +250,5 @@ def _rows_of(response: Any) -> list[Answer]:
             values = np.array([text.decode() for text in deserialize_bytes_tensor(content)], object)
         else:
             values = np.frombuffer(content, triton_to_np_dtype(output.datatype))
-        columns[output.name] = values.reshape(output.shape)
+        columns[output.name] = values.reshape(tuple(output.shape))
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

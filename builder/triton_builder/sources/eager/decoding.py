@@ -4,7 +4,8 @@ A step takes `input_ids` and the cache, and gives the next token's `logits`. The
 [batch, heads, positions, width] with the keys and values of all layers along `heads`: `past`, and then `recent`.
 A step gives back only `recent` with the new tokens appended, as `present`, so that most of the cache is never
 copied out. `padding` counts each row's unused positions at the start of `past`, and `cross` holds the keys and
-values of an encoder's states. A decoder with recurrent layers also takes their `state`, and gives `next_state`.
+values of an encoder's states, unless the step takes those `encoder_hidden_states` themselves. A decoder with recurrent
+layers also takes their `state`, and gives `next_state`.
 """
 
 from abc import ABC, abstractmethod
@@ -19,4 +20,4 @@ class CachedDecoder(ABC):
 
     @abstractmethod
     def uncached_logits(self, input_ids: torch.Tensor, **encoded: torch.Tensor) -> torch.Tensor:
-        """Returns the logits after every token, with no cache. `encoded` are the inputs that `cross` is made from."""
+        """Returns the logits after every token, with no cache. `encoded` are the encoder's states and their mask."""

@@ -19,6 +19,7 @@ from triton_builder.sources.huggingface.cache import Stacking, added_to, empty_c
 from triton_builder.sources.huggingface.encoder import Encoder, checked_call
 from triton_builder.sources.huggingface.grouped_queries import shared_keys_and_values
 from triton_builder.sources.huggingface.recurrent import flat_state, load_state
+from triton_builder.sources.huggingface.shared_states import attending_to_states
 
 Tensor = torch.Tensor
 
@@ -133,14 +134,22 @@ class EncoderDecoder(Decoder):
         input_ids: Tensor,
         past: Tensor,
         recent: Tensor,
-        cross: Tensor,
+        cross: Tensor | None = None,
         *,
+        encoder_hidden_states: Tensor | None = None,
         padding: Tensor | None = None,
         **inputs: Any,
     ) -> Named:
-        # With the keys and values at hand, only the shape of the encoder's states is read.
-        more = {"encoder_outputs": _encoded(cross[:, 0, :, :1]), "cross": self.stackings()[1].as_cache(cross)}
-        return self._step(input_ids, past, recent, padding, inputs | more)
+        """It takes either the cross-attention's keys and values, or the states that they are made from."""
+        if cross is not None and encoder_hidden_states is None:
+            # With the keys and values at hand, only the shape of the encoder's states is read.
+            more = {"encoder_outputs": _encoded(cross[:, 0, :, :1]), "cross": self.stackings()[1].as_cache(cross)}
+            return self._step(input_ids, past, recent, padding, inputs | more)
+        if cross is None and encoder_hidden_states is not None:
+            more = {"encoder_outputs": _encoded(encoder_hidden_states), "cross": DynamicCache()}
+            with attending_to_states(self.model):
+                return self._step(input_ids, past, recent, padding, inputs | more)
+        raise InputError("its step takes either 'cross' or 'encoder_hidden_states'", "Declare one of the two.")
 
     def next_token(self, decoder_input_ids: Tensor, encoder_hidden_states: Tensor, **inputs: Any) -> Tensor:
         """Returns the logits of the next token, from all the tokens so far and with no cache."""

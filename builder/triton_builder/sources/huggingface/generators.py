@@ -10,6 +10,7 @@ from triton_builder.sources.eager.user_code import reported_as
 from triton_builder.sources.huggingface.decoder import Decoder, EncoderDecoder
 from triton_builder.sources.huggingface.layouts import drafted_length
 from triton_builder.sources.huggingface.processors import Processors
+from triton_builder.sources.huggingface.shared_states import can_attend_to_states
 from triton_builder.spec.schema import STEP
 
 USUAL_CONTEXT, USUAL_DECODED = 1024, 512  # of a language model, and of an encoder-decoder, that states no limit
@@ -53,12 +54,15 @@ def add_generator(draft: Draft, form: str, kind: Any, config: Any, files: Proces
     if not encoded:
         draft.models[name] = model_block(name, form, inputs, outputs, method=STEP)
         return
-    inputs["cross"] = {"from": f"{name}_cross.cross"}
+    draft.models[f"{name}_encoder"] = model_block(name, form, encoded, ["last_hidden_state"], method="encode")
+    states = {"encoder_hidden_states": {"from": f"{name}_encoder.last_hidden_state"}}
+    if can_attend_to_states(decoder.model):
+        inputs |= states
+    else:
+        cross = Noted(["cross"], "the cross-attention's keys and values, once for each request")
+        draft.models[f"{name}_cross"] = model_block(name, form, states, cross, method="cross")
+        inputs["cross"] = {"from": f"{name}_cross.cross"}
     # A mask of audio counts other positions than the encoder gives, so a task could not pad by it.
     if "attention_mask" in encoded and ("input_ids" in encoded or not files.has_processor):
         inputs["attention_mask"] = encoded["attention_mask"]
-    states = {"encoder_hidden_states": {"from": f"{name}_encoder.last_hidden_state"}}
-    cross = Noted(["cross"], "the cross-attention's keys and values, once for each request")
-    draft.models[f"{name}_encoder"] = model_block(name, form, encoded, ["last_hidden_state"], method="encode")
-    draft.models[f"{name}_cross"] = model_block(name, form, states, cross, method="cross")
     draft.models[f"{name}_decoder"] = model_block(name, form, inputs, outputs, method=STEP)

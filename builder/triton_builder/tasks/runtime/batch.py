@@ -10,6 +10,13 @@ import numpy as np
 from .interfaces import Array, Arrays, DeviceTensor, Models
 
 PARTS = 4  # the inputs of the model that gathers a cache: `past` and `recent` of two batches
+# That model has two halves, for a cache and for an encoder's states, and the one that is not wanted gets these.
+NOTHING_TO_GATHER: Arrays = {
+    **{f"part_{number}": np.empty([1, 1, 0, 1], np.float32) for number in range(PARTS)},
+    "index": np.empty([1, 1, 0], np.int64),
+    **{f"states_{number}": np.empty([0, 1, 1], np.float32) for number in range(2)},
+    "states_index": np.empty([0], np.int64),
+}
 Span = tuple[int, int, int, int]  # a part, a row of it, and the first and the end of some positions
 
 
@@ -27,7 +34,7 @@ class DecoderSettings:
     state: int  # the size of a row's recurrent state, or 0 if it has none
     takes_padding: bool
     encoder: Sequence[str] = ()  # a model and its output
-    cross: Sequence[str] = ()  # likewise
+    cross: Sequence[str] = ()  # likewise; without it, the decoder takes the encoder's states themselves
     takes_mask: bool = False  # for the encoder's positions
 
 
@@ -48,14 +55,15 @@ class Batch:
         self.rows = [CacheRow(job)]
         self._past = self._recent = self._empty(1)
         self._state = np.zeros([1, settings.state], np.float32)
-        self._cross = None
+        self._cross = None  # what the cross-attention reads: its keys and values, or the encoder's states
         self._cross_jobs = [job]  # whose each row of `_cross` is
         if encoder_inputs is not None:
             encoder, states = settings.encoder
-            cross, output = settings.cross
-            encoded = models.hold(encoder, encoder_inputs, states)
-            self._cross = models.hold(cross, {"encoder_hidden_states": encoded}, output)
-            self.rows[0].encoded = self._cross.shape[2]
+            self._cross = models.hold(encoder, encoder_inputs, states)
+            if settings.cross:
+                cross, output = settings.cross
+                self._cross = models.hold(cross, {"encoder_hidden_states": self._cross}, output)
+            self.rows[0].encoded = self._cross.shape[-2]
 
     @property
     def live(self) -> list[CacheRow]:
@@ -75,10 +83,10 @@ class Batch:
         if settings.takes_padding:
             inputs["padding"] = np.array([[self._length - row.length] for row in self.rows], np.int64)
         if self._cross is not None:
-            inputs["cross"] = self._cross
+            inputs["cross" if settings.cross else "encoder_hidden_states"] = self._cross
             if settings.takes_mask:
                 lengths = np.array([[row.encoded] for row in self.rows])
-                inputs["attention_mask"] = (np.arange(self._cross.shape[2]) < lengths).astype(np.int64)
+                inputs["attention_mask"] = (np.arange(self._cross.shape[-2]) < lengths).astype(np.int64)
         if settings.state:
             inputs["state"] = self._state
             outputs = ["logits", "present", "next_state"]
@@ -118,12 +126,25 @@ class Batch:
         jobs = [row.job for _, row in kept]
         # A job that has just left may join again with other audio, as Whisper's do for each window.
         if self._cross is not None and (joining or jobs != self._cross_jobs):
-            spans = [[(number, row.slot, 0, row.encoded)] for number, row in kept]
-            self._cross = self._gathered([batch._cross for batch in batches], spans, pad_start=False)
+            self._cross = self._gathered_cross([batch._cross for batch in batches], kept)
         self._cross_jobs = jobs
         self._state = np.stack([batches[number]._state[row.slot] for number, row in kept])
         self._past, self._recent = past, self._empty(len(kept))
         self.rows = [dataclasses.replace(row, slot=slot) for slot, (_, row) in enumerate(kept)]
+
+    def _gathered_cross(self, parts: Sequence[DeviceTensor], kept: Sequence[tuple[int, CacheRow]]) -> DeviceTensor:
+        """`kept` has each row with the number of its part."""
+        if self._settings.cross:
+            return self._gathered(
+                parts, [[(number, row.slot, 0, row.encoded)] for number, row in kept], pad_start=False
+            )
+        own, *joining = parts
+        inputs = {
+            "states_0": own,
+            "states_1": joining[0] if joining else np.empty([0, *own.shape[1:]], np.float32),
+            "states_index": np.array([number * own.shape[0] + row.slot for number, row in kept], np.int64),
+        }
+        return self._models.hold(self._settings.gatherer, {**NOTHING_TO_GATHER, **inputs}, "gathered_states")
 
     def _spans(self, row: CacheRow, first_part: int) -> list[Span]:
         """Returns where a row's positions are: in `past` after its padding, and in all of `recent`."""
@@ -150,7 +171,9 @@ class Batch:
         ]
         unused = [np.empty([1, heads, 0, width], np.float32)] * (PARTS - len(parts))
         inputs = {f"part_{n}": part for n, part in enumerate([*parts, *unused])}
-        return self._models.hold(self._settings.gatherer, inputs | {"index": np.stack(padded)}, "gathered")
+        return self._models.hold(
+            self._settings.gatherer, {**NOTHING_TO_GATHER, **inputs, "index": np.stack(padded)}, "gathered"
+        )
 
     @property
     def _length(self) -> int:

@@ -77,7 +77,7 @@ def _uncached(
 ) -> Array:
     """Returns each row's logits at the end of each chunk, from one run of that row alone."""
     decoder = reference.call.module
-    encoded = {name: array for name, array in given.items() if name == "attention_mask"}
+    encoded = {name: array for name, array in given.items() if name in ("encoder_hidden_states", "attention_mask")}
     assert isinstance(decoder, CachedDecoder)
     if "cross" in given:
         if "cross" not in reference.model.links:
