@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import itertools
 import random
 import statistics
 import sys
@@ -11,7 +12,7 @@ import time
 import aiohttp
 
 import triton_builder
-from common import MINILM, interleaved, judge, parse_options, sampling_memory, workspace
+from common import MINILM, judge, parse_options, sampling_memory, workspace
 from triton_builder.core.cases import as_bytes
 from triton_builder.serving.client import Endpoint, GrpcClient
 from triton_builder.serving.launchers.base import Server
@@ -19,6 +20,7 @@ from triton_builder.system.event_loop import wait_for
 from triton_builder.tasks.samples import WORDS
 
 MOST_ADDED_MS, MOST_ADDED_SHARE = 2, 0.15
+REQUESTS_PER_TURN = 10
 OVERLOAD, SECONDS = 10, 60
 TEXTS_PER_REQUEST = 8  # under overload; the load generator shares the cores, and must be able to keep up
 RANDOM = random.Random(0)
@@ -41,26 +43,30 @@ async def embed(http: aiohttp.ClientSession, texts: list[str]) -> int | str:
 
 
 def latency(server: Server, repeats: int) -> bool:
-    async def through_api() -> None:
+    """The two ways take turns every few requests, since the machine drifts by more than the API adds."""
+
+    async def milliseconds() -> dict[str, float]:
+        totals = {"api": 0.0, "grpc": 0.0}
         async with session(server) as http:
-            for text in TEXTS:
-                assert await embed(http, [text]) == 200
 
-    async def direct() -> None:
-        for request in requests:
-            await client.send(request)
+            async def through_api(index: int) -> None:
+                assert await embed(http, [TEXTS[index]]) == 200
 
-    def milliseconds(run: object) -> float:
-        start = time.perf_counter()
-        wait_for(run)
-        return 1000 * (time.perf_counter() - start) / len(TEXTS)
+            ways = {"api": through_api, "grpc": lambda index: client.send(requests[index])}
+            for first, way in itertools.product(range(0, len(TEXTS), REQUESTS_PER_TURN), ways):
+                start = time.perf_counter()
+                for index in range(first, first + REQUESTS_PER_TURN):
+                    await ways[way](index)
+                totals[way] += 1000 * (time.perf_counter() - start)
+        return {way: total / len(TEXTS) for way, total in totals.items()}
 
     with contextlib.closing(GrpcClient(Endpoint(server.grpc_url, 600))) as client:
         requests = [client.request("embed", 1, {"text": as_bytes([[text]])}, [], {}) for text in TEXTS]
-        runs = {"api": lambda: milliseconds(through_api()), "grpc": lambda: milliseconds(direct())}
-        times = interleaved(runs, repeats)
-    most = round(1 + max(MOST_ADDED_SHARE, MOST_ADDED_MS / statistics.median(times["grpc"])), 2)
-    return judge("embed, the API against Triton's gRPC", times["api"], times["grpc"], "ms", 0, most)
+        _warm_up, *runs = (wait_for(milliseconds()) for _ in range(1 + repeats))
+    api, direct = ([run[way] for run in runs] for way in ("api", "grpc"))
+    print("     the API adds, in each repeat:", *(f"{run['api'] - run['grpc']:.2f}" for run in runs), "ms")
+    most = round(1 + max(MOST_ADDED_SHARE, MOST_ADDED_MS / statistics.median(direct)), 3)
+    return judge("embed, the API against Triton's gRPC", api, direct, "ms", 0, most)
 
 
 async def capacity(server: Server) -> float:

@@ -1,4 +1,4 @@
-"""Every test here runs on Podman and on Docker Engine. Nothing is pulled: Debian stands in for each base."""
+"""The tests here run on Docker Engine and on Podman. Nothing is pulled: Debian stands in for each base."""
 
 import shutil
 
@@ -20,7 +20,7 @@ def registry():
         yield running
 
 
-@pytest.fixture(scope="session", params=["podman", "docker"])
+@pytest.fixture(scope="session", params=services.ENGINES)
 def engine(request, registry):
     with getattr(services, request.param)(registry.address) as url, pytest.MonkeyPatch.context() as patch:
         patch.setenv("DOCKER_HOST", url)

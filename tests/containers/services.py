@@ -13,6 +13,7 @@ from pathlib import Path
 
 import platformdirs
 import psutil
+import pytest
 import urllib3
 import yaml
 
@@ -25,6 +26,9 @@ from triton_builder.system.processes import supervised
 
 USER, PASSWORD = "ci", "not-for-logs-or-layers"
 BRIDGE = "triton-builder0"
+ENGINES = ["docker", "podman"]
+# For a test of what an image holds, which is the same on any engine. With the first, no engine is started twice.
+on_one_engine = pytest.mark.parametrize("engine", ENGINES[:1], indirect=True)
 
 
 def free_port():

@@ -16,7 +16,7 @@ import requests
 import torch
 
 import triton_builder
-from containers.services import PASSWORD, composed
+from containers.services import PASSWORD, composed, on_one_engine
 from helpers import COMMAND, run, running, wait_for, write_spec
 from tiny_transformers import save_sentence_encoder
 from triton_builder import CheckError
@@ -149,6 +149,7 @@ class TritonPythonModel:
 """
 
 
+@on_one_engine
 def test_a_python_model_gets_its_packages_and_numpy_1(engine, triton_image, tmp_path, name):
     inputs = {"host": {"dtype": "string", "shape": [1], "values": ["bücher.example"]}}
     model = {"format": "python", "code": "m.py", "inputs": inputs, "outputs": {"ascii": {"dtype": "string"}}}
@@ -160,6 +161,7 @@ def test_a_python_model_gets_its_packages_and_numpy_1(engine, triton_image, tmp_
     assert "NVIDIA_TF32_OVERRIDE=0" in engine.api.inspect_image(report.image_id)["Config"]["Env"]
 
 
+@on_one_engine
 def test_an_aoti_package_is_served_by_the_slim_image(engine, triton_image, tmp_path, name):
     spec = write_spec(tmp_path, models={"m": {"format": "aoti"}})
     built = triton_builder.build(spec, image=triton_image)
@@ -167,6 +169,7 @@ def test_an_aoti_package_is_served_by_the_slim_image(engine, triton_image, tmp_p
     assert [(model.name, model.served.server) for model in (*built.models, *report.models)] == [("m", "docker")] * 2
 
 
+@on_one_engine
 def test_an_image_answers_openais_client_and_finishes_its_requests_at_a_stop(engine, triton_image, tmp_path, name):
     model, tokenizer = save_sentence_encoder(tmp_path / "net")
     built = triton_builder.build(

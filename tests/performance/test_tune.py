@@ -15,6 +15,7 @@ from helpers import X, config_of, export, load, run, save_weights, write_spec
 from triton_builder import InputError
 from triton_builder.formats import load_project
 from triton_builder.performance.measurement.results import BenchReport, Result
+from triton_builder.performance.tuning.overlay import written_out
 from triton_builder.performance.tuning.results import Candidate
 from triton_builder.performance.tuning.search import Space, search
 from triton_builder.system.saved import read_saved
@@ -80,6 +81,18 @@ def test_a_spec_that_is_ruled_out_cannot_win(tmp_path, refused, winner):
     space = Space(load_project(write_spec(tmp_path)).spec.models["m"], False, False, 8, ["onnx"], ["fp32"])
     found = search(space, SimpleNamespace(run=run_trial, name="m", largest_batch=4, percentile="p95"), math.inf)
     assert (found.winner and found.candidates[found.winner].settings) == winner
+
+
+@pytest.mark.parametrize(("on_gpu", "budgets"), [(True, [40, 64]), (False, [])])
+def test_larger_budgets_are_tried_on_a_gpu_up_to_a_full_batch(tmp_path, on_gpu, budgets):
+    dims = {"batch": {"max": 4}, "tokens": {"max": 16, "budget": 20}}
+    model = {"format": "onnx", "dims": dims, "inputs": {"x": {"dtype": "float32", "shape": ["batch", "tokens"]}}}
+    project = load_project(spec := write_spec(tmp_path, models={"m": model}))
+    own = project.spec.models["m"]
+    space = Space(own, on_gpu, False, 8, (), (), is_behind_task=True, dims=project.dims("m"))
+    overrides = [f"models.m.dims={json.dumps(written_out(own, one)['dims'])}" for one in space.budgets()]
+    tried = [load_project(spec, [override]).dims("m")["tokens"] for override in overrides]
+    assert [(dim.max, dim.budget) for dim in tried] == [(16, budget) for budget in budgets]
 
 
 def test_a_choice_of_formats_that_leaves_nothing_is_refused(tuned):

@@ -16,6 +16,7 @@ def built_once(factory, build):
     with filelock.FileLock(f"{folder}.lock"):
         if not (report := folder / "report.pickle").exists():
             folder.mkdir(exist_ok=True)
+            (folder / "cache path").write_text(os.environ["TRITON_BUILDER_CACHE"])
             report.write_bytes(pickle.dumps(build(folder)))
         return pickle.loads(report.read_bytes())
 
@@ -23,6 +24,14 @@ def built_once(factory, build):
 @pytest.fixture(scope="session")
 def generate_build(tmp_path_factory):
     return built_once(tmp_path_factory, task_builds.build_generate)
+
+
+@pytest.fixture
+def cached_generate_spec(generate_build, monkeypatch):
+    """Each of pytest-xdist's workers has its own cache, so this changes to that of the one that made the build."""
+    folder = generate_build.repository.parent
+    monkeypatch.setenv("TRITON_BUILDER_CACHE", (folder / "cache path").read_text())
+    return folder / "builder.yaml"
 
 
 @pytest.fixture(scope="session")

@@ -105,6 +105,14 @@ def test_a_bad_body_is_refused_with_its_cause(server, body, status, said):
     assert (response.status_code, said in response.json()["error"]["message"]) == (status, True)
 
 
+def test_a_request_that_offers_http_2_keeps_its_body(server):
+    """Java's HttpClient does so by default."""
+    headers = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
+    body = {"model": "generate", "prompt": "a", "max_tokens": 1}
+    response = requests.post(f"http://{server.api_url}/v1/completions", json=body, headers=headers, timeout=60)
+    assert response.json()["usage"]["completion_tokens"] == 1
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_cancels_its_request(server, client, stream):
     def steps():

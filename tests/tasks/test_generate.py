@@ -62,11 +62,16 @@ def steps(client):
     return sum(client.executions("net", 1).values())
 
 
-def test_it_is_validated_in_merged_steps_and_cached(built, folder):
+def test_it_is_validated_in_merged_steps_and_cached(built, cached_generate_spec):
     assert levels(built) == {"net": "served", "generate": "served"}
     assert built.models[1].served.largest_merged_batch > 1
-    again = triton_builder.build(folder / "builder.yaml", target="cpu", server="embedded")
+    again = triton_builder.build(cached_generate_spec, target="cpu", server="embedded")
     assert set(statuses(again).values()) == {"unchanged"}
+
+
+def test_requests_reach_it_without_a_batcher(built):
+    """With a bounded queue, Triton's batcher holds some of the requests that come together for half a second."""
+    assert not config_of(built.repository / "generate").HasField("dynamic_batching")
 
 
 @pytest.mark.parametrize("prompt", [PROMPT, "é", "A prompt that is fed in several pieces. " * 5])

@@ -51,9 +51,9 @@ def arrived(url):
     return min(counted["answered"] + counted["requests_under_way"] for counted in (metrics(url), metrics(url)))
 
 
-def test_overload_metrics_the_log_and_a_stop(generate_build, original, tmp_path):
-    spec, overrides = generate_build.repository.with_name("builder.yaml"), [f"tasks.generate.max_queue={QUEUE}"]
-    triton_builder.build(spec, overrides, repository=tmp_path, target="cpu", server="none")
+def test_overload_metrics_the_log_and_a_stop(cached_generate_spec, original, tmp_path):
+    overrides = [f"tasks.generate.max_queue={QUEUE}"]
+    triton_builder.build(cached_generate_spec, overrides, repository=tmp_path, target="cpu", server="none")
     expected = greedy_text(*original, PROMPT, TOKENS, min_new_tokens=TOKENS)
     ports = [f"--{kind}-port=0" for kind in ("http", "grpc", "metrics", "api")]
     command = [*COMMAND, "serve", tmp_path, "--server=embedded", *ports, "--json"]

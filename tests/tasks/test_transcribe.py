@@ -3,12 +3,13 @@
 import json
 
 import numpy as np
+import peft
 import pytest
 import tokenizers
 import torch
 import transformers
 
-from helpers import export
+from helpers import export, load
 from tasks_in_process import ask, drafted, written
 from tiny_transformers import byte_tokenizer, save_model
 from triton_builder import InputError
@@ -111,6 +112,34 @@ def test_long_recordings_that_share_steps_each_hear_their_own_windows(tmp_path):
         task.answer(request | {"timestamps": np.array([[True], [False]])})
     with pytest.raises(InputError, match="audio is a data URL that is not base64"):
         ask(task, audio=b"data:audio/wav,RIFF")
+
+
+@pytest.mark.parametrize("is_adapted", [False, True])
+def test_whispers_step_attends_to_the_encoders_states(tmp_path, is_adapted):
+    save_whisper(base := tmp_path / ("base" if is_adapted else "net"))
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(base)
+    if is_adapted:
+        lora = peft.LoraConfig(target_modules=["k_proj", "v_proj"], init_lora_weights=False)
+        (model := peft.get_peft_model(model, lora).eval()).save_pretrained(tmp_path / "net")
+    assert list(drafted(tmp_path)["models"]) == ["net_encoder", "net_decoder"]
+    step = load(export(tmp_path / "builder.yaml", "net_decoder"))
+    generator = torch.Generator().manual_seed(0)
+    states, ids = torch.randn(2, TIMES - 1, 16, generator=generator), torch.randint(256, [2, 3], generator=generator)
+    empty = torch.zeros(2, 4, 0, 8)
+    logits, _ = step(ids, empty, empty, torch.zeros(2, 1).long(), states)
+    assert torch.allclose(logits, model(encoder_outputs=[states], decoder_input_ids=ids).logits[:, -1], atol=1e-3)
+
+
+def test_a_whisper_spec_with_a_model_for_keys_and_values_gives_the_same_text(tmp_path):
+    save_whisper(tmp_path / "net")
+    audio, spec = samples.audio_file(SPEECH[:RATE], RATE), drafted(tmp_path)
+    expected = ask(written(tmp_path, "transcribe"), audio=audio)["text"]
+    inputs = spec["models"]["net_decoder"]["inputs"]
+    states = {"encoder_hidden_states": inputs.pop("encoder_hidden_states")}
+    cross = {"source": "net", "method": "cross", "format": "onnx", "inputs": states, "outputs": ["cross"]}
+    spec["models"]["net_cross"], inputs["cross"] = cross, {"from": "net_cross.cross"}
+    (tmp_path / "builder.yaml").write_text(json.dumps(spec))
+    assert ask(written(tmp_path, "transcribe"), audio=audio)["text"] == expected != ""
 
 
 def test_a_window_of_no_speech_is_dropped(tmp_path):

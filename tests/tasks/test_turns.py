@@ -92,7 +92,7 @@ def test_many_short_texts_share_a_batch_and_long_ones_keep_to_the_budget(embed):
     assert (turn("a"), turn("a " * 118)) == (64, 8)
 
 
-@pytest.mark.parametrize(("call_cost", "rows"), [(2, 32), (16, 60)])
+@pytest.mark.parametrize(("call_cost", "rows"), [(1, 32), (16, 60)])
 def test_a_batch_is_no_larger_than_a_calls_cost_makes_worthwhile(embed, call_cost, rows):
     task = type(embed.served)(embed.folder, None, 64, call_cost)
     batches = task.batches([{"input_ids": np.zeros(16)}] * 192)

@@ -97,7 +97,9 @@ def tune(
     spaces = {name: _space(project, name, gpu is not None, concurrency, formats, precisions) for name in names}
     for name, driver in names.items():
         at_opt = _sends_opt_shape(project.dims(name), sizes, is_behind_task=driver != name)
-        spaces[name] = dataclasses.replace(spaces[name], is_behind_task=driver != name, sends_opt_shape=at_opt)
+        spaces[name] = dataclasses.replace(
+            spaces[name], is_behind_task=driver != name, sends_opt_shape=at_opt, dims=project.dims(name)
+        )
     tuned: list[Tuned] = []
     interrupted = False
     for index, (name, space) in enumerate(spaces.items()):

@@ -1,10 +1,11 @@
 """Searches by coordinate descent: each group of settings in turn, the most influential first, from the best so far."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from triton_builder.core.contract import BATCH, Dim
 from triton_builder.formats import EXPORT_FORMATS
 from triton_builder.performance.measurement.results import Percentile
 from triton_builder.performance.tuning.results import Candidate, Settings, Tuned
@@ -14,6 +15,7 @@ from triton_builder.system.hardware import cores
 
 WORTHWHILE = 1.03  # a smaller gain is noise, and no reason to change a spec
 QUEUE_DELAYS_US = (0, 1000, 5000)
+BUDGET_FACTORS = (2, 4)
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Space:
     is_program: bool = False
     is_behind_task: bool = False  # which merges the requests itself
     sends_opt_shape: bool = True  # every dim but the batch is at its opt in the requests that the model gets
+    dims: Mapping[str, Dim] = field(default_factory=dict)
 
     def allows(self, form: str, precision: str) -> bool:
         is_asked = form in (self.formats or [form]) and precision in (self.precisions or [precision])
@@ -65,6 +68,16 @@ class Space:
         yield {"batching": {"dynamic": True, "preferred_sizes": [], "max_queue_delay_us": QUEUE_DELAYS_US[0]}}
         yield {"batching": {"dynamic": False}}
 
+    def budgets(self) -> Iterator[Settings]:
+        """Yields larger budgets of tokens, with which a task fills more of its batch. A CPU gains nothing from that."""
+        if not (self.is_behind_task and self.on_gpu):
+            return
+        for name, dim in self.dims.items():
+            full_batch = self.dims[BATCH].max * dim.max
+            if dim.budget and dim.budget < full_batch:
+                for budget in sorted({min(factor * dim.budget, full_batch) for factor in BUDGET_FACTORS}):
+                    yield {"dims": {name: {"budget": budget}}}
+
     def of_format(self, largest: int, settings: Settings) -> Iterator[Settings]:
         if form := EXPORT_FORMATS.get(settings.get("format", self.model.format)):
             yield from form.tuned_settings(on_gpu=self.on_gpu, batches=largest > 0, at_opt=self.sends_opt_shape)
@@ -80,6 +93,7 @@ def search(space: Space, trials: Trials, deadline: float) -> Tuned:
         lambda _: space.variants(),
         space.parallelism,
         lambda settings: space.batching(trials.largest_batch, settings),
+        lambda _: space.budgets(),
         lambda settings: space.of_format(trials.largest_batch, settings),
     ]
     interrupted = True

@@ -18,7 +18,7 @@ from triton_builder.spec.passthrough import parse_passthrough
 from triton_builder.spec.schema import Ensemble, Model, Task
 from triton_builder.system.cache.store import INITIAL_STATE, LABELS
 
-CPU_CALL_COST, GPU_CALL_COST = 2, 16  # a call's own cost, in rows of the usual length
+CPU_CALL_COST, GPU_CALL_COST = 1, 16  # a call's own cost, in rows of the usual length
 CALLED_VERSIONS = "called_versions"  # a parameter of tasks and front models, in which `deploy` pins what they call
 FRONT_FIELDS = ("dynamic_batching", "response_cache")
 
@@ -79,10 +79,8 @@ def _task_config(
     max_rows = record.contract.dims[BATCH].max
     # With a max_batch_size, Triton refuses inputs of different lengths, such as one query with many texts.
     config = _signature(name, record, max_rows if len(record.contract.inputs) == 1 else 0)
-    # A task queues and merges requests itself. This batcher only bounds those that it has not got round to taking.
-    config.dynamic_batching.default_queue_policy.max_queue_size = task.max_queue
-    if config.max_batch_size:
-        config.dynamic_batching.preferred_batch_size.append(1)  # merged uploads would all be in /dev/shm at once
+    # It gets no batcher, since a task queues and merges requests itself. One that only bounds Triton's own queue, with
+    # max_queue_size, can miss that the instance is free again, and then holds a request for half a second.
     for key, value in {TASK_KIND: record.task, "max_rows": max_rows, "max_queue": task.max_queue, **parameters}.items():
         config.parameters[key].string_value = str(value)
     return _completed(config, record, task, Serving({"backend": "python"}, instances=instances))

@@ -129,7 +129,7 @@ class EncoderDecoder(Decoder):
         with _without_queries(self._cross_attentions, encoder_hidden_states[:, :1]):
             return self.stackings()[1].stacked(tensors_of(self._first_caches(encoder_hidden_states)[1]))
 
-    def step(  # type: ignore[override]
+    def step(
         self,
         input_ids: Tensor,
         past: Tensor,

@@ -12,7 +12,7 @@ from .folder import load_settings
 from .grouping import groups
 from .interfaces import Array, Arrays, Models, Row
 
-WORK_PER_CALL_COST = 8
+WORK_PER_CALL_COST = 16
 
 
 @dataclass(frozen=True)
