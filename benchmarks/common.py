@@ -172,3 +172,9 @@ def judge(what: str, ours: Sequence[float], theirs: Sequence[float], unit: str, 
         flush=True,
     )
     return holds
+
+
+def show_limit(alone: Sequence[float], theirs: Sequence[float], unit: str) -> None:
+    """Prints the ratio that a task would reach if all but its ONNX graphs took no time."""
+    limit = statistics.median(alone)
+    print(f"     the graph alone: {limit:.4g} {unit}, {limit / statistics.median(theirs):.3g}x", flush=True)

@@ -8,11 +8,12 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import onnxruntime
 import torch
 import transformers
 from sentence_transformers import SentenceTransformer
 
-from common import MINILM, built, judge, parse_options, rates, served, workspace
+from common import MINILM, built, judge, parse_options, rates, served, show_limit, workspace
 from triton_builder.core.cases import Arrays, as_bytes
 from triton_builder.serving.client import GrpcClient
 from triton_builder.system.event_loop import wait_for
@@ -47,12 +48,21 @@ def sender(client: GrpcClient, model: str, inputs: list[Arrays], clients: int) -
     return lambda: wait_for(send())
 
 
+def graph_alone(repository: Path, batches: list[Arrays]) -> Callable[[], object]:
+    session = onnxruntime.InferenceSession(repository / MODEL / "1/model.onnx")
+    return lambda: [session.run(None, batch) for batch in batches]
+
+
 def measure(folder: Path, target: str, repeats: int) -> Iterator[bool]:
     rng, device = random.Random(0), "cuda" if target == "gpu" else "cpu"
     texts = [" ".join(rng.choices(WORDS, k=rng.randint(4, 40))) for _ in range(TEXTS)]
     tokenizer, peer = transformers.AutoTokenizer.from_pretrained(MINILM), SentenceTransformer(MINILM, device=device)
     each, whole = [{"text": as_bytes([[text]])} for text in texts], {"text": as_bytes(texts)[:, None]}
     repositories = built(MINILM, folder, target), built(MINILM, folder, target, "int8")
+    # The best that eight clients allow: each eight texts are at hand together, and run as a shorter and a longer half.
+    eights = [sorted(texts[first : first + CLIENTS], key=len) for first in range(0, TEXTS, CLIENTS)]
+    halves = [half for eight in eights for half in (eight[: CLIENTS // 2], eight[CLIENTS // 2 :])]
+    batches = [dict(tokenizer(half, padding=True, return_tensors="np")) for half in halves]
     with served(repositories[0]) as client, served(repositories[1]) as int8:
         runs = {
             "eight": sender(client, "embed", each, CLIENTS),
@@ -61,6 +71,8 @@ def measure(folder: Path, target: str, repeats: int) -> Iterator[bool]:
             "task": sender(client, "embed", each, 1),
             "tensors": sender(client, MODEL, [dict(tokenizer([text], return_tensors="np")) for text in texts], 1),
             "transformers": text_by_text(texts, device),
+            "eight alone": graph_alone(repositories[0], batches),
+            "int8 alone": graph_alone(repositories[1], batches),
             "peer": lambda: peer.encode(texts),
         }
         found = rates(runs, TEXTS, repeats)
@@ -75,6 +87,8 @@ def measure(folder: Path, target: str, repeats: int) -> Iterator[bool]:
         ("int8, eight clients against sentence-transformers", "int8", "peer", 1.3),
     ):
         yield judge(f"embed, {what}", found[run], found[other], "texts/s", least, math.inf)
+        if other == "peer" and run != "bulk":
+            show_limit(found[f"{run} alone"], found[other], "texts/s")
     yield judge("embed, int8: the least cosine", [cosine], [1], "", 0.99, math.inf)
     yield judge("embed, eight clients: the mean batch", [mean_batch], [1], "rows", 3, math.inf)
     task, tensor = ([1000 / one for one in found[name]] for name in ("task", "tensors"))

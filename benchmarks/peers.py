@@ -19,13 +19,14 @@ import torch
 import transformers
 
 import llama_cpp
-from common import built, judge, parse_options, rates, served, workspace
+from common import built, judge, parse_options, rates, served, show_limit, workspace
 from decoding import CLIENTS, GPT, PROMPT, SPEECH_SECONDS, TOKENS, WHISPER, generate, speech
 from triton_builder.core.cases import as_bytes
 from triton_builder.release.comparison.answers import word_errors
 from triton_builder.verification.measures.whole import divergences
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WHISPER_START = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
 TEXT, POSITIONS = " ".join(pydoc_data.topics.topics["exceptions"].split()), 256
 
 
@@ -36,18 +37,31 @@ def converted(model: str, folder: Path, kind: Any) -> Any:
     return kind(files, compute_type="int8", intra_threads=psutil.cpu_count())
 
 
-def own_logits(repository: Path, tokens: list[int]) -> np.ndarray:
+def graph_of(repository: Path, suffix: str = "") -> onnxruntime.InferenceSession:
+    (file,) = [one for one in repository.glob(f"*{suffix}/1/model.onnx") if not one.parts[-3].endswith(".cache")]
+    return onnxruntime.InferenceSession(file)
+
+
+def own_logits(step: onnxruntime.InferenceSession, tokens: list[int], **encoded: np.ndarray) -> np.ndarray:
     """Feeds the served graph one token at a time, with the cache that it has made itself."""
-    (graph,) = [file for file in repository.glob("*/1/model.onnx") if file.parts[-3] != "generate.cache"]
-    session, rows = onnxruntime.InferenceSession(graph), []
-    _, heads, _, width = session.get_inputs()[1].shape
+    _, heads, _, width = step.get_inputs()[1].shape
     past = empty = np.zeros([1, heads, 0, width], np.float32)
+    rows = []
     for token in tokens:
         inputs = {"input_ids": np.array([[token]]), "past": past, "recent": empty, "padding": np.array([[0]])}
-        logits, present = session.run(None, inputs)
+        logits, present = step.run(None, inputs | encoded)
         past = np.concatenate([past, present], 2)
         rows.append(logits[0])
     return np.array(rows)
+
+
+def steps_alone(step: onnxruntime.InferenceSession, rows: int, count: int, past: int, **encoded: np.ndarray) -> None:
+    """Runs the graph so many times, with no server, no prompt and no choice of a token. No task can be faster."""
+    _, heads, _, width = step.get_inputs()[1].shape
+    inputs = {name: np.zeros([rows, 1], np.int64) for name in ("input_ids", "padding")}
+    inputs |= {name: np.ones([rows, heads, size, width], np.float32) for name, size in (("past", past), ("recent", 8))}
+    for _ in range(count):
+        step.run(None, inputs | encoded)
 
 
 def original(name: str) -> tuple[Any, Any, list[int], np.ndarray]:
@@ -69,7 +83,8 @@ def measure_gpt(folder: Path, repeats: int) -> Iterator[bool]:
 
     _, tokenizer, tokens, expected = original(GPT)
     repository, peer = built(GPT, folder, "cpu", "int8"), converted(GPT, folder, ctranslate2.Generator)
-    ours = divergence("distilgpt2", own_logits(repository, tokens), expected)
+    step = graph_of(repository)
+    ours = divergence("distilgpt2", own_logits(step, tokens), expected)
     theirs = divergence("in CTranslate2", np.array(peer.forward_batch([tokens]))[0], expected)
     yield judge("distilgpt2, divergence against CTranslate2's", [ours], [theirs], "nats", 0, 1)
     options = {"max_length": TOKENS, "min_length": TOKENS, "include_prompt_in_result": False}
@@ -78,45 +93,70 @@ def measure_gpt(folder: Path, repeats: int) -> Iterator[bool]:
             runs = {
                 "ours": lambda n=clients: list(pool.map(generate, [client] * n, [PROMPT] * n, [TOKENS] * n)),
                 "theirs": lambda n=clients: peer.generate_batch([tokenizer.tokenize(PROMPT)] * n, **options),
+                "graph": lambda n=clients: steps_alone(step, n, TOKENS, past=64),
             }
             found = rates(runs, clients * TOKENS, repeats)
             what = f"distilgpt2 against CTranslate2, {clients} at once"
             yield judge(what, found["ours"], found["theirs"], "tokens/s", least, math.inf)
+            show_limit(found["graph"], found["theirs"], "tokens/s")
+
+
+def whisper_divergences(repository: Path, peer: Any, model: Any, features: Any) -> tuple[float, float]:
+    """Returns ours and CTranslate2's, with both fed the tokens that fp32 has chosen."""
+    import ctranslate2
+
+    *tokens, _end = model.generate(features, language="en", return_dict_in_generate=True)["sequences"][0].tolist()
+    first = len(WHISPER_START)
+    expected = model(features, decoder_input_ids=torch.tensor([tokens])).logits[0, first - 1 :].numpy()
+    (states,) = graph_of(repository, "encoder").run(None, {"input_features": features.numpy()})
+    ours = own_logits(graph_of(repository, "decoder"), tokens, encoder_hidden_states=states)[first - 1 :]
+    options = {"beam_size": 1, "return_logits_vocab": True, "suppress_blank": False, "suppress_tokens": []}
+    (result,) = peer.generate(ctranslate2.StorageView.from_array(features.numpy()), [tokens[:-1]], **options)
+    theirs = np.array([np.array(logits) for logits in result.logits[0]])[: len(expected)]
+    return divergence("whisper-tiny", ours, expected), divergence("in CTranslate2", theirs, expected)
 
 
 def measure_whisper(folder: Path, repeats: int) -> Iterator[bool]:
     import ctranslate2
 
     processor = transformers.AutoProcessor.from_pretrained(WHISPER)
+    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(WHISPER).requires_grad_(False)
     content, features = speech(folder, processor)
-    expected = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(WHISPER).generate(features(), language="en")
-    words = processor.decode(expected[0], skip_special_tokens=True).split()
-    peer = converted(WHISPER, folder, ctranslate2.models.Whisper)
+    (tokens,) = model.generate(features(), language="en")
+    words = processor.decode(tokens, skip_special_tokens=True).split()
+    repository, peer = built(WHISPER, folder, "cpu", "int8"), converted(WHISPER, folder, ctranslate2.models.Whisper)
+    own, peers = whisper_divergences(repository, peer, model, features())
+    yield judge("whisper-tiny, divergence against CTranslate2's", [own], [peers], "nats", 0, 1)
     inputs = {"audio": as_bytes([[content]]), "language": as_bytes([["en"]])}
-    start = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
+    encoder, step = graph_of(repository, "encoder"), graph_of(repository, "decoder")
 
     def theirs() -> str:
-        (result,) = peer.generate(ctranslate2.StorageView.from_array(features().numpy()), [start], beam_size=1)
+        (result,) = peer.generate(ctranslate2.StorageView.from_array(features().numpy()), [WHISPER_START], beam_size=1)
         return processor.decode(result.sequences_ids[0], skip_special_tokens=True)
 
-    with served(built(WHISPER, folder, "cpu", "int8")) as client:
+    def graphs_alone() -> None:
+        (states,) = encoder.run(None, {"input_features": features().numpy()})
+        steps_alone(step, 1, len(tokens), past=24, encoder_hidden_states=states)
+
+    with served(repository) as client:
         runs = {
             "ours": lambda: client.infer("transcribe", 1, inputs, ["text"])["text"].item().decode(),
             "theirs": theirs,
         }
         errors = {who: word_errors(words, run().split()) for who, run in runs.items()}
-        found = rates(runs, SPEECH_SECONDS, repeats)
+        found = rates(runs | {"graph": graphs_alone}, SPEECH_SECONDS, repeats)
     print(
         f"     whisper-tiny: of fp32's {len(words)} words, {errors['ours']} differ; in CTranslate2, {errors['theirs']}"
     )
     yield errors["ours"] <= errors["theirs"]
     yield judge("whisper-tiny against CTranslate2", found["ours"], found["theirs"], "times real time", 1, math.inf)
+    show_limit(found["graph"], found["theirs"], "times real time")
 
 
 def measure_smol(folder: Path, repeats: int) -> Iterator[bool]:
     model, tokenizer, tokens, expected = original(SMOL)
     repository = built(SMOL, folder, "cpu", "int8", "dims.past.max=1023")  # as llama.cpp's context
-    divergence("SmolLM2", own_logits(repository, tokens), expected)
+    divergence("SmolLM2", own_logits(graph_of(repository), tokens), expected)
     llama_cpp.write_gguf(model, tokenizer, folder / "smol.gguf")
     with served(repository) as client, llama_cpp.serving(folder / "smol.gguf") as url:
         agreement = (llama_cpp.next_tokens(url, tokens) == expected.argmax(1)).mean()

@@ -83,5 +83,8 @@ class _Server(uvicorn.Server):
 
 
 def run(url: str, listener: socket.socket) -> None:
+    # A response's body follows its headers in a second write, which would wait 40 ms for the client to acknowledge the
+    # first. Connections inherit this option, and asyncio sets it only for some kinds of socket.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     gate = create_app(url, key_from_environment())
     _Server(gate).run(sockets=[listener])
