@@ -59,7 +59,7 @@ def measure(folder: Path, target: str, repeats: int) -> Iterator[bool]:
     tokenizer, peer = transformers.AutoTokenizer.from_pretrained(MINILM), SentenceTransformer(MINILM, device=device)
     each, whole = [{"text": as_bytes([[text]])} for text in texts], {"text": as_bytes(texts)[:, None]}
     repositories = built(MINILM, folder, target), built(MINILM, folder, target, "int8")
-    # The best that eight clients allow: each eight texts are at hand together, and run as a shorter and a longer half.
+    # A good case for eight clients: each eight texts are at hand together, and run as a shorter and a longer half.
     eights = [sorted(texts[first : first + CLIENTS], key=len) for first in range(0, TEXTS, CLIENTS)]
     halves = [half for eight in eights for half in (eight[: CLIENTS // 2], eight[CLIENTS // 2 :])]
     batches = [dict(tokenizer(half, padding=True, return_tensors="np")) for half in halves]

@@ -56,7 +56,10 @@ def own_logits(step: onnxruntime.InferenceSession, tokens: list[int], **encoded:
 
 
 def steps_alone(step: onnxruntime.InferenceSession, rows: int, count: int, past: int, **encoded: np.ndarray) -> None:
-    """Runs the graph so many times, with no server, no prompt and no choice of a token. No task can be faster."""
+    """Runs the graph so many times, with no server, no prompt and no choice of a token. No task can be faster.
+
+    `past` is the length of the cache half-way through the text.
+    """
     _, heads, _, width = step.get_inputs()[1].shape
     inputs = {name: np.zeros([rows, 1], np.int64) for name in ("input_ids", "padding")}
     inputs |= {name: np.ones([rows, heads, size, width], np.float32) for name, size in (("past", past), ("recent", 8))}
@@ -110,6 +113,7 @@ def whisper_divergences(repository: Path, peer: Any, model: Any, features: Any) 
     expected = model(features, decoder_input_ids=torch.tensor([tokens])).logits[0, first - 1 :].numpy()
     (states,) = graph_of(repository, "encoder").run(None, {"input_features": features.numpy()})
     ours = own_logits(graph_of(repository, "decoder"), tokens, encoder_hidden_states=states)[first - 1 :]
+    # CTranslate2 takes the text in its prompt as forced choices, and returns the logits of each choice.
     options = {"beam_size": 1, "return_logits_vocab": True, "suppress_blank": False, "suppress_tokens": []}
     (result,) = peer.generate(ctranslate2.StorageView.from_array(features.numpy()), [tokens[:-1]], **options)
     theirs = np.array([np.array(logits) for logits in result.logits[0]])[: len(expected)]

@@ -27,7 +27,8 @@ from triton_builder.system.processes import supervised
 USER, PASSWORD = "ci", "not-for-logs-or-layers"
 BRIDGE = "triton-builder0"
 ENGINES = ["docker", "podman"]
-# For a test of what an image holds, which is the same on any engine. With the first, no engine is started twice.
+# For a test of what an image holds, which is the same on any engine. pytest groups tests by the index of their
+# parameter, so with any engine but the first, it would start the engines again for each such test.
 on_one_engine = pytest.mark.parametrize("engine", ENGINES[:1], indirect=True)
 
 

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import onnx
 import peft
 import pytest
 import tokenizers
@@ -128,6 +129,17 @@ def test_whispers_step_attends_to_the_encoders_states(tmp_path, is_adapted):
     empty = torch.zeros(2, 4, 0, 8)
     logits, _ = step(ids, empty, empty, torch.zeros(2, 1).long(), states)
     assert torch.allclose(logits, model(encoder_outputs=[states], decoder_input_ids=ids).logits[:, -1], atol=1e-3)
+
+
+@pytest.mark.parametrize("kept", [[], ["*.encoder_attn.k_proj"]])
+def test_whispers_step_builds_in_fp16_and_can_keep_the_projection_of_its_keys(tmp_path, kept):
+    save_whisper(tmp_path / "net")
+    spec = drafted(tmp_path)
+    spec["models"]["net_decoder"] |= {"precision": "fp16", "tolerance": 0.05, "keep_fp32": kept}
+    (tmp_path / "builder.yaml").write_text(json.dumps(spec))
+    graph = onnx.load(export(tmp_path / "builder.yaml", "net_decoder").folder / "artifact/model.onnx").graph
+    in_fp32 = [weight.name for weight in graph.initializer if weight.data_type == onnx.TensorProto.FLOAT]
+    assert ["encoder_attn.k_proj" in name for name in in_fp32] == [True] * len(kept)
 
 
 def test_a_whisper_spec_with_a_model_for_keys_and_values_gives_the_same_text(tmp_path):

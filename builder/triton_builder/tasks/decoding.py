@@ -86,10 +86,12 @@ class DecodingBuilder(TaskBuilder):
         models, name = self.reference.project.spec.models, self.reference.task.model
         settings = DecoderSettings(name, gatherer_of(self.reference.name), **dataclasses.asdict(self.limits))
         cross = models[name].links.get("cross")
-        reader = cross[0] if cross else name  # of the encoder's states
+        states_reader = cross[0] if cross else name
         if not (cross or "encoder_hidden_states" in models[name].inputs):
             return settings
-        if not (encoder := models[reader].links.get("encoder_hidden_states")):
-            raise InputError(f"{reader} must take 'encoder_hidden_states' from an encoder", "Use {from: MODEL.OUTPUT}.")
+        if not (encoder := models[states_reader].links.get("encoder_hidden_states")):
+            raise InputError(
+                f"{states_reader} must take 'encoder_hidden_states' from an encoder", "Use {from: MODEL.OUTPUT}."
+            )
         takes_mask = "attention_mask" in models[name].inputs
         return dataclasses.replace(settings, encoder=encoder, cross=cross or (), takes_mask=takes_mask)

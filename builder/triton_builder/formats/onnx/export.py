@@ -70,7 +70,7 @@ def _write_graph(exporter: Exporter, bounds: Bounds, request: ExportRequest, fol
         raise CheckError(f"the exporter wrote opset {opset}, not {request.model.opset}", f"Set opset: {opset}.")
     model.ir_version = min(model.ir_version, request.target.release.onnx_ir)
     _declare(model.graph, request.contract)
-    if request.model.method == STEP:  # it runs for every token, and is so short that these nodes count
+    if request.model.method == STEP:  # shape arithmetic is a noticeable share of a step's time
         simplify_shapes(model)
     bounds(model, request.contract, request.tables)
     if request.model.precision == "int8":

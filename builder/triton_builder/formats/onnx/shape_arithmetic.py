@@ -1,7 +1,8 @@
 """Removes the nodes with which a traced graph works out, in every layer, sizes that are already known.
 
 ONNX's shape inference names each axis whose length varies, and axes with one name have one length. So a size need be
-read only once, and a Reshape that keeps an axis need not read it at all.
+read only once, and a Reshape that keeps an axis need not read it at all. Later reads become copies of the first, and
+ONNX Runtime then merges the nodes that follow them.
 """
 
 import math
@@ -34,14 +35,15 @@ def simplify_shapes(model: onnx.ModelProto) -> None:
         if all(isinstance(size, int) for size in held.flat):
             value = numpy_helper.from_array(held.astype(np.int64))
             node.CopyFrom(helper.make_node("Constant", [], [output], node.name, value=value))
-        elif held.ndim == 0 and held.item() and first_reader.setdefault(held.item(), output) != output:
-            # ONNX Runtime then merges the nodes that follow, since they have the same inputs.
-            node.CopyFrom(helper.make_node("Identity", [first_reader[held.item()]], [output], node.name))
+        elif held.ndim == 0 and isinstance(length_name := held.item(), str):
+            first = first_reader.setdefault(length_name, output)
+            if first != output:
+                node.CopyFrom(helper.make_node("Identity", [first], [output], node.name))
     _drop_unused_nodes(graph)
 
 
 def _inferred_shapes(model: onnx.ModelProto) -> dict[str, list[Size]]:
-    """Inference copies the graph, so it gets one whose weights are inputs."""
+    """Inference would copy the weights, so it is given an outline of the graph that has them as inputs."""
     graph = model.graph
     small = [tensor for tensor in graph.initializer if math.prod(tensor.dims) <= MOST_AXES]
     weights = [
@@ -93,8 +95,9 @@ def _sizes_in(
 
 
 def _make_shape_constant(graph: onnx.GraphProto, reshape: onnx.NodeProto, had: list[Size], wanted: list[Size]) -> None:
-    """Does so if each axis that the Reshape asks for is a number, or the one that its input has in that place."""
-    if 0 in wanted or all(isinstance(size, int) for size in wanted):
+    """Gives a Reshape a constant shape, if each size in it is a number or the size that the input has there."""
+    is_constant = all(isinstance(size, int) for size in wanted)
+    if is_constant or KEEP_AXIS in wanted:  # a 0 that is there already may mean a length of 0
         return
     shape = []
     for axis, size in enumerate(wanted):

@@ -17,8 +17,10 @@ def attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *rest: Any, **options: Any
 ) -> Tensor | None:
     """PyTorch gives zeros for a query that an additive mask hides all keys from, as under left padding."""
-    if attn_mask is None or not attn_mask.is_floating_point():
+    if attn_mask is None or (attn_mask.dtype == torch.bool and query.dtype == torch.float32):
         return None
+    if attn_mask.dtype == torch.bool:  # the exporter would add it as fp32, and all that follows would have that type
+        attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(~attn_mask, -math.inf)
     is_blind = (attn_mask == -math.inf).all(-1, keepdim=True)  # not amax, which ONNX Runtime makes finite on a GPU
     mask = attn_mask.masked_fill(is_blind, 0)
     return _attend(query, key, value, mask, *rest, **options).masked_fill(is_blind, 0)

@@ -10,8 +10,10 @@ from triton_builder.formats import EXPORT_FORMATS
 from triton_builder.performance.measurement.results import Percentile
 from triton_builder.performance.tuning.results import Candidate, Settings, Tuned
 from triton_builder.performance.tuning.trial import Trials
-from triton_builder.spec.schema import AUTO, Model
+from triton_builder.serving.repository.config import GPU_CALL_COST
+from triton_builder.spec.schema import AUTO, STEP, Model
 from triton_builder.system.hardware import cores
+from triton_builder.tasks.runtime.single_pass import WORK_PER_CALL_COST
 
 WORTHWHILE = 1.03  # a smaller gain is noise, and no reason to change a spec
 QUEUE_DELAYS_US = (0, 1000, 5000)
@@ -72,10 +74,15 @@ class Space:
         """Yields larger budgets of tokens, with which a task fills more of its batch. A CPU gains nothing from that."""
         if not (self.is_behind_task and self.on_gpu):
             return
+        is_decoder = self.model.method == STEP
         for name, dim in self.dims.items():
-            full_batch = self.dims[BATCH].max * dim.max
-            if dim.budget and dim.budget < full_batch:
-                for budget in sorted({min(factor * dim.budget, full_batch) for factor in BUDGET_FACTORS}):
+            if not dim.budget or (is_decoder and name != self.model.batch_first_shape("past")[2]):
+                continue
+            largest = self.dims[BATCH].max * dim.max
+            if not is_decoder:
+                largest = min(largest, WORK_PER_CALL_COST * GPU_CALL_COST * dim.opt)  # the task's own limit
+            for budget in sorted({min(factor * dim.budget, largest) for factor in BUDGET_FACTORS}):
+                if budget > dim.budget:
                     yield {"dims": {name: {"budget": budget}}}
 
     def of_format(self, largest: int, settings: Settings) -> Iterator[Settings]:

@@ -63,8 +63,8 @@ class _Server(uvicorn.Server):
     def __init__(self, gate: Gate) -> None:
         config = uvicorn.Config(
             gate,
-            # Not httptools, if that is installed: it takes headers of any size, and drops the body of a request that
-            # offers to go over to HTTP/2, as Java's client does.
+            # uvicorn would pick httptools if it is installed. That takes headers of any size, and drops the body of a
+            # request that offers to go over to HTTP/2, as Java's client does.
             http="h11",
             proxy_headers=False,  # nothing here asks who the client is
             log_config=None,

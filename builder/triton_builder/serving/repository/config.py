@@ -79,8 +79,8 @@ def _task_config(
     max_rows = record.contract.dims[BATCH].max
     # With a max_batch_size, Triton refuses inputs of different lengths, such as one query with many texts.
     config = _signature(name, record, max_rows if len(record.contract.inputs) == 1 else 0)
-    # It gets no batcher, since a task queues and merges requests itself. One that only bounds Triton's own queue, with
-    # max_queue_size, can miss that the instance is free again, and then holds a request for half a second.
+    # A task queues and merges requests itself. A dynamic batcher could bound Triton's own queue, but with a
+    # max_queue_size it may miss that the instance is free again, and hold a request for half a second.
     for key, value in {TASK_KIND: record.task, "max_rows": max_rows, "max_queue": task.max_queue, **parameters}.items():
         config.parameters[key].string_value = str(value)
     return _completed(config, record, task, Serving({"backend": "python"}, instances=instances))

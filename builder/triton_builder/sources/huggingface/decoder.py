@@ -146,6 +146,7 @@ class EncoderDecoder(Decoder):
             more = {"encoder_outputs": _encoded(cross[:, 0, :, :1]), "cross": self.stackings()[1].as_cache(cross)}
             return self._step(input_ids, past, recent, padding, inputs | more)
         if cross is None and encoder_hidden_states is not None:
+            # transformers wants a cache for the cross-attention too, which stays empty.
             more = {"encoder_outputs": _encoded(encoder_hidden_states), "cross": DynamicCache()}
             with attending_to_states(self.model):
                 return self._step(input_ids, past, recent, padding, inputs | more)

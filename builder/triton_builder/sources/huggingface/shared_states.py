@@ -1,7 +1,10 @@
-"""Lets Whisper's decoder attend to the encoder's states themselves, where it would read keys and values.
+"""Lets Whisper's decoder attend to the encoder's states, without making keys and values of them.
 
-Those are twice as large as the states, for every layer, and would be sent and read for every token. Both projections
-are linear. So the keys' can be applied to the query instead, and the values' to the weighted sum of the states.
+The keys and values of all layers are many times as large as the states, and every step would be sent them. Both
+projections are linear, so they can move to the side that has only a few rows:
+
+    a score:   query · (K state) = (query K) · state
+    a result:  Σ weight (V state + bias) = V (Σ weight state) + bias, since the weights sum to 1
 """
 
 import functools
@@ -16,7 +19,7 @@ from torch import Tensor
 
 from triton_builder.core.errors import InputError
 
-_probed_weights: weakref.WeakKeyDictionary[torch.nn.Module, Tensor] = weakref.WeakKeyDictionary()
+_probed_weights: weakref.WeakKeyDictionary[torch.nn.Module, dict[object, Tensor]] = weakref.WeakKeyDictionary()
 
 
 def can_attend_to_states(model: Any) -> bool:
@@ -38,6 +41,7 @@ def attending_to_states(model: Any) -> Iterator[None]:
 
 
 def _attend(attention: Any, hidden_states: Tensor, key_value_states: Tensor, **_: object) -> tuple[Tensor, None]:
+    """The other keywords are a cache, which is not needed, and a mask, which Whisper never has here."""
     heads, width = attention.num_heads, attention.embed_dim
     # [heads, width], with ones at each head's own channels.
     head_of_channel = torch.arange(width, device=hidden_states.device) // attention.head_dim
@@ -47,18 +51,26 @@ def _attend(attention: Any, hidden_states: Tensor, key_value_states: Tensor, **_
     queries = attention.q_proj(hidden_states) * attention.scaling
     queries = (queries.unsqueeze(2) * is_own).flatten(1, 2)
     # A bias of the keys would add the same to all scores of a row, which the softmax ignores.
-    queries = queries @ _weight_of(attention.k_proj, like=queries)
+    queries = _backwards_through(attention.k_proj, queries)
     weights = (queries @ key_value_states.transpose(1, 2)).softmax(-1)
     values = attention.v_proj(weights @ key_value_states)
     joined = (values.reshape(values.shape[0], -1, heads, width) * is_own).sum(2)
     return attention.out_proj(joined), None
 
 
-def _weight_of(projection: Any, like: Tensor) -> Tensor:
-    """Under an adapter, the layer's `weight` is only a part of it, so the layer is run on each channel alone."""
-    if type(projection) is torch.nn.Linear:
-        return projection.weight
-    if projection not in _probed_weights:
-        channels = torch.eye(int(like.shape[-1]), dtype=like.dtype, device=like.device)
-        _probed_weights[projection] = (projection(channels) - projection(0 * channels)).T.detach()
-    return _probed_weights[projection]
+def _backwards_through(projection: Any, rows: Tensor) -> Tensor:
+    """Multiplies by the layer's transposed weight, in a call of the layer, so that `keep_fp32` applies to it."""
+    weight = projection.weight if type(projection) is torch.nn.Linear else _probed_weight(projection, like=rows)
+    with mock.patch.object(projection, "forward", lambda given: given @ weight):
+        product: Tensor = projection(rows)
+    return product
+
+
+def _probed_weight(projection: Any, like: Tensor) -> Tensor:
+    """Finds a layer's whole weight by running it on the identity matrix. With an adapter, `weight` is only a part."""
+    is_eager = not (torch.jit.is_tracing() or torch.compiler.is_exporting())  # or the tensor belongs to one export
+    known = _probed_weights.setdefault(projection, {}) if is_eager else {}
+    if (kind := (like.dtype, like.device)) not in known:
+        identity = torch.eye(int(like.shape[-1]), dtype=like.dtype, device=like.device)
+        known[kind] = (projection(identity) - projection(0 * identity)).T.detach()
+    return known[kind]

@@ -14,7 +14,7 @@ END_MARKER_BYTES = 2 * tarfile.BLOCKSIZE
 
 
 def write_archive(file: IO[bytes], members: Members) -> int:
-    """Returns the archive's length up to its end marker. Padding follows that."""
+    """Returns the archive's length with its end marker, and without the padding after that."""
     folders = {str(parent): None for name in members for parent in PurePosixPath(name).parents[:-1]}
     with tarfile.open(fileobj=file, mode="w") as archive:
         for name, content in sorted({**members, **folders}.items()):

@@ -9,8 +9,8 @@ import numpy as np
 
 from .interfaces import Array, Arrays, DeviceTensor, Models
 
-PARTS = 4  # the inputs of the model that gathers a cache: `past` and `recent` of two batches
-# That model has two halves, for a cache and for an encoder's states, and the one that is not wanted gets these.
+PARTS = 4  # of a cache that is gathered: `past` and `recent` of two batches
+# The gatherer has one half for a cache and one for an encoder's states. The unused half gets these empty inputs.
 NOTHING_TO_GATHER: Arrays = {
     **{f"part_{number}": np.empty([1, 1, 0, 1], np.float32) for number in range(PARTS)},
     "index": np.empty([1, 1, 0], np.int64),
@@ -55,7 +55,8 @@ class Batch:
         self.rows = [CacheRow(job)]
         self._past = self._recent = self._empty(1)
         self._state = np.zeros([1, settings.state], np.float32)
-        self._cross = None  # what the cross-attention reads: its keys and values, or the encoder's states
+        # Keys and values as [rows, heads, positions, width], or the encoder's states as [rows, positions, width].
+        self._cross = None
         self._cross_jobs = [job]  # whose each row of `_cross` is
         if encoder_inputs is not None:
             encoder, states = settings.encoder
@@ -138,7 +139,7 @@ class Batch:
             return self._gathered(
                 parts, [[(number, row.slot, 0, row.encoded)] for number, row in kept], pad_start=False
             )
-        own, *joining = parts
+        own, *joining = parts  # at most one batch joins, and only if its states have the same length
         inputs = {
             "states_0": own,
             "states_1": joining[0] if joining else np.empty([0, *own.shape[1:]], np.float32),
