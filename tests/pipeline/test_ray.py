@@ -9,11 +9,14 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 
 from helpers import CODEC_MODELS, COMMAND, contents, run, wait_for, write_spec
+from triton_builder import MachineError
+from triton_builder.pipeline.executors.ray.connection import connected
 from triton_builder.system.cache.shared import URL
 from triton_builder.system.processes import supervised
 
@@ -109,6 +112,15 @@ def test_each_plan_is_built_on_its_type_and_the_repository_is_that_of_a_local_bu
 def test_from_outside_the_cluster(cluster, ray, tmp_path):
     ray[1] = (cluster / "from outside").read_text()
     assert statuses_of(run("build", write_spec(tmp_path / "project", gpus=["L4"]), *ray)) == {"m": "built"}
+
+
+@pytest.mark.parametrize(("place", "attempts"), [("start_specific_server", 4), ("_create_runtime_env", 1)])
+def test_it_connects_again_only_if_the_heads_own_server_has_died(place, attempts):
+    head = mock.Mock(**{"is_initialized.return_value": False, "exceptions.RayError": RuntimeError})
+    head.init.side_effect = ConnectionAbortedError(f"Initialization failure from server: in {place}")
+    with pytest.raises(MachineError, match=place), connected(head, "auto", {}):
+        pass
+    assert head.init.call_count == attempts
 
 
 def test_the_step_of_a_killed_worker_is_run_again(ray, tmp_path):

@@ -12,6 +12,7 @@ from typing import Any
 from triton_builder.core.errors import InputError, MachineError
 
 SECONDS_TO_ANSWER = 10
+ATTEMPTS = 4
 
 
 @contextmanager
@@ -26,7 +27,7 @@ def connected(ray: Any, address: str, environment: Mapping[str, object]) -> Iter
         _require_answer(address)
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
-        ray.init(address, runtime_env=dict(environment), logging_level=logging.ERROR, log_to_driver=False)
+        _join(ray, address, environment)
     except (OSError, RuntimeError, ValueError, ImportError, ray.exceptions.RayError) as error:
         ray.shutdown()
         raise MachineError(
@@ -38,6 +39,19 @@ def connected(ray: Any, address: str, environment: Mapping[str, object]) -> Iter
             yield
     finally:
         ray.shutdown()
+
+
+def _join(ray: Any, address: str, environment: Mapping[str, object]) -> None:
+    """Under ray://, the head forks a server for each client, and now and then that dies of a race in gRPC."""
+    for attempt in range(1, ATTEMPTS + 1):
+        try:
+            ray.init(address, runtime_env=dict(environment), logging_level=logging.ERROR, log_to_driver=False)
+            return
+        except ConnectionAbortedError as error:
+            is_of_packages = "_create_runtime_env" in str(error)  # the message is the head's traceback
+            if is_of_packages or attempt == ATTEMPTS:
+                raise
+            ray.shutdown()
 
 
 def _require_answer(address: str) -> None:
