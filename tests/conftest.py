@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import re
 import shutil
@@ -22,6 +23,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if not re.search(r"(?<!not )\bgpu\b", config.option.markexpr):  # the others expect the target `auto` to be the CPU
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what the imports have made all stays, and each full collection would go through it again
 
 
 @pytest.fixture(scope="session", autouse=True)
