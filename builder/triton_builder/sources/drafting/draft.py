@@ -64,7 +64,9 @@ class Draft:
 def model_block(source: str, form: str, inputs: Mapping[str, Any], outputs: object, **keys: Any) -> Block:
     block = Block(source=source, **keys)
     block["format"] = Noted(form, f"one of {', '.join(typing.get_args(ExportFormatName))}")
-    block["precision"] = Noted("fp32", "fp16 is faster on a GPU; clients send the same tensors either way")
+    block["precision"] = Noted(
+        "fp32", "fp16 is faster on a GPU, and int8 as onnx on a CPU; clients send the same tensors"
+    )
     block["inputs"] = Block(inputs)
     return Block(block | {"outputs": outputs}) if outputs else block
 
