@@ -22,6 +22,7 @@ from common import (
 
 BARE = [sys.executable, Path(__file__).resolve().with_name("bare_export.py"), MINILM]
 BUILD = [*BUILDER, "build", "--server", "none"]
+BUILD_PINNED = [*BUILD, "pinned.yaml", "--repository", "pinned"]
 
 
 def main() -> bool:
@@ -31,6 +32,7 @@ def main() -> bool:
         minilm_spec(folder / "pinned.yaml", options.target, str(huggingface_hub.model_info(MINILM).sha))
         (folder / "bare").mkdir()
         cost_of(BUILD, folder)  # downloads the model
+        cost_of(BUILD_PINNED, folder)
 
         def cold() -> Cost:
             for made in ("cache/artifacts", "cache/models", "model_repository"):
@@ -48,7 +50,7 @@ def main() -> bool:
             "bare": lambda: cost_of(BARE, folder / "bare"),
             "cold": cold,
             "unchanged": lambda: cost_of(BUILD, folder),
-            "pinned": lambda: cost_of([*BUILD, "pinned.yaml"], folder),
+            "pinned": lambda: cost_of(BUILD_PINNED, folder),
             "config": changed,
         }
         seconds, megabytes = seconds_and_megabytes(interleaved(runs, options.repeats))
