@@ -216,6 +216,15 @@ def test_for_a_gpu_its_models_share_one_device_whose_pool_holds_the_cache(
     assert shared_memory_bytes(manifests.values()) > 2**30 + 3 * past
 
 
+@pytest.mark.parametrize(("own", "count"), [([], 2), (["tasks.generate.instances=1"], 1)])
+def test_it_has_an_instance_for_each_of_its_models_unless_it_says_otherwise(built, folder, tmp_path, own, count):
+    options = {"repository": tmp_path, "target": "cpu", "server": "none"}
+    triton_builder.build(folder / "builder.yaml", **options)
+    triton_builder.build(folder / "builder.yaml", ["models.net.instances=2", *own], **options)
+    counts = [config_of(tmp_path / name).instance_group[0].count for name in ("net", "generate", "generate.cache")]
+    assert counts == [2, count, count]
+
+
 def test_a_body_of_60_mb_as_curl_declares_it_gets_an_error_and_the_server_lives(server, original):
     url, body = f"http://{server.http_url}/v2/models/generate/generate", json.dumps({"text_input": "a" * 60_000_000})
     response = requests.post(url, body, headers={"Content-Type": "application/x-www-form-urlencoded"}, timeout=120)

@@ -94,12 +94,10 @@ def tune(
     if gpu:  # candidates are built offline
         install_gpu_runtime(project.release, cache)
     load = Load(concurrency=concurrency, window=window, max_seconds=SECONDS_PER_CANDIDATE * window)
-    spaces = {name: _space(project, name, gpu is not None, concurrency, formats, precisions) for name in names}
-    for name, driver in names.items():
-        at_opt = _sends_opt_shape(project.dims(name), sizes, is_behind_task=driver != name)
-        spaces[name] = dataclasses.replace(
-            spaces[name], is_behind_task=driver != name, sends_opt_shape=at_opt, dims=project.dims(name)
-        )
+    spaces = {
+        name: _space(project, name, driver, sizes, concurrency, formats, precisions, on_gpu=gpu is not None)
+        for name, driver in names.items()
+    }
     tuned: list[Tuned] = []
     interrupted = False
     for index, (name, space) in enumerate(spaces.items()):
@@ -151,11 +149,28 @@ def tune(
 
 
 def _space(
-    project: Project, name: str, on_gpu: bool, concurrency: int, formats: Sequence[str], precisions: Sequence[str]
+    project: Project,
+    name: str,
+    driver: str,
+    sizes: Mapping[str, Sequence[int]],
+    concurrency: int,
+    formats: Sequence[str],
+    precisions: Sequence[str],
+    *,
+    on_gpu: bool,
 ) -> Space:
-    model, program = project.spec.models[name], project.program_of(name)
+    model, program, dims = project.spec.models[name], project.program_of(name), project.dims(name)
     space = Space(
-        model, on_gpu, program is not None and program.is_onnx, concurrency, formats, precisions, program is not None
+        model=model,
+        on_gpu=on_gpu,
+        from_onnx=program is not None and program.is_onnx,
+        concurrency=concurrency,
+        formats=formats,
+        precisions=precisions,
+        is_program=program is not None,
+        is_behind_task=driver != name,
+        sends_opt_shape=_sends_opt_shape(dims, sizes, is_behind_task=driver != name),
+        dims=dims,
     )
     if not model.has_own_code and not any(space.variants()):
         every = dataclasses.replace(space, formats=(), precisions=()).variants()

@@ -270,7 +270,7 @@ class Sequences(Section):
 class Instances(Section):
     """The copies of a model that Triton runs."""
 
-    count: Count = Field(1, description="Copies per GPU, or on the CPU.")
+    count: Count = Field(1, description="Copies per GPU, or on the CPU. A task's default is its model's count.")
     kind: Literal["auto", "cpu", "gpu"] = Field("auto", description="auto takes the server's GPUs, if it has any.")
     gpus: list[Annotated[int, Field(ge=0, lt=2**31)]] = Field([], description="GPU indices. Default: all.")
 

@@ -73,7 +73,7 @@ class Measurement:
         if is_down:
             notes.append("It was cut short: every request of a window failed.")
         elif not stable:
-            notes.append(f"It was not stable after {load.max_seconds:g} s.")
+            notes.append(f"It was not stable after {load.max_seconds:g} s; bench's --max-seconds gives it longer.")
         has_answers = all(payload.answers for payload in self._payloads)
         notes += _caveats(len(samples), (end.cpu - start.cpu) / seconds, kept_up=kept_up, has_answers=has_answers)
         rows = sum(self._payloads[sample.payload].sizes.get(BATCH, 1) for sample in samples if sample.error is None)

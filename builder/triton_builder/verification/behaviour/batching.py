@@ -103,14 +103,17 @@ def why_special_neighbours_matter(
 
     Both batches have one size, since at a low precision another size may round otherwise.
     """
-    for mixture in mixtures:
-        usual = mixture.parts[0]
+    # Mixtures in a row mostly have the same ordinary request and size, and so share the batch of its copies.
+    for _, alike in itertools.groupby(mixtures, key=lambda mixture: (id(mixture.parts[0]), len(mixture.parts))):
+        group = list(alike)
+        usual, count = group[0].parts[0], len(group[0].parts)
         rows = slice(usual.sizes[BATCH])
-        copies = {name: np.concatenate([array] * len(mixture.parts)) for name, array in usual.inputs.items()}
-        among_copies = Case(mixture.merged.sizes, copies, run(copies))
-        among_special = rows_of(run(mixture.merged.inputs), rows)
-        if reason := _why_rows_differ(among_copies, rows, among_special, for_rows(standard)):
-            return f"beside special values, {reason}"
+        copies = {name: np.concatenate([array] * count) for name, array in usual.inputs.items()}
+        among_copies = Case(group[0].merged.sizes, copies, run(copies))
+        for mixture in group:
+            among_special = rows_of(run(mixture.merged.inputs), rows)
+            if reason := _why_rows_differ(among_copies, rows, among_special, for_rows(standard)):
+                return f"beside special values, {reason}"
     return None
 
 
