@@ -21,6 +21,7 @@ from triton_builder.tasks.samples import WORDS
 
 MOST_ADDED_MS, MOST_ADDED_SHARE = 2, 0.15
 REQUESTS_PER_TURN = 10
+CLIENTS, REQUESTS_PER_CLIENT = 8, 10  # to find the load that it can carry
 OVERLOAD, SECONDS = 10, 60
 TEXTS_PER_REQUEST = 8  # under overload; the load generator shares the cores, and must be able to keep up
 RANDOM = random.Random(0)
@@ -65,25 +66,26 @@ def latency(server: Server, repeats: int) -> bool:
         _warm_up, *runs = (wait_for(milliseconds()) for _ in range(1 + repeats))
     api, direct = ([run[way] for run in runs] for way in ("api", "grpc"))
     print("     the API adds, in each repeat:", *(f"{run['api'] - run['grpc']:.2f}" for run in runs), "ms")
+    # Whichever of the two allowances is larger.
     most = round(1 + max(MOST_ADDED_SHARE, MOST_ADDED_MS / statistics.median(direct)), 3)
     return judge("embed, the API against Triton's gRPC", api, direct, "ms", 0, most)
 
 
 async def capacity(server: Server) -> float:
-    """Returns the requests a second that eight patient clients get."""
+    """Returns the requests a second that some clients get, of which each waits for its answer."""
 
     async def one_client() -> None:
-        for _ in range(10):
+        for _ in range(REQUESTS_PER_CLIENT):
             await embed(http, RANDOM.sample(TEXTS, TEXTS_PER_REQUEST))
 
     async with session(server) as http:
         start = time.perf_counter()
-        await asyncio.gather(*(one_client() for _ in range(8)))
-        return 80 / (time.perf_counter() - start)
+        await asyncio.gather(*(one_client() for _ in range(CLIENTS)))
+        return CLIENTS * REQUESTS_PER_CLIENT / (time.perf_counter() - start)
 
 
 async def flood(server: Server, rate: float) -> list[tuple[int | str, float]]:
-    """Sends at this rate whatever comes back, and returns each request's status and seconds."""
+    """Sends at this rate without waiting for answers, and returns each request's status and seconds."""
 
     async def timed() -> tuple[int | str, float]:
         sent_at = time.perf_counter()
@@ -105,7 +107,8 @@ def overload(server: Server) -> list[bool]:
     print(f"     it carries {carried:.3g} requests/s; of {len(results)} in {SECONDS} s, by status: {dict(statuses)}")
     for status in statuses:
         print(f"     status {status}: median {statistics.median(s for one, s in results if one == status):.3g} s")
-    megabytes, third = [size / 1e6 for size in samples[:SECONDS]], min(len(samples), SECONDS) // 3
+    megabytes = [size / 1e6 for size in samples[:SECONDS]]
+    third = len(megabytes) // 3
     early, late = max(megabytes[:third]), max(megabytes[-third:])
     return [
         judge("overload: answered or refused", [statuses[200] + statuses[503]], [len(results)], "requests", 1, 1),

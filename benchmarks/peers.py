@@ -56,9 +56,9 @@ def own_logits(step: onnxruntime.InferenceSession, tokens: list[int], **encoded:
 
 
 def steps_alone(step: onnxruntime.InferenceSession, rows: int, count: int, past: int, **encoded: np.ndarray) -> None:
-    """Runs the graph so many times, with no server, no prompt and no choice of a token. No task can be faster.
+    """Runs the graph `count` times, with no server, no prompt and no choice of a token. No task can be faster.
 
-    `past` is the length of the cache half-way through the text.
+    `past` is the length of the cache half-way through the text, and `recent` is half full.
     """
     _, heads, _, width = step.get_inputs()[1].shape
     inputs = {name: np.zeros([rows, 1], np.int64) for name in ("input_ids", "padding")}
@@ -129,8 +129,8 @@ def measure_whisper(folder: Path, repeats: int) -> Iterator[bool]:
     (tokens,) = model.generate(features(), language="en")
     words = processor.decode(tokens, skip_special_tokens=True).split()
     repository, peer = built(WHISPER, folder, "cpu", "int8"), converted(WHISPER, folder, ctranslate2.models.Whisper)
-    own, peers = whisper_divergences(repository, peer, model, features())
-    yield judge("whisper-tiny, divergence against CTranslate2's", [own], [peers], "nats", 0, 1)
+    our_divergence, their_divergence = whisper_divergences(repository, peer, model, features())
+    yield judge("whisper-tiny, divergence against CTranslate2's", [our_divergence], [their_divergence], "nats", 0, 1)
     inputs = {"audio": as_bytes([[content]]), "language": as_bytes([["en"]])}
     encoder, step = graph_of(repository, "encoder"), graph_of(repository, "decoder")
 

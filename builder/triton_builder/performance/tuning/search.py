@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from triton_builder.core.contract import BATCH, Dim
@@ -16,7 +15,9 @@ from triton_builder.system.hardware import cores
 from triton_builder.tasks.runtime.single_pass import WORK_PER_CALL_COST
 
 WORTHWHILE = 1.03  # a smaller gain is noise, and no reason to change a spec
-QUEUE_DELAYS_US = (0, 1000, 5000)
+INSTANCE_COUNTS = (1, 2, 4, 8)
+MOST_GPU_INSTANCES = 4
+QUEUE_DELAYS_US = (1000, 5000)
 BUDGET_FACTORS = (2, 4)
 
 
@@ -29,7 +30,7 @@ class Space:
     formats: Sequence[str]
     precisions: Sequence[str]
     is_program: bool = False
-    is_behind_task: bool = False  # which merges the requests itself
+    is_behind_task: bool = False  # a task calls it, and merges the requests itself
     sends_opt_shape: bool = True  # every dim but the batch is at its opt in the requests that the model gets
     dims: Mapping[str, Dim] = field(default_factory=dict)
 
@@ -38,21 +39,26 @@ class Space:
         return is_asked or self.model.has_own_code
 
     def variants(self) -> Iterator[Settings]:
-        for name, form in EXPORT_FORMATS.items() if not self.model.has_own_code else ():
+        if self.model.has_own_code:
+            return
+        for name, form in EXPORT_FORMATS.items():
             asked_for = name in (self.model.format, *self.formats)
             for precision in form.tuned_precisions(on_gpu=self.on_gpu, asked_for=asked_for):
                 is_possible = not self.from_onnx or (form.takes_onnx and precision != "bf16")
                 # Ranges that come from noise would say nothing of real requests.
                 is_sound = self.model.calibration or not (form.builds_plans and precision in ("int8", "fp8"))
-                searches = precision != "fp32" and not self.is_program and not self.model.keep_fp32
+                finds_fp32_layers = precision != "fp32" and not self.is_program and not self.model.keep_fp32
                 if is_possible and is_sound and self.allows(name, precision):
-                    yield {"format": name, "precision": precision} | ({"keep_fp32": AUTO} if searches else {})
+                    kept = {"keep_fp32": AUTO} if finds_fp32_layers else {}
+                    yield {"format": name, "precision": precision, **kept}
 
     def parallelism(self, settings: Settings) -> Iterator[Settings]:
         form = EXPORT_FORMATS.get(settings.get("format", self.model.format))
         splits_cores = not self.on_gpu and form is not None and form.has_threads
-        for count in (count for count in (1, 2, 4, 8) if count <= min(self.concurrency, 4 if self.on_gpu else cores())):
-            yield {"instances": {"count": count}} | ({"threads": cores() // count} if splits_cores else {})
+        most = min(self.concurrency, MOST_GPU_INSTANCES if self.on_gpu else cores())
+        for count in INSTANCE_COUNTS:
+            if count <= most:
+                yield {"instances": {"count": count}} | ({"threads": cores() // count} if splits_cores else {})
 
     def batching(self, largest: int, settings: Settings) -> Iterator[Settings]:
         """Yields batching settings that vary the preferred size.
@@ -65,9 +71,9 @@ class Space:
         for size in sorted(
             {min(size, largest) for size in (per_instance, per_instance // 2) if size > 1}, reverse=True
         ):
-            for delay in QUEUE_DELAYS_US[1:]:
+            for delay in QUEUE_DELAYS_US:
                 yield {"batching": {"dynamic": True, "preferred_sizes": [size], "max_queue_delay_us": delay}}
-        yield {"batching": {"dynamic": True, "preferred_sizes": [], "max_queue_delay_us": QUEUE_DELAYS_US[0]}}
+        yield {"batching": {"dynamic": True, "preferred_sizes": [], "max_queue_delay_us": 0}}
         yield {"batching": {"dynamic": False}}
 
     def budgets(self) -> Iterator[Settings]:
@@ -75,8 +81,9 @@ class Space:
         if not (self.is_behind_task and self.on_gpu):
             return
         is_decoder = self.model.method == STEP
+        positions_dim = self.model.batch_first_shape("past")[2] if is_decoder else None
         for name, dim in self.dims.items():
-            if not dim.budget or (is_decoder and name != self.model.batch_first_shape("past")[2]):
+            if not dim.budget or (is_decoder and name != positions_dim):
                 continue
             largest = self.dims[BATCH].max * dim.max
             if not is_decoder:
@@ -92,9 +99,10 @@ class Space:
 
 def search(space: Space, trials: Trials, deadline: float) -> Tuned:
     """Searches for a model's best settings. Only the unchanged spec may start after the deadline."""
-    tried, own = [trials.run({})], space.model.model_dump()
+    own = space.model.model_dump()
+    tried = [trials.run({})]
     # The spec is measured for comparison even where --formats or --precisions rule it out.
-    nothing, finished = Candidate(settings={}, outcome="refused"), True
+    nothing = Candidate(settings={}, outcome="refused")
     best = tried[0] if space.allows(space.model.format, space.model.precision) else nothing
     stages: list[Callable[[Settings], Iterator[Settings]]] = [
         lambda _: space.variants(),
@@ -103,25 +111,27 @@ def search(space: Space, trials: Trials, deadline: float) -> Tuned:
         lambda _: space.budgets(),
         lambda settings: space.of_format(trials.largest_batch, settings),
     ]
-    interrupted = True
-    with suppress(KeyboardInterrupt):  # what was measured is kept
+    is_late = interrupted = False
+    try:
         for stage in stages:
             for changes in stage(start := best.settings):
                 settings = _differing(start | changes, own)
                 if any(settings == candidate.settings for candidate in tried):
                     continue
-                if finished := time.monotonic() < deadline:
+                is_late = time.monotonic() >= deadline
+                if not is_late:
                     tried.append(trials.run(settings))
                     best = tried[-1] if _beats(tried[-1], best, trials.percentile) else best
             if best is nothing:
                 break
-        interrupted = False
+    except KeyboardInterrupt:  # what was measured is kept
+        interrupted = True
     winner = tried.index(best) if best.outcome == "measured" else None
     return Tuned(
         model=trials.name,
         candidates=tried,
         winner=winner,
-        finished=finished and not interrupted,
+        finished=not (is_late or interrupted),
         interrupted=interrupted,
     )
 

@@ -14,7 +14,8 @@ from .settings import MAX_BODY_BYTES
 
 log = logging.getLogger(__name__)
 
-MAX_HELD_BYTES, MAX_REQUESTS = 2**27, 1024  # of all requests under way
+MAX_REQUESTS = 1024  # under way
+MAX_HELD_BYTES = 2**27  # of their bodies together
 MAX_JSON_MARKS = 1_000_000  # brackets and commas: parsed, a value takes 30 times its few bytes
 SECONDS_BETWEEN_CHUNKS = 60
 OPEN_PATHS = ("/health", "/docs", "/redoc", "/openapi.json")
@@ -46,7 +47,7 @@ class Gate:
         try:
             headers = Headers(scope=scope)
             self._require_key(headers)
-            self._require_room(int(headers.get("content-length", 0)), held=0)  # to refuse it unread
+            self._require_room(int(headers.get("content-length", 0)), held=0)  # by its declared size
             while (message := await _next_chunk(receive))["type"] == "http.request":
                 chunk = message.get("body", b"")
                 self._require_room(len(chunk), held)
@@ -107,7 +108,7 @@ class Gate:
             stopped = ApiError(503, "the server stopped before it could finish this request; try again")
             if not has_started:
                 raise stopped
-            # Only a stream sends its status before its end.
+            # Its status has been sent, so it is a stream, which ends with an error event.
             await send({"type": "http.response.body", "body": as_events([stopped.body(scope["path"])]).encode()})
 
 

@@ -30,7 +30,7 @@ from triton_builder.serving.repository.config import (
 )
 from triton_builder.serving.repository.notes import with_notes
 from triton_builder.serving.repository.origin import Origin, allows_tf32_override
-from triton_builder.serving.repository.placement import decoding_tasks_over, shared_device, with_enough_instances
+from triton_builder.serving.repository.placement import decoding_tasks_over, shared_device
 from triton_builder.spec.decoders import limits_of
 from triton_builder.spec.project import Project
 from triton_builder.spec.schema import DEFAULT_TOLERANCE, Ensemble, Model, Task
@@ -62,7 +62,7 @@ class Layout:
             return [self._ensemble(name, entry, section, needs)]
         if isinstance(section, Task):
             write_task = self._decoding_task if self.project.decodes(name) else self._single_pass_task
-            return write_task(name, entry, with_enough_instances(self.project, section), needs)
+            return write_task(name, entry, section, needs)
         serving = FORMATS[section.format].serving(evidence, section, self.project.release)
         entry = _holding(entry, with_notes(evidence, section, serving))
         if section.has_front:

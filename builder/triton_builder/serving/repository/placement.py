@@ -1,22 +1,10 @@
-"""Decides how many instances a task has, and where they and its models run.
-
-A decoding task and its models keep to one device, so that their cache is not copied between GPUs for each token.
-"""
+"""Keeps a decoding task and its models on one device, so that their cache is not copied between GPUs for each token."""
 
 from typing import Literal
 
 from triton_builder.spec.project import Project
-from triton_builder.spec.schema import Task
 
 Device = int | Literal["cpu"]  # a GPU's index
-
-
-def with_enough_instances(project: Project, task: Task) -> Task:
-    """An instance of a task makes one call at a time. So by default there is one for each instance of its model."""
-    if "count" in task.instances.model_fields_set:
-        return task
-    count = project.spec.models[task.model].instances.count
-    return task.model_copy(update={"instances": task.instances.model_copy(update={"count": count})})
 
 
 def decoding_tasks_over(project: Project, name: str) -> list[str]:
