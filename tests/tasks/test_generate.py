@@ -216,13 +216,21 @@ def test_for_a_gpu_its_models_share_one_device_whose_pool_holds_the_cache(
     assert shared_memory_bytes(manifests.values()) > 2**30 + 3 * past
 
 
-@pytest.mark.parametrize(("own", "count"), [([], 2), (["tasks.generate.instances=1"], 1)])
-def test_it_has_an_instance_for_each_of_its_models_unless_it_says_otherwise(built, folder, tmp_path, own, count):
-    options = {"repository": tmp_path, "target": "cpu", "server": "none"}
-    triton_builder.build(folder / "builder.yaml", **options)
-    triton_builder.build(folder / "builder.yaml", ["models.net.instances=2", *own], **options)
-    counts = [config_of(tmp_path / name).instance_group[0].count for name in ("net", "generate", "generate.cache")]
-    assert counts == [2, count, count]
+def test_it_has_an_instance_for_each_of_its_models_unless_it_says_otherwise(cached_generate_spec, tmp_path, original):
+    def counts_with(*overrides):
+        triton_builder.build(cached_generate_spec, overrides, repository=tmp_path, target="cpu", server="none")
+        return [config_of(tmp_path / name).instance_group[0].count for name in ("net", "generate", "generate.cache")]
+
+    assert counts_with("models.net.instances=2", "tasks.generate.instances=1") == [2, 1, 1]
+    assert counts_with("models.net.instances=2") == [2, 2, 2]
+    assert any("Set threads" in note for note in Repository(tmp_path).manifests()["net"].notes)
+    overrides = ["models.net.instances=2", "models.net.threads=1"]
+    plan = triton_builder.build(cached_generate_spec, overrides, repository=tmp_path, target="cpu", dry_run=True)
+    assert {model.name: model.reason for model in plan.models} == {"net": "threads changed", "generate": "net changed"}
+    prompts = [PROMPT[:length] for length in range(3, 11)]
+    with triton_builder.serve(tmp_path, server="embedded") as server, ThreadPoolExecutor(8) as pool:
+        texts = list(pool.map(lambda prompt: generate(server, prompt), prompts))
+    assert texts == [greedy_text(*original, prompt, 30) for prompt in prompts]
 
 
 def test_a_body_of_60_mb_as_curl_declares_it_gets_an_error_and_the_server_lives(server, original):

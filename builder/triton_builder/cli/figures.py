@@ -59,7 +59,9 @@ def show_tuning(report: "TuneReport", *, as_json: bool) -> None:
         return
     console = make_console()
     for tuned in report.models:
-        table = make_table(tuned.model, "rows/s", f"{report.percentile} ms", "error", "")
+        driver = next((one.result.model for one in tuned.candidates if one.result), tuned.model)
+        heading = tuned.model if driver == tuned.model else f"{tuned.model}, through {driver}"
+        table = make_table(heading, "rows/s", f"{report.percentile} ms", "error", "")
         for index, candidate in enumerate(tuned.candidates):
             result, won = candidate.result, index == tuned.winner
             speed = (_figure(result.throughput), _figure(result.latency(report.percentile))) if result else ("", "")

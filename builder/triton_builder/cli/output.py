@@ -85,7 +85,9 @@ def show_plan(plan: BuildPlan, *, as_json: bool) -> None:
 
 
 def _error_and_limit(model: ModelReport) -> str:
-    lines = [f"{one.label} {one.figure} / {one.limit:.12g}" for one in model.measures]
+    lines = [
+        f"{one.label} {one.figure} / {'at least ' if one.is_floor else ''}{one.limit:.12g}" for one in model.measures
+    ]
     if not lines and model.error is not None:
         lines.append(f"{model.error:.1e} / {model.leeway or model.tolerance:.3g}")
     if model.accepted:

@@ -65,10 +65,15 @@ class Measure(Frozen):
         return f"{self.value:.{max(4, len(f'{self.limit:.12g}') - 1)}g}"
 
     @property
+    def is_floor(self) -> bool:
+        """Whether the limit is the least value that passes, and not the greatest."""
+        return self.kind in ("cosine", "top_k")
+
+    @property
     def excess(self) -> float:
         """By what factor the artifact's error would have to shrink to meet the limit. Up to 1, it is met."""
         value, limit = self.value, self.limit
-        if self.kind in ("cosine", "top_k"):
+        if self.is_floor:
             value, limit = 1 - value, 1 - limit
         if math.isclose(value, limit, abs_tol=1e-12):
             return 1
@@ -76,7 +81,7 @@ class Measure(Frozen):
         return math.sqrt(ratio) if self.kind in ("cosine", "divergence") else ratio
 
     def __str__(self) -> str:
-        bound = "at least" if self.kind in ("cosine", "top_k") else "at most"
+        bound = "at least" if self.is_floor else "at most"
         return f"{self.label} is {self.figure}, and must be {bound} {self.limit:.12g}"
 
 

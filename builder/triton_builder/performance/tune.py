@@ -215,6 +215,8 @@ def _only_candidates_logged() -> Iterator[None]:
     """Shows each candidate's build steps as updates of its progress line, not as steps of their own."""
 
     def demote(record: logging.LogRecord) -> bool:
+        if hasattr(record, "step"):  # a count such as [2/3], which would stay in front of the next candidate
+            return False
         if record.levelno == logging.INFO and not record.name.startswith(f"{tuning.__name__}."):
             record.update = True
         return True

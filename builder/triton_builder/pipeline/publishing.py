@@ -58,6 +58,7 @@ class Publisher:
             return f"{abridge(waiting)} will change"
         if published.fingerprint != (origin := self._origin(name)).fingerprint:
             changed = changed_parts(published.built_from, origin.built_from)
+            changed = changed or [need for need in self.project.needs(name) if self._has_changed(need, repository)]
             return f"{abridge(changed)} changed" if changed else "the repository has another build of it"
         for folder in filter(None, [name, published.part]):
             if altered := repository[folder].altered_files(self.repository.root / folder, self.cache.digests.file):
@@ -106,6 +107,9 @@ class Publisher:
         for name, manifest in manifests.items():
             manifest.write(self.repository.staged / name)
         self.repository.publish(list(manifests))
+
+    def _has_changed(self, name: str, repository: Mapping[str, Manifest]) -> bool:
+        return name not in repository or repository[name].fingerprint != self._origin(name).fingerprint
 
     def _entry(self, name: str) -> Entry[Evidence]:
         entry = self.results[name].entry

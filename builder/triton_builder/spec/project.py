@@ -75,7 +75,16 @@ class Project:
         return self.steps(name) or self.spec.models[name].calls
 
     def section(self, name: str) -> Model | Ensemble | Task:
-        return self.spec.models.get(name) or self.spec.ensembles.get(name) or self.spec.tasks[name]
+        if task := self.spec.tasks.get(name):
+            return self._with_default_count(task)
+        return self.spec.models.get(name) or self.spec.ensembles[name]
+
+    def _with_default_count(self, task: Task) -> Task:
+        """An instance of a task makes one call at a time, so by default it has one for each instance of its model."""
+        if "count" in task.instances.model_fields_set:
+            return task
+        count = self.spec.models[task.model].instances.count
+        return task.model_copy(update={"instances": task.instances.model_copy(update={"count": count})})
 
     def kind_of_task(self, name: str) -> str:
         return self.spec.tasks[name].kind or name

@@ -14,10 +14,18 @@ def with_notes(evidence: Evidence, model: Model, serving: Serving) -> Evidence:
     notes = [*evidence.notes, *serving.notes]
     if reason := _why_batching_is_off(evidence, model):
         notes.append(f"Batching is off: {reason}.")
+    if _has_rival_instances(evidence, model):
+        notes.append("On a CPU, each of its instances takes every core. Set threads to the cores divided by instances.")
     details = [*evidence.details, *serving.details]
     if evidence.route not in FIRST_ROUTES:
         details.append(f"Exported by the route '{evidence.route}'.")
     return evidence.model_copy(update={"notes": notes, "details": details})
+
+
+def _has_rival_instances(evidence: Evidence, model: Model) -> bool:
+    """The serving machine's cores are not known here, so `threads` cannot have that default."""
+    is_on_cpu = evidence.gpu is None or model.instances.kind == "cpu"
+    return is_on_cpu and model.format in ("onnx", "torchscript") and model.instances.count > 1 and not model.threads
 
 
 def _why_batching_is_off(evidence: Evidence, model: Model) -> str | None:

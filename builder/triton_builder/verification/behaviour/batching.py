@@ -103,7 +103,7 @@ def why_special_neighbours_matter(
 
     Both batches have one size, since at a low precision another size may round otherwise.
     """
-    # Mixtures in a row mostly have the same ordinary request and size, and so share the batch of its copies.
+    # Consecutive mixtures mostly have the same ordinary request and size, and so share the batch of its copies.
     for _, alike in itertools.groupby(mixtures, key=lambda mixture: (id(mixture.parts[0]), len(mixture.parts))):
         group = list(alike)
         usual, count = group[0].parts[0], len(group[0].parts)
