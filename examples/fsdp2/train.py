@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import os
 from pathlib import Path
 from typing import Any
 
@@ -85,3 +86,5 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    # A Gloo thread that frees a tensor while Python shuts down aborts the process (pytorch#190489).
+    os._exit(0)

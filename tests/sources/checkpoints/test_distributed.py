@@ -13,7 +13,7 @@ from helpers import load_into, locate
 from triton_builder import InputError
 
 TRAIN = """
-import torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
+import os, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
 from torch.distributed.fsdp import fully_shard
 
 dist.init_process_group("gloo")
@@ -26,6 +26,7 @@ dcp.save(nets.state_dict(), checkpoint_id="run/checkpoints/iter_000000005/model"
 dcp.save({"step": torch.zeros(1)}, checkpoint_id="run/checkpoints/iter_000000005/optim")
 torch.save(nets.net.state_dict(), f"rank{dist.get_rank()}.pt")
 dist.destroy_process_group()
+os._exit(0)  # a Gloo thread that frees a tensor while Python shuts down aborts the process (pytorch#190489)
 """
 
 
