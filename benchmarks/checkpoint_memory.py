@@ -16,7 +16,7 @@ from triton_builder.core.s3_settings import S3
 from triton_builder.sources.checkpoints.formats import open_checkpoint
 from triton_builder.sources.checkpoints.matching import load_strictly
 from triton_builder.sources.fetcher import Fetcher
-from triton_builder.spec.sources import Source
+from triton_builder.spec.sources import SourceSpec
 from triton_builder.system.cache.store import Cache
 
 LAYERS, WIDTH, TARGET = 30, 2048, 1.3
@@ -48,7 +48,7 @@ def extra_bytes(path: Path) -> tuple[int, int]:
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = kernel_says("VmRSS")
     located = Fetcher(path.parent, S3(), Cache(path.parent / "cache")).locate(path.name)
-    load_strictly(module, open_checkpoint(located), Source(factory="net.py:network", checkpoint=path.name))
+    load_strictly(module, open_checkpoint(located), SourceSpec(factory="net.py:network", checkpoint=path.name))
     peak = kernel_says("VmHWM")
     assert all((weight == PARTS["net_ema"]).all() for weight in module.parameters())
     return peak - before, sum(weight.nbytes for weight in module.parameters())

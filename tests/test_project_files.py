@@ -90,6 +90,13 @@ def test_build_repo_installs_nothing_for_developers(tmp_path):
     assert re.findall(r"--editable '\.\[(.*)]'", planned) == ["huggingface,s3"]
 
 
+def test_every_benchmark_imports():
+    """They take too long to run with the tests, so a renamed class would break one unseen."""
+    names = [path.stem for path in (ROOT / "benchmarks").glob("*.py") if path.stem != "bare_export"]
+    done = subprocess.run([PYTHON, "-c", f"import {', '.join(names)}"], cwd=ROOT / "benchmarks", capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+
+
 class TestMakeVenv:
     @pytest.fixture
     def tool(self, tmp_path, monkeypatch):
