@@ -88,7 +88,7 @@ test-containers: install-dev ## Test on private Podman and Docker engines and a 
 test-gpu: install-dev ## Run the tests that need a GPU, with TensorRT if it is installed and else TensorRT-RTX
 	$(BIN)/pytest -m gpu $(ARGS)
 
-benchmarks: install-dev ## Measure the project's own speed and memory targets, in about an hour and a half
+benchmarks: install-dev ## Measure the project's own speed and memory targets, in about an hour
 	$(BIN)/python -m pip install --quiet --no-deps scikit-image  # for its photographs
 	@status=0; for name in build_speed default_job second_machine scaling lint_scaling client_accuracy tuned_throughput formats bounds_cost check_memory generation peers embedding api_load request_memory precision; do \
 		$(BIN)/python benchmarks/$$name.py $(ARGS) || status=1; \
