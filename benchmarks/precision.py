@@ -1,4 +1,4 @@
-"""`keep_fp32: auto`, and calibrated int8 and fp8, on data that neither the calibration nor the check has seen."""
+"""`keep_fp32: auto`, and calibrated int8 and fp8, on unseen data and on the task's own samples."""
 
 import contextlib
 import importlib.util
