@@ -15,6 +15,7 @@ from triton_builder import CheckError, InputError, MachineError
 from triton_builder.core.gpu import Gpu
 from triton_builder.core.runtime import Runtime
 from triton_builder.formats import find_conflicts, load_project
+from triton_builder.formats.aoti.export import compile_package
 from triton_builder.serving.backends import aoti as backend
 from triton_builder.serving.backends.base import Refusal
 from triton_builder.serving.repository.manifest_file import read_manifest
@@ -155,6 +156,27 @@ def test_a_convolution_takes_every_batch_whichever_kernel_pytorch_picks(tmp_path
     spec = write_spec(tmp_path, "Codec", {"m": CODEC_MODELS["encoder"] | {"format": "aoti"}}, dims=dims)
     (model,) = triton_builder.build(spec, server="none").models
     assert (model.level, model.max_batch_size) == ("checked", 32)
+
+
+class Divisions(torch.nn.Module):
+    def forward(self, a, b):
+        floors = [a // b, a // 0.1, 1.0 // b, a.div(b, rounding_mode="floor"), a.clone().floor_divide_(b)]
+        remainders = [a % b, a % 0.1, 3e9 % b, a.clone().remainder_(b)]
+        by_a_size = [a // a.shape[0], a % a.shape[0]]
+        return *floors, *remainders, *by_a_size, a.div(b, rounding_mode="trunc"), a.long() // -3, a.long() % -3
+
+
+@pytest.mark.slow
+def test_floor_division_and_the_remainder_are_pytorchs(tmp_path):
+    dividends = torch.tensor([1.0, -1.0, 0.5, 0.0, -7.0, 2e4, -3e6])
+    divisors = torch.tensor([0.1, -0.1, 0.0, 3.0, -7.0, 6.2831853])
+    a, b = (column.contiguous() for column in torch.cartesian_prod(dividends, divisors).T)
+    rows = {0: torch.export.Dim("rows")}
+    program = torch.export.export(Divisions(), (torch.ones(20), torch.ones(20)), dynamic_shapes=(rows, rows))
+    compile_package(program, tmp_path / "model.pt2")
+    package = torch._C._aoti.AOTIModelPackageLoader(str(tmp_path / "model.pt2"), "model", False, 1, -1)
+    want = list(Divisions()(a, b))
+    torch.testing.assert_close(package.run([a, b]), want, rtol=0, atol=0, equal_nan=True)
 
 
 def test_lint_finds_nothing(built):

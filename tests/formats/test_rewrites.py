@@ -68,6 +68,7 @@ CASES = {
     "integer remainder": (lambda a, b: a % b, lambda n: (integers(-9, 9, n), integers(0, 2, n) * 7 - 3)),
     "float remainder": (lambda a: a % 3, lambda n: (edges(n, 9),)),
     "floor division by a fraction": (lambda a, b: a // b, lambda n: (edges(n, 9), divisors(n, 9))),
+    "floor division by zero": (lambda a, b: ((a + 2) // b).clamp(-9, 9), lambda n: (edges(n, 9), edges(n, 9).round())),
     "floor division of a number": (lambda a: -7 // a, lambda n: (integers(1, 9, n),)),
     "floor division of a scalar": (lambda a: a[0] // 4, lambda n: (integers(0, 3, n) + 12 - 2 * n,)),
     "ceiling division of a size": (lambda a: a * -(-a.shape[0] // 4), lambda n: (edges(n),)),
@@ -220,7 +221,7 @@ CASES = {
 SHARED = ["floor division by a size", "integer division", "integer power", "linspace", "logaddexp", "isclose"]
 SHARED += ["max pooling in 3d", "the indices of max pooling", "resizing by area", "logspace", "integer logspace"]
 SHARED += ["right shift by a tensor", "a roll by a size", "diag and trace", "the other spellings of a norm"]
-SHARED += ["index_reduce", "scatter with reduce"]
+SHARED += ["index_reduce", "scatter with reduce", "floor division by zero"]
 DYNAMO_CASES = {name: CASES[name] for name in SHARED} | {
     "an epsilon": (lambda x: (x.abs() + 1e-9).log() + functional.rms_norm(x, (1,), eps=1e-8), lambda n: (edges(n, 1),)),
     "signbit and angle": (lambda x: x.signbit() + x.long().angle(), lambda n: (edges(n, 9),)),

@@ -17,6 +17,8 @@ def in_domain(sample, tensors):
         return [first.sort().values, *others] if sample.options.get("sorter") is None else sample.tensors
     if sample.name.startswith("_unsafe_masked_index"):  # it takes no negative index
         return [first, *sample.tensors[1:]]
+    if sample.name == "linalg.eigvals":  # on an infinity, PyTorch's own kernel crashes the process
+        return [first.nan_to_num(neginf=-1)]
     if sample.name == "unravel_index":
         return [first.abs()]
     if sample.name in ("bitwise_left_shift", "bitwise_right_shift") and others:

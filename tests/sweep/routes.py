@@ -48,12 +48,12 @@ def onnx_dynamo(samples):
 
 
 def aoti(samples):
-    from triton_builder.formats.aoti.export import _any_convolution, _settings
+    from triton_builder.formats.aoti.export import _any_convolution, compile_package
 
     module = Together(samples, nullcontext)
     with tempfile.TemporaryDirectory() as folder, _any_convolution():
         program, path = torch.export.export(module, module.example, strict=False), f"{folder}/model.pt2"
-        torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=_settings(program))
+        compile_package(program, path)
         loader = torch._C._aoti.AOTIModelPackageLoader(path, "model", False, 1, -1)
     return lambda tensors: loader.run([tensor.clone() for tensor in tensors])
 

@@ -21,6 +21,7 @@ from triton_builder.core.evidence import Artifact
 from triton_builder.core.runner import Runner
 from triton_builder.formats.aoti import Aoti
 from triton_builder.formats.aoti.bounds import check_indices, compiling_size_checks
+from triton_builder.formats.aoti.division import exact_division
 from triton_builder.formats.base import Route
 from triton_builder.formats.request import ExportRequest
 from triton_builder.sources.eager.tensors import to_arrays, to_tensors
@@ -58,10 +59,8 @@ def _export(request: ExportRequest, folder: Path, *, whole_range: bool) -> Artif
             request.module(), request.example_tensors(), dynamic_shapes=(shapes,), strict=False
         )
         check_indices(program, request.contract)
-        with compiling_size_checks(request.contract), _any_processor():
-            torch._inductor.aoti_compile_and_package(
-                program, package_path=str(folder / "model.pt2"), inductor_configs=_settings(program)
-            )
+        with compiling_size_checks(request.contract):
+            compile_package(program, folder / "model.pt2")
     gpu = f" and {request.target.gpu}" if request.target.gpu else ""
     version = ".".join(torch.__version__.split(".")[:2])
     note = f"The package is compiled code: it needs torch {version}, Linux, {PROCESSORS[platform.machine()][2]}{gpu}."
@@ -69,6 +68,11 @@ def _export(request: ExportRequest, folder: Path, *, whole_range: bool) -> Artif
     return Artifact(
         platform="torch_aoti", tf32="server" if uses_cudnn and not request.model.tf32 else None, notes=[note]
     )
+
+
+def compile_package(program: torch.export.ExportedProgram, path: Path) -> None:
+    with _any_processor(), exact_division():
+        torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs=_settings(program))
 
 
 @contextmanager

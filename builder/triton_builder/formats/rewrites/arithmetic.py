@@ -51,7 +51,8 @@ def floor_divide(input: Tensor | float, other: Tensor | float) -> Tensor | None:
         # Each exporter has one spelling that is exact. With this one, dynamo would divide in single precision.
         return torch.div(a, b, rounding_mode="floor") if torch.jit.is_tracing() else torch.floor_divide(a, b)
     rest = a.fmod(b)
-    return ((a - rest) / b).round() - _has_other_sign(rest, b).to(a.dtype)
+    quotient = ((a - rest) / b).round() - _has_other_sign(rest, b).to(a.dtype)
+    return torch.where(b == 0, a / b, quotient)  # the rest is NaN there, and PyTorch gives infinity
 
 
 def remainder(input: Tensor | float, other: Tensor | float) -> Tensor | None:
