@@ -158,24 +158,27 @@ def test_a_convolution_takes_every_batch_whichever_kernel_pytorch_picks(tmp_path
     assert (model.level, model.max_batch_size) == ("checked", 32)
 
 
-class Divisions(torch.nn.Module):
+class Rounding(torch.nn.Module):
     def forward(self, a, b):
         floors = [a // b, a // 0.1, 1.0 // b, a.div(b, rounding_mode="floor"), a.clone().floor_divide_(b)]
         remainders = [a % b, a % 0.1, 3e9 % b, a.clone().remainder_(b)]
         by_a_size = [a // a.shape[0], a % a.shape[0]]
-        return *floors, *remainders, *by_a_size, a.div(b, rounding_mode="trunc"), a.long() // -3, a.long() % -3
+        ends = [(0.25, 4), (-2.7, 2**25 + 1), (b[0], 4), (0, a.shape[0] - 1)]
+        points = [torch.linspace(start, end, 11, dtype=torch.long) for start, end in ends]
+        inductors_own = [a.div(b, rounding_mode="trunc"), a.long() // -3, a.long() % -3, torch.linspace(0, 2, 5)]
+        return *floors, *remainders, *by_a_size, *points, *inductors_own
 
 
 @pytest.mark.slow
-def test_floor_division_and_the_remainder_are_pytorchs(tmp_path):
+def test_division_and_linspace_round_as_in_pytorch(tmp_path):
     dividends = torch.tensor([1.0, -1.0, 0.5, 0.0, -7.0, 2e4, -3e6])
     divisors = torch.tensor([0.1, -0.1, 0.0, 3.0, -7.0, 6.2831853])
     a, b = (column.contiguous() for column in torch.cartesian_prod(dividends, divisors).T)
     rows = {0: torch.export.Dim("rows")}
-    program = torch.export.export(Divisions(), (torch.ones(20), torch.ones(20)), dynamic_shapes=(rows, rows))
+    program = torch.export.export(Rounding(), (torch.ones(20), torch.ones(20)), dynamic_shapes=(rows, rows))
     compile_package(program, tmp_path / "model.pt2")
     package = torch._C._aoti.AOTIModelPackageLoader(str(tmp_path / "model.pt2"), "model", False, 1, -1)
-    want = list(Divisions()(a, b))
+    want = list(Rounding()(a, b))
     torch.testing.assert_close(package.run([a, b]), want, rtol=0, atol=0, equal_nan=True)
 
 

@@ -19,6 +19,10 @@ def in_domain(sample, tensors):
         return [first, *sample.tensors[1:]]
     if sample.name == "linalg.eigvals":  # on an infinity, PyTorch's own kernel crashes the process
         return [first.nan_to_num(neginf=-1)]
+    if sample.name == "char" and first.is_floating_point():  # `Tensor.to` leaves a float that does not fit undefined
+        return [first.clamp(-128, 127)]
+    if "_polynomial_" in sample.name and others:  # PyTorch takes a step for each degree, so billions take hours
+        return [first, others[0].clamp(max=20_000).to(others[0].dtype)]
     if sample.name == "unravel_index":
         return [first.abs()]
     if sample.name in ("bitwise_left_shift", "bitwise_right_shift") and others:
@@ -83,8 +87,8 @@ KNOWN = [
         "the exporter reduces an empty bag to minus infinity or NaN, where PyTorch gives zeros",
     ),
     (
-        "trace",
-        "nn.functional.triplet_margin_with_distance_loss",
+        "trace aoti",
+        "nn.functional.triplet_margin_loss nn.functional.triplet_margin_with_distance_loss",
         lambda _, tensors: any(one.dtype == torch.int64 and one.abs().max() > 2**24 for one in tensors),
         "distances between large integers round in another order in single precision, and then cancel",
     ),

@@ -21,7 +21,7 @@ from triton_builder.core.evidence import Artifact
 from triton_builder.core.runner import Runner
 from triton_builder.formats.aoti import Aoti
 from triton_builder.formats.aoti.bounds import check_indices, compiling_size_checks
-from triton_builder.formats.aoti.division import exact_division
+from triton_builder.formats.aoti.decompositions import exact_decompositions
 from triton_builder.formats.base import Route
 from triton_builder.formats.request import ExportRequest
 from triton_builder.sources.eager.tensors import to_arrays, to_tensors
@@ -71,7 +71,7 @@ def _export(request: ExportRequest, folder: Path, *, whole_range: bool) -> Artif
 
 
 def compile_package(program: torch.export.ExportedProgram, path: Path) -> None:
-    with _any_processor(), exact_division():
+    with _any_processor(), exact_decompositions():
         torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs=_settings(program))
 
 
