@@ -166,12 +166,12 @@ class Rounding(torch.nn.Module):
         ends = [(0.25, 4), (-2.7, 2**25 + 1), (b[0], 4), (0, a.shape[0] - 1)]
         points = [torch.linspace(start, end, 11, dtype=torch.long) for start, end in ends]
         inductors_own = [a.div(b, rounding_mode="trunc"), a.long() // -3, a.long() % -3, torch.linspace(0, 2, 5)]
-        return *floors, *remainders, *by_a_size, *points, *inductors_own
+        return *floors, 1 / (a // b), *remainders, *by_a_size, *points, *inductors_own
 
 
 @pytest.mark.slow
 def test_division_and_linspace_round_as_in_pytorch(tmp_path):
-    dividends = torch.tensor([1.0, -1.0, 0.5, 0.0, -7.0, 2e4, -3e6])
+    dividends = torch.cat([torch.tensor([1.0, -1.0, 0.5, 0.0, -7.0, 2e4, -3e6]), torch.linspace(4.2e5, 8.3e5, 99)])
     divisors = torch.tensor([0.1, -0.1, 0.0, 3.0, -7.0, 6.2831853])
     a, b = (column.contiguous() for column in torch.cartesian_prod(dividends, divisors).T)
     rows = {0: torch.export.Dim("rows")}

@@ -68,7 +68,10 @@ CASES = {
     "integer remainder": (lambda a, b: a % b, lambda n: (integers(-9, 9, n), integers(0, 2, n) * 7 - 3)),
     "float remainder": (lambda a: a % 3, lambda n: (edges(n, 9),)),
     "floor division by a fraction": (lambda a, b: a // b, lambda n: (edges(n, 9), divisors(n, 9))),
+    # The clamp turns an infinity into a number to compare. The sum is never zero, for which the answer is NaN.
     "floor division by zero": (lambda a, b: ((a + 2) // b).clamp(-9, 9), lambda n: (edges(n, 9), edges(n, 9).round())),
+    "floor division into millions": (lambda a: a // 0.1 % 2, lambda n: (torch.rand(n, 99) * 4e5 + 4.2e5,)),
+    "the sign of a zero quotient": (lambda a, b: (a // b).signbit(), lambda n: (edges(n, 9), divisors(n, 9))),
     "floor division of a number": (lambda a: -7 // a, lambda n: (integers(1, 9, n),)),
     "floor division of a scalar": (lambda a: a[0] // 4, lambda n: (integers(0, 3, n) + 12 - 2 * n,)),
     "ceiling division of a size": (lambda a: a * -(-a.shape[0] // 4), lambda n: (edges(n),)),

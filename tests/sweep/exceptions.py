@@ -9,7 +9,7 @@ UNINITIALISED = ["empty_like", "new_empty", "new_empty_strided", "resize_", "res
 
 
 def in_domain(sample, tensors):
-    """Returns the nearest tensors for which PyTorch defines the result."""
+    """Returns the nearest tensors for which PyTorch defines the result, and computes it in good time."""
     first, *others = tensors
     if sample.name == "bucketize":
         return [first, others[0].sort().values]
@@ -18,8 +18,8 @@ def in_domain(sample, tensors):
     if sample.name.startswith("_unsafe_masked_index"):  # it takes no negative index
         return [first, *sample.tensors[1:]]
     if sample.name == "linalg.eigvals":  # on an infinity, PyTorch's own kernel crashes the process
-        return [first.nan_to_num(neginf=-1)]
-    if sample.name == "char" and first.is_floating_point():  # `Tensor.to` leaves a float that does not fit undefined
+        return [first.clamp(min=-1e10)]
+    if sample.name == "char" and first.is_floating_point():  # a cast to int8 is undefined outside its range
         return [first.clamp(-128, 127)]
     if "_polynomial_" in sample.name and others:  # PyTorch takes a step for each degree, so billions take hours
         return [first, others[0].clamp(max=20_000).to(others[0].dtype)]
@@ -66,6 +66,12 @@ def exceeds_a_double(sample, tensors):
     return tensors[0].dtype == torch.int64 and bool((exact[0].abs() > 2**53).any())
 
 
+def exceeds_a_float(sample, tensors):
+    return any(one.dtype == torch.int64 and one.abs().max() > 2**24 for one in tensors)
+
+
+CANCELLED_DISTANCES = "distances between large integers round in another order in single precision, and then cancel"
+
 # Each has its routes, its operators, the inputs that show it, and its cause.
 KNOWN = [
     (
@@ -86,12 +92,8 @@ KNOWN = [
         has_an_empty_bag,
         "the exporter reduces an empty bag to minus infinity or NaN, where PyTorch gives zeros",
     ),
-    (
-        "trace aoti",
-        "nn.functional.triplet_margin_loss nn.functional.triplet_margin_with_distance_loss",
-        lambda _, tensors: any(one.dtype == torch.int64 and one.abs().max() > 2**24 for one in tensors),
-        "distances between large integers round in another order in single precision, and then cancel",
-    ),
+    ("trace aoti", "nn.functional.triplet_margin_with_distance_loss", exceeds_a_float, CANCELLED_DISTANCES),
+    ("aoti", "nn.functional.triplet_margin_loss", exceeds_a_float, CANCELLED_DISTANCES),
     (
         "trace dynamo",
         "linspace.tensor_overload",

@@ -4,6 +4,7 @@ import io
 import itertools
 import tempfile
 from contextlib import nullcontext
+from pathlib import Path
 
 import onnxruntime
 import torch
@@ -52,9 +53,9 @@ def aoti(samples):
 
     module = Together(samples, nullcontext)
     with tempfile.TemporaryDirectory() as folder, _any_convolution():
-        program, path = torch.export.export(module, module.example, strict=False), f"{folder}/model.pt2"
+        program, path = torch.export.export(module, module.example, strict=False), Path(folder, "model.pt2")
         compile_package(program, path)
-        loader = torch._C._aoti.AOTIModelPackageLoader(path, "model", False, 1, -1)
+        loader = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, -1)
     return lambda tensors: loader.run([tensor.clone() for tensor in tensors])
 
 

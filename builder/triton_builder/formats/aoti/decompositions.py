@@ -1,4 +1,4 @@
-"""Replaces the few operators that Inductor computes otherwise than PyTorch."""
+"""Replaces the few operators that Inductor computes differently from PyTorch."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -15,17 +15,23 @@ _own_linspace = decompositions[aten.linspace.default]
 
 
 def exact_decompositions() -> AbstractContextManager[Any]:
-    """Changes Inductor's table, where every spelling of a call has become one of these overloads.
+    """Within the block, adds to Inductor's table of decompositions, which sees every spelling of a call.
 
-    A decomposition that returns NotImplemented leaves the call to Inductor.
+    One that returns NotImplemented leaves the call to Inductor. Inductor reads this table, and not a cached copy, only
+    with its setting `fallback_random`.
     """
-    div, remainder, linspace = aten.div, aten.remainder, aten.linspace
-    overloads = {
-        _divide: [div.Tensor_mode, div.Scalar_mode],
-        _remainder: [remainder.Tensor, remainder.Scalar, remainder.Scalar_Tensor],
-        _linspace: [linspace.default, linspace.Tensor_Tensor, linspace.Tensor_Scalar, linspace.Scalar_Tensor],
+    exact = {
+        aten.div.Tensor_mode: _divide,
+        aten.div.Scalar_mode: _divide,
+        aten.remainder.Tensor: _remainder,
+        aten.remainder.Scalar: _remainder,
+        aten.remainder.Scalar_Tensor: _remainder,
+        aten.linspace.default: _linspace,
+        aten.linspace.Tensor_Tensor: _linspace,
+        aten.linspace.Tensor_Scalar: _linspace,
+        aten.linspace.Scalar_Tensor: _linspace,
     }
-    return mock.patch.dict(decompositions, {one: function for function in overloads for one in overloads[function]})
+    return mock.patch.dict(decompositions, exact)
 
 
 def _divide(input: Tensor, other: Tensor | float, *, rounding_mode: str | None) -> Any:

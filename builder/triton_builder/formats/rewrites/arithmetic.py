@@ -1,4 +1,4 @@
-"""Rewrites of operators that work element by element."""
+"""Rewrites of operators that work element by element. `aoti/decompositions.py` uses three of them too."""
 
 import math
 from collections.abc import Callable
@@ -51,8 +51,12 @@ def floor_divide(input: Tensor | float, other: Tensor | float) -> Tensor | None:
         # Each exporter has one spelling that is exact. With this one, dynamo would divide in single precision.
         return torch.div(a, b, rounding_mode="floor") if torch.jit.is_tracing() else torch.floor_divide(a, b)
     rest = a.fmod(b)
-    quotient = ((a - rest) / b).round() - _has_other_sign(rest, b).to(a.dtype)
-    return torch.where(b == 0, a / b, quotient)  # the rest is NaN there, and PyTorch gives infinity
+    nearly_whole = (a - rest) / b - _has_other_sign(rest, b).to(a.dtype)
+    below = nearly_whole.floor()
+    whole = below + (nearly_whole - below > 0.5).to(a.dtype)  # `round` would take a half to the even side
+    # Plain division gives a zero its sign, and answers for a zero divisor, where fmod is NaN.
+    plain = a / b
+    return torch.where(b == 0, plain, copysign(whole, plain))
 
 
 def remainder(input: Tensor | float, other: Tensor | float) -> Tensor | None:
