@@ -15,7 +15,7 @@ from triton_builder import CheckError, InputError, MachineError
 from triton_builder.core.gpu import Gpu
 from triton_builder.core.runtime import Runtime
 from triton_builder.formats import find_conflicts, load_project
-from triton_builder.formats.aoti.export import compile_package
+from triton_builder.formats.aoti.export import compile_package, load_package
 from triton_builder.serving.backends import aoti as backend
 from triton_builder.serving.backends.base import Refusal
 from triton_builder.serving.repository.manifest_file import read_manifest
@@ -177,7 +177,7 @@ def test_division_and_linspace_round_as_in_pytorch(tmp_path):
     rows = {0: torch.export.Dim("rows")}
     program = torch.export.export(Rounding(), (torch.ones(20), torch.ones(20)), dynamic_shapes=(rows, rows))
     compile_package(program, tmp_path / "model.pt2")
-    package = torch._C._aoti.AOTIModelPackageLoader(str(tmp_path / "model.pt2"), "model", False, 1, -1)
+    package = load_package(tmp_path / "model.pt2")
     want = list(Rounding()(a, b))
     torch.testing.assert_close(package.run([a, b]), want, rtol=0, atol=0, equal_nan=True)
 

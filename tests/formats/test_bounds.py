@@ -12,6 +12,7 @@ import triton_builder
 from helpers import load
 from inline_models import build
 from triton_builder.core.releases import DEFAULT_RELEASE, find_release
+from triton_builder.formats.aoti.export import load_package
 from triton_builder.formats.bounds import refusal_in
 from triton_builder.pipeline.gpu_runtime import gpu_runtime_version
 from triton_builder.system.pip import install_apart
@@ -36,7 +37,7 @@ def loaded(entry):
     package = entry.folder / "artifact" / "model.pt2"
     if not package.exists():
         return load(entry)
-    loader = torch._C._aoti.AOTIModelPackageLoader(str(package), "model", False, 1, -1)
+    loader = load_package(package)
     return lambda *tensors: loader.run(list(tensors))
 
 

@@ -49,13 +49,13 @@ def onnx_dynamo(samples):
 
 
 def aoti(samples):
-    from triton_builder.formats.aoti.export import _any_convolution, compile_package
+    from triton_builder.formats.aoti.export import _any_convolution, compile_package, load_package
 
     module = Together(samples, nullcontext)
     with tempfile.TemporaryDirectory() as folder, _any_convolution():
         program, path = torch.export.export(module, module.example, strict=False), Path(folder, "model.pt2")
         compile_package(program, path)
-        loader = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, -1)
+        loader = load_package(path)
     return lambda tensors: loader.run([tensor.clone() for tensor in tensors])
 
 

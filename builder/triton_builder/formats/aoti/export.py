@@ -127,11 +127,15 @@ def _with_own_strides(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.numel() else tensor.new_empty(tensor.shape)
 
 
+def load_package(path: Path) -> Any:
+    """Returns the loader that Triton uses. Python's own wrapper first spends seconds probing the compiler."""
+    return torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, -1)
+
+
 class PackageRunner(Runner):
     def __init__(self, path: Path, contract: Contract, device: str) -> None:
         os.environ.update(Aoti.server_environment)
-        # The loader that Triton uses. Python's own wrapper first spends seconds probing the compiler.
-        self._loader = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, -1)
+        self._loader = load_package(path)
         self._contract, self._device = contract, device
 
     def infer(self, inputs: Arrays) -> Arrays:
